@@ -1,24 +1,93 @@
 //! The GPU back end: each `.cu` file beside the code that launches it.
 
+mod call;
+mod conv;
 mod launch;
+mod lookup;
+mod loss;
+mod map;
+mod norm;
+mod pool;
+mod reduce;
+mod step;
 
 pub use launch::{Card, Gemm, Grid, Launch, Lowered, Matrix, Module};
 
-use crate::{Conv, Kernel, Pass, Target};
+use crate::{Conv, Kernel, Matmul, Pass, Precision, Target};
+use call::{addresses, source};
+use conv::{Tiling, as_conv};
 
 /// The files that a [`Module`] may include, as names and contents.
-pub const HEADERS: &[(&str, &str)] = &[];
+pub const HEADERS: &[(&str, &str)] = &[source!("ptx.cuh"), source!("common.cuh"), source!("reduce.cuh")];
 
 /// The launches that carry out `kernel` on arguments at these device addresses. Which modules they use does not depend
 /// on the addresses.
-pub fn lower(kernel: &Kernel, _target: &Target, _card: &Card, _arguments: &[u64], _scratch: u64) -> Lowered {
-    todo!("{kernel:?}")
+pub fn lower(kernel: &Kernel, target: &Target, _card: &Card, arguments: &[u64], scratch: u64) -> Lowered {
+    Lowered { launches: general(kernel, target, arguments, scratch), scratch_used: general_scratch(kernel, target) }
 }
 
-pub(crate) fn scratch_bytes(_kernel: &Kernel, _target: &Target) -> usize {
-    0
+pub(crate) fn scratch_bytes(kernel: &Kernel, target: &Target) -> usize {
+    general_scratch(kernel, target)
 }
 
 pub(crate) fn packed_bytes(_conv: &Conv, _pass: Pass, _target: &Target) -> usize {
     0
+}
+
+/// The path that serves every shape on every card.
+fn general(kernel: &Kernel, target: &Target, arguments: &[u64], scratch: u64) -> Vec<Launch> {
+    let at = |place: usize| arguments[place];
+    let launch = match *kernel {
+        Kernel::Map { function, ref shape, ref operands } => map::lower(function, shape, operands, arguments),
+        Kernel::Reduce { reduction, shape, dtype } => {
+            return reduce::lower(reduction, shape, dtype, arguments, scratch);
+        }
+        Kernel::Matmul(matmul) => multiply(matmul, target, addresses(arguments)),
+        Kernel::Linear(linear, pass) => return Tiling::new(as_conv(&linear), pass, target).lower(arguments, scratch),
+        Kernel::Conv(conv, pass) => return Tiling::new(conv, pass, target).lower(arguments, scratch),
+        Kernel::PackWeight(..) => return Vec::new(),
+        Kernel::MaxPool(pool) => pool::lower(&pool, "max_pool", addresses(arguments), pool.window.output),
+        Kernel::MaxPoolGradient(pool) => {
+            pool::lower(&pool, "max_pool_gradient", [at(0), at(2), at(1)], pool.window.input)
+        }
+        Kernel::AvgPool(pool) => pool::lower(&pool, "avg_pool", [at(0), at(1), 0], pool.window.output),
+        Kernel::AvgPoolGradient(pool) => pool::lower(&pool, "avg_pool_gradient", [at(0), at(1), 0], pool.window.input),
+        Kernel::Moments(norm) => return norm::moments(&norm, arguments, scratch),
+        Kernel::Normalize(norm) => norm::normalize(&norm, arguments),
+        Kernel::NormWeightGradient(norm) => return norm::weight_gradient(&norm, arguments, scratch),
+        Kernel::NormInputGradient(norm) => norm::input_gradient(&norm, arguments),
+        Kernel::CrossEntropy { shape, smoothing, dtype } => {
+            return loss::cross_entropy(shape, smoothing, dtype, arguments, scratch);
+        }
+        Kernel::Tally { shape, dtype } => return loss::tally(shape, dtype, arguments, scratch),
+        Kernel::Lookup { shape } => lookup::lower(shape, false, arguments),
+        Kernel::LookupGradient { shape } => lookup::lower(shape, true, arguments),
+        Kernel::Dropout { shape, stream, threshold, scale, dtype } => {
+            step::dropout(shape, [stream, threshold], scale, dtype, arguments)
+        }
+        Kernel::Gather(gather) => step::gather(&gather, arguments),
+        Kernel::NextRow(table) => step::next_row(table, arguments),
+        Kernel::Update(update) => step::update(&update, arguments),
+    };
+    vec![launch]
+}
+
+fn general_scratch(kernel: &Kernel, target: &Target) -> usize {
+    match *kernel {
+        Kernel::Reduce { shape, .. } => reduce::Folding::new(shape).scratch_bytes(),
+        Kernel::Linear(linear, pass) => Tiling::new(as_conv(&linear), pass, target).scratch_bytes(),
+        Kernel::Conv(conv, pass) => Tiling::new(conv, pass, target).scratch_bytes(),
+        Kernel::Moments(norm) | Kernel::NormWeightGradient(norm) => norm::folding(&norm).scratch_bytes(),
+        Kernel::CrossEntropy { shape, .. } | Kernel::Tally { shape, .. } => loss::scratch_bytes(shape),
+        _ => 0,
+    }
+}
+
+fn multiply(Matmul { batch, m, n, k, transposed }: Matmul, target: &Target, [a, b, c]: [u64; 3]) -> Launch {
+    let matrix = |address, rows: usize, columns: usize, transposed| {
+        let row_stride = if transposed { rows } else { columns };
+        Matrix { address, row_stride, batch_stride: rows * columns, transposed }
+    };
+    let matrices = [matrix(a, m, k, transposed[0]), matrix(b, k, n, transposed[1]), matrix(c, m, n, false)];
+    Launch::Gemm(Gemm { batch, size: [m, n, k], matrices, accumulate: false, tf32: target.precision != Precision::F32 })
 }
