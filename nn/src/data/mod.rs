@@ -1,0 +1,38 @@
+//! Samples from files, from memory or from a user's own source, in the form that the trainer feeds to a device.
+//!
+//! `tare` exports [`Dataset`], [`Loader`], [`LoadProgress`], [`Mnist`], [`Source`] and [`Values`]. The rest serves the
+//! trainer and the command line.
+
+mod array;
+mod column;
+mod dataset;
+mod idx;
+mod loader;
+mod mnist;
+mod resize;
+mod source;
+
+pub use column::{Column, Split};
+pub use dataset::{Dataset, fingerprint, host_bytes, random, test_split, train_split};
+pub use loader::{LoadProgress, Loader};
+pub use mnist::Mnist;
+pub use source::{Source, Values};
+
+/// 64-bit FNV-1a with a final mix. Unlike the standard library's hash it never changes, so it may be stored.
+fn stable_hash(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, step);
+    let hash = (hash ^ (hash >> 32)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    hash ^ (hash >> 29)
+}
+
+fn crc32(bytes: &[u8]) -> u32 {
+    let mut crc = flate2::Crc::new();
+    crc.update(bytes);
+    crc.sum()
+}
+
+/// The product of `factors`, or `None` if it overflows.
+fn product(factors: &[usize]) -> Option<usize> {
+    factors.iter().try_fold(1usize, |product, &factor| product.checked_mul(factor))
+}

@@ -1,0 +1,158 @@
+//! The one way in which an image becomes a model's input, in training and in prediction alike.
+
+use std::borrow::Cow;
+
+use tare_core::{DType, Result, ensure};
+
+use super::column::{Column, check_shape, transpose};
+
+/// One channel of one pixel.
+pub(super) trait Level: Copy + Into<f32> {
+    const WHITE: f32;
+    fn nearest(value: f32) -> Self;
+}
+
+impl Level for u8 {
+    const WHITE: f32 = 255.0;
+    fn nearest(value: f32) -> Self {
+        (value + 0.5) as u8
+    }
+}
+
+impl Level for f32 {
+    const WHITE: f32 = 1.0;
+    fn nearest(value: f32) -> Self {
+        value
+    }
+}
+
+/// For each output row or column, the first input that it draws on and the weights from there on.
+type Taps = Vec<(usize, Vec<f32>)>;
+
+/// A triangle filter, widened when shrinking so that no input is passed over: Pillow's bilinear. The axis goes from
+/// `from` to `from * scale` pixels, of which the central `kept` are wanted.
+fn taps(from: usize, scale: f64, kept: usize) -> Taps {
+    let scaled = ((from as f64 * scale).round() as usize).max(kept);
+    let step = from as f64 / scaled as f64;
+    let reach = step.max(1.0);
+    let tap = |place: usize| {
+        let centre = (place as f64 + 0.5) * step;
+        let first = (centre - reach + 0.5) as usize;
+        let inputs = first..((centre + reach + 0.5) as usize).min(from);
+        let weights = inputs.map(|input| (1.0 - (input as f64 + 0.5 - centre).abs() / reach).max(0.0));
+        let sum: f64 = weights.clone().sum();
+        (first, weights.map(|weight| (weight / sum) as f32).collect())
+    };
+    ((scaled - kept) / 2..).take(kept).map(tap).collect()
+}
+
+/// Converts channels-last images of one shape to another. Shapes are `[channels, height, width]`.
+pub(super) struct Resize {
+    from: [usize; 3],
+    channels: usize,
+    /// The channels that are left once transparency is blended away.
+    colours: usize,
+    rows: Taps,
+    columns: Taps,
+}
+
+impl Resize {
+    pub(super) fn new(from: [usize; 3], to: [usize; 3]) -> Result<Self> {
+        let ([had, height, width], channels) = (from, to[0]);
+        check_shape(&to)?;
+        ensure!(!from.contains(&0), Data, "the image is empty");
+        let colours = if had != channels && matches!(had, 2 | 4) { had - 1 } else { had };
+        let convertible = colours == channels || colours == 1 || (colours, channels) == (3, 1);
+        ensure!(convertible, Shape, "images of {from:?} cannot be converted to the {channels} channels of {to:?}");
+        let scale = (to[1] as f64 / height as f64).max(to[2] as f64 / width as f64);
+        Ok(Self { from, channels, colours, rows: taps(height, scale, to[1]), columns: taps(width, scale, to[2]) })
+    }
+
+    pub(super) fn apply<T: Level>(&self, image: &[T], out: &mut [T]) {
+        let (image, colours) = (self.on_white(image), self.colours);
+        // Rows are mixed first, and only over the columns that survive the crop: that pass vectorises.
+        let left = self.columns[0].0;
+        let right = self.columns.last().map_or(left, |(first, weights)| first + weights.len());
+        let (mut line, mut pixel) = (vec![0f32; (right - left) * colours], vec![0f32; colours]);
+        for ((top, weights), out) in self.rows.iter().zip(out.chunks_exact_mut(self.columns.len() * self.channels)) {
+            line.fill(0.0);
+            for (row, weight) in (*top..).zip(weights) {
+                let levels = &image[(row * self.from[2] + left) * colours..];
+                line.iter_mut().zip(levels).for_each(|(sum, &level)| *sum += weight * level.into());
+            }
+            for ((first, weights), out) in self.columns.iter().zip(out.chunks_exact_mut(self.channels)) {
+                let levels = &line[(first - left) * colours..];
+                for (colour, sum) in pixel.iter_mut().enumerate() {
+                    *sum = weights.iter().enumerate().map(|(i, weight)| weight * levels[i * colours + colour]).sum();
+                }
+                match (&pixel[..], out) {
+                    (&[grey], out) => out.fill(T::nearest(grey)),
+                    (&[red, green, blue], [grey]) => *grey = T::nearest(0.299 * red + 0.587 * green + 0.114 * blue),
+                    (pixel, out) => out.iter_mut().zip(pixel).for_each(|(out, &level)| *out = T::nearest(level)),
+                }
+            }
+        }
+    }
+
+    /// Comes before any mixing of pixels, which would bring out the colours that hide under transparent ones.
+    fn on_white<'a, T: Level>(&self, image: &'a [T]) -> Cow<'a, [T]> {
+        if self.colours == self.from[0] {
+            return image.into();
+        }
+        let blended = image.chunks_exact(self.from[0]).flat_map(|pixel| {
+            let opacity = pixel[self.colours].into() / T::WHITE;
+            pixel[..self.colours].iter().map(move |&level| T::nearest(T::WHITE + (level.into() - T::WHITE) * opacity))
+        });
+        blended.collect::<Vec<T>>().into()
+    }
+}
+
+/// `inputs` as samples of the shape `to`.
+pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
+    check_shape(to)?;
+    let (from, size) = (inputs.shape(), inputs.dtype.size());
+    let images = <[usize; 3]>::try_from(from).ok().zip(<[usize; 3]>::try_from(to).ok());
+    match (images, inputs.dtype) {
+        _ if from == to => Ok(inputs.clone()),
+        (Some((from, shape)), DType::U8) => {
+            let resize = Resize::new(from, shape)?;
+            inputs.map(to, move |image, out| resize.apply(image, out))
+        }
+        (Some((from, shape)), DType::F32) => {
+            let resize = Resize::new(from, shape)?;
+            inputs.map(to, move |image, out| {
+                let image: Vec<f32> = image.as_chunks().0.iter().map(|&level| f32::from_ne_bytes(level)).collect();
+                let mut levels = vec![0.0; out.len() / size];
+                resize.apply(&image, &mut levels);
+                out.as_chunks_mut().0.iter_mut().zip(levels).for_each(|(out, level)| *out = level.to_ne_bytes());
+            })
+        }
+        _ => {
+            let regroups = images.is_none() && from.iter().product::<usize>() == to.iter().product();
+            ensure!(regroups, Shape, "the samples have the shape {from:?}, but the model takes {to:?}");
+            match (from, to) {
+                (&[(2..), height, width], _) => inputs.map(to, move |a, b| transpose(a, height * width, size, b)),
+                (_, &[channels @ (2..), _, _]) => inputs.map(to, move |a, b| transpose(a, channels, size, b)),
+                _ => Ok(Column { shape: to.to_vec(), ..inputs.clone() }),
+            }
+        }
+    }
+}
+
+/// Tells the user what [`column`] does, unless it leaves every value as it is.
+pub(super) fn note(from: &[usize], to: &[usize]) -> Option<String> {
+    (from != to && from.len() == 3 && to.len() == 3).then(|| format!("images are converted from {from:?} to {to:?}"))
+}
+
+/// The image that a sample of `shape` is taken to be, where it can be one. A flat sample is a square.
+pub(super) fn as_image(shape: &[usize]) -> Option<[usize; 3]> {
+    match *shape {
+        [channels, height, width] => Some([channels, height, width]),
+        [height, width] => Some([1, height, width]),
+        [values] => [1, 3].into_iter().find_map(|channels| {
+            let side = (values / channels).isqrt();
+            (side > 0 && channels * side * side == values).then_some([channels, side, side])
+        }),
+        _ => None,
+    }
+}
