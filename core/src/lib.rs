@@ -3,8 +3,11 @@
 #![deny(unsafe_code)]
 
 mod bytes;
+#[allow(unsafe_code, dead_code, unused_imports)]
+mod device;
 mod error;
 
 pub use bytes::Bytes;
+pub use device::{Device, LayerUse, MemoryUse, cache_dir, diagnosis};
 pub use error::{Error, ErrorKind, Result};
 pub use tare_kernels::{DType, Precision};
