@@ -107,7 +107,7 @@ pub fn cubins(modules: &[&Module], capability: u32, newest_major: u32) -> Result
     slots.into_iter().filter_map(std::sync::OnceLock::into_inner).collect()
 }
 
-fn digest(value: impl Hash) -> u64 {
+pub fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()

@@ -1,5 +1,6 @@
 //! Finds cuBLAS and NVRTC by looking at file names: nothing is loaded or run until it is needed.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::env;
 use std::path::{Path, PathBuf};
@@ -24,10 +25,12 @@ pub const CUBLAS: Wanted = Wanted { title: "cuBLAS", stem: "cublas", sister: "cu
 pub const NVRTC: Wanted = Wanted { title: "NVRTC", stem: "nvrtc", sister: "nvrtc-builtins", package: "cuda-nvrtc" };
 
 impl Wanted {
-    /// The files of a version that can be used, best first. There is at least one.
+    /// The files that can be used: newest major version first, then in the order of the folders. There is at least one.
     pub fn candidates(&self, newest_major: u32) -> Result<Vec<(PathBuf, u32)>> {
         let found = folders().iter().flat_map(|folder| versions_in(folder, self.stem));
-        let (fit, unfit): (Vec<_>, Vec<_>) = found.partition(|file| (OLDEST_MAJOR..=newest_major).contains(&file.1));
+        let (mut fit, unfit): (Vec<_>, Vec<_>) =
+            found.partition(|file| (OLDEST_MAJOR..=newest_major).contains(&file.1));
+        fit.sort_by_key(|(_, major)| Reverse(*major));
         let problem = match (unfit.first(), only_folder()) {
             _ if !fit.is_empty() => return Ok(fit),
             (Some((path, major)), _) if *major > newest_major => {
@@ -92,11 +95,11 @@ fn major_version(file: &str, stem: &str) -> Option<u32> {
     digits.parse().ok()
 }
 
-/// Newest first; within a version, the shortest name, which is the one that the loader knows.
+/// Shortest name first, which is the one that the loader knows.
 fn versions_in(folder: &Path, stem: &str) -> Vec<(PathBuf, u32)> {
     let version = |path: PathBuf| major_version(path.file_name()?.to_str()?, stem).map(|major| (path, major));
     let mut files: Vec<_> = children(folder, "").filter_map(version).filter(|file| file.0.is_file()).collect();
-    files.sort_by_key(|(path, major)| (u32::MAX - major, path.as_os_str().len()));
+    files.sort_by_key(|(path, _)| path.as_os_str().len());
     files
 }
 
@@ -137,10 +140,10 @@ fn usual_folders() -> Vec<PathBuf> {
     folders.extend(children("/usr/local".as_ref(), "cuda-").chain(["/opt/cuda".into()]).flat_map(within));
 
     // Python's packages are found by their layout, since starting Python takes longer than all the rest.
+    // An interpreter's prefix is its own folder on Windows and the one above elsewhere; it may be a link.
     let pythons = list("PATH").into_iter().flat_map(|folder| ["python3", "python.exe"].map(|name| folder.join(name)));
-    let pythons = pythons.filter_map(|python| Some([python.canonicalize().ok()?, python])).flat_map(|[a, b]| [b, a]);
-    let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
-    let prefixes = prefixes
+    let pythons = pythons.filter_map(|python| Some([python.clone(), python.canonicalize().ok()?])).flatten();
+    let prefixes = (["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable))
         .chain(pythons.flat_map(|python| python.ancestors().skip(1).take(2).map(PathBuf::from).collect::<Vec<_>>()))
         .chain(variable("HOME").map(|home| home.join(".local")))
         .chain(["/usr/local".into()]);

@@ -10,7 +10,7 @@ use super::api::{Driver, Failure, output};
 use super::launch::Loaded;
 use super::{Identity, exiting, identify, watch_for_exit};
 use crate::device::{Device, lock};
-use crate::{Bytes, Error, ErrorKind, Result, error};
+use crate::{Bytes, Error, ErrorKind, Result, ensure, error};
 
 /// The lines of [`Gpu::accounts`].
 #[derive(Clone, Copy)]
@@ -184,22 +184,20 @@ impl Gpu {
     /// Runs `work` under the lock; if the card is full, releases the pool's cache and runs it again.
     pub(super) fn with_room<T>(&self, purpose: &str, mut work: impl FnMut(&mut Loaded) -> Result<T>) -> Result<T> {
         let mut attempt = || work(&mut lock(&self.loaded));
-        let full = |outcome: &Result<T>| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory);
-        let mut outcome = attempt();
-        if full(&outcome) {
-            self.device.release_cache()?;
-            outcome = attempt();
+        // cuBLAS has no one status for a kernel that it had no room to load.
+        let nearly_full = || self.room().is_ok_and(|(free, _)| free < 16 << 20);
+        let full = |error: &Error| error.kind() == ErrorKind::OutOfMemory || nearly_full();
+        match attempt() {
+            Err(error) if full(&error) => self.device.release_cache()?,
+            outcome => return outcome,
         }
-        if full(&outcome) {
-            let (device, (free, total)) = (self.device, self.room()?);
-            let (free, total) = (Bytes(free), Bytes(total));
+        attempt().or_else(|cause| {
+            ensure!(full(&cause), Device, "{cause}");
+            let (free, total) = self.room()?;
+            let lack = format!("{} free of {} is too little {purpose} ({cause})", Bytes(free), Bytes(total));
             let advice = "use a smaller batch or a memory budget, or stop other programs on the card";
-            return Err(error!(
-                OutOfMemory,
-                "out of memory on {device}: {free} free of {total} is too little {purpose}; {advice}"
-            ));
-        }
-        outcome
+            Err(error!(OutOfMemory, "out of memory on {}: {lack}; {advice}", self.device))
+        })
     }
 
     /// `None` if the card has no room.

@@ -12,8 +12,9 @@ use tare_kernels::Target;
 use tare_kernels::cuda::{Gemm, Grid, Launch, Module, lower};
 
 use super::api::{Blas, Driver, Failure, output};
+use super::compile::{cubins, digest};
 use super::gpu::{Account, Gpu};
-use super::{compile, watch_for_exit};
+use super::watch_for_exit;
 use crate::device::{BLAS_WORKSPACE, Call, lock};
 use crate::{Error, Result, error};
 
@@ -24,21 +25,15 @@ fn key(module: &Module) -> ModuleKey {
     (module.name, module.definitions.clone())
 }
 
-struct Function {
-    handle: CUfunction,
-    /// The dynamic shared memory that it has been allowed.
-    shared_bytes: u32,
-    launched: bool,
-}
-
 /// The code that a card holds.
 #[derive(Default)]
 pub struct Loaded {
     modules: HashMap<ModuleKey, CUmodule>,
-    functions: HashMap<(ModuleKey, &'static str), Function>,
+    /// Each with the dynamic shared memory that it has been allowed.
+    functions: HashMap<(ModuleKey, &'static str), (CUfunction, u32)>,
     blas: Option<(&'static Blas, cublasHandle_t)>,
-    /// The kinds of product that cuBLAS has run, and so has loaded its kernels for.
-    products: HashSet<(usize, [usize; 3], [bool; 4])>,
+    /// A digest of each function and each kind of product that has run at once.
+    launched: HashSet<u64>,
 }
 
 impl Loaded {
@@ -54,7 +49,7 @@ impl Loaded {
     }
 
     fn has(&self, grid: &Grid) -> bool {
-        self.functions.get(&(key(&grid.module), grid.entry)).is_some_and(|f| f.shared_bytes >= grid.shared_bytes)
+        self.functions.get(&(key(&grid.module), grid.entry)).is_some_and(|f| f.1 >= grid.shared_bytes)
     }
 }
 
@@ -72,20 +67,19 @@ impl Gpu {
             launches.iter().any(is_product).then(|| self.device.allocate(BLAS_WORKSPACE, &OWNER)).transpose()?;
         let workspace = block.as_ref().map(|block| block.address()..block.address() + BLAS_WORKSPACE as u64);
         launches.iter().try_for_each(|launch| {
+            let (account, kind) = match launch {
+                Launch::Grid(grid) => (Account::Kernels, digest((key(&grid.module), grid.entry))),
+                Launch::Gemm(Gemm { batch, size, matrices: [a, b, _], accumulate, tf32 }) => {
+                    (Account::Blas, digest((batch, size, a.transposed, b.transposed, accumulate, tf32)))
+                }
+            };
             self.with_room("to launch a kernel", |loaded| {
-                // A first launch can take memory, for code or for the threads' stacks.
-                let (account, first) = match launch {
-                    Launch::Grid(grid) => {
-                        let function = loaded.functions.get_mut(&(key(&grid.module), grid.entry));
-                        (Account::Kernels, function.is_some_and(|f| !std::mem::replace(&mut f.launched, true)))
-                    }
-                    Launch::Gemm(Gemm { batch, size, matrices: [a, b, _], accumulate, tf32 }) => {
-                        let flags = [a.transposed, b.transposed, *accumulate, *tf32];
-                        (Account::Blas, loaded.products.insert((*batch, *size, flags)))
-                    }
-                };
                 let issue = || self.issue(loaded, launch, self.stream, workspace.as_ref());
-                if first { self.measure(account, issue) } else { issue() }
+                if loaded.launched.contains(&kind) {
+                    return issue();
+                }
+                // A first launch can take memory, for code or for the threads' stacks.
+                self.measure(account, issue).map(|()| _ = loaded.launched.insert(kind))
             })
         })
     }
@@ -108,7 +102,7 @@ impl Gpu {
         if grids.is_empty() {
             return Ok(());
         }
-        let cubins = compile::cubins(&modules, self.identity.card.capability, self.identity.newest_major)?;
+        let cubins = cubins(&modules, self.identity.card.capability, self.identity.newest_major)?;
         self.with_room("to load the kernels", |loaded| {
             self.measure(Account::Kernels, || {
                 for (module, cubin) in modules.iter().zip(&cubins) {
@@ -138,8 +132,7 @@ impl Gpu {
             // SAFETY: the driver has just given us this function.
             unsafe { self.driver.cuFuncSetAttribute(handle, attribute, grid.shared_bytes as c_int) }?;
         }
-        let function = Function { handle, shared_bytes: grid.shared_bytes, launched: false };
-        loaded.functions.insert((key(&grid.module), grid.entry), function);
+        loaded.functions.insert((key(&grid.module), grid.entry), (handle, grid.shared_bytes));
         Ok(())
     }
 
@@ -166,7 +159,7 @@ impl Gpu {
     ) -> Result<()> {
         match (launch, loaded.blas.zip(workspace)) {
             (Launch::Grid(grid), _) => {
-                let function = loaded.functions[&(key(&grid.module), grid.entry)].handle;
+                let function = loaded.functions[&(key(&grid.module), grid.entry)].0;
                 self.launch_grid(function, grid, stream).map_err(|error| error.context(grid.entry))
             }
             (Launch::Gemm(gemm), Some(((blas, handle), workspace))) => multiply(blas, handle, gemm, stream, workspace),
