@@ -1,16 +1,269 @@
-//! The CPU back end.
+//! The CPU back end. This file turns addresses into slices; `docs/cpu-kernels.md` says how the kernels work.
 
-use crate::{Kernel, Target};
+mod conv;
+mod labels;
+mod map;
+mod matmul;
+mod multiply;
+mod norm;
+mod pool;
+mod reduce;
+mod simd;
+mod source;
+mod step;
+mod team;
+
+pub use simd::Variant;
+use source::{Epilogue, Mask, Source};
+use team::{Limits, Team, product};
+
+use crate::{Control, Conv, DType, Kernel, Linear, Norm, Pass, Pool, Processor, Target};
+
+/// The instruction set that [`run`] uses: `avx512`, `avx2`, `neon` or `portable`. It is the fastest that the machine
+/// has, unless the environment variable `TARE_SIMD`, which is read once, names another that it has.
+pub fn simd_name() -> &'static str {
+    Variant::chosen().name()
+}
+
+fn limits(target: &Target, threads: usize) -> Limits {
+    Limits { threads: threads.max(1), floats: target.tile_bytes / size_of::<f32>(), fast: target.fast }
+}
+
+fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
+    match kernel {
+        Kernel::Reduce { shape, .. } => reduce::scratch_floats(limits, *shape),
+        Kernel::Matmul(shape) => matmul::scratch_floats(limits, shape),
+        Kernel::Linear(linear, pass) => {
+            // As for any number of rows, so that the scratch does not grow with the batch.
+            let shape = matmul::of_linear(&Linear { rows: usize::MAX, ..*linear }, *pass);
+            matmul::scratch_floats(limits, &shape).max(Source::sum_floats(limits, linear.outputs))
+        }
+        Kernel::Conv(conv, pass) => conv::scratch_floats(limits, conv, *pass),
+        Kernel::Moments(norm)
+        | Kernel::Normalize(norm)
+        | Kernel::NormWeightGradient(norm)
+        | Kernel::NormInputGradient(norm) => norm::scratch_floats(limits, norm),
+        _ => 0,
+    }
+}
+
+pub(crate) fn scratch_bytes(kernel: &Kernel, target: &Target, threads: usize) -> usize {
+    scratch_floats(kernel, limits(target, threads)).saturating_mul(size_of::<f32>())
+}
 
 /// Carries out `kernel` on the current rayon pool, which has the target's number of threads.
 ///
 /// # Safety
 /// The arguments are as [`Kernel`] describes, the scratch holds [`Kernel::scratch_bytes`], and nothing else writes any
 /// of them, or reads the outputs, until this returns.
-pub unsafe fn run(kernel: &Kernel, _target: &Target, _arguments: &[*mut u8], _scratch: *mut u8) {
-    todo!("{kernel:?}")
+pub unsafe fn run(kernel: &Kernel, target: &Target, arguments: &[*mut u8], scratch: *mut u8) {
+    // SAFETY: passed on from the caller.
+    unsafe { run_with(Variant::chosen(), kernel, target, arguments, scratch) }
 }
 
-pub(crate) fn scratch_bytes(_kernel: &Kernel, _target: &Target, _threads: usize) -> usize {
-    0
+/// [`run`] with a given instruction set.
+///
+/// # Safety
+/// As for [`run`].
+pub unsafe fn run_with(simd: Variant, kernel: &Kernel, target: &Target, arguments: &[*mut u8], scratch: *mut u8) {
+    let Processor::Cpu { threads } = target.processor else { unreachable!("a GPU's kernel was sent to the CPU") };
+    let team = Team { limits: limits(target, threads), simd };
+    // SAFETY: the caller vouches for the scratch and the arguments.
+    unsafe {
+        Arguments(arguments).run(team, kernel, Arguments(&[scratch]).output(0, scratch_floats(kernel, team.limits)))
+    }
+}
+
+/// A kernel's arguments. Every method requires that they be as [`run`] demands, and have the type and length asked for.
+struct Arguments<'a>(&'a [*mut u8]);
+
+impl<'a> Arguments<'a> {
+    /// Empty if the argument is absent.
+    unsafe fn input<T>(&self, index: usize, len: usize) -> &'a [T] {
+        // SAFETY: see the type.
+        if self.0[index].is_null() { &[] } else { unsafe { std::slice::from_raw_parts(self.0[index].cast(), len) } }
+    }
+
+    /// Empty if the argument is absent.
+    unsafe fn output<T>(&self, index: usize, len: usize) -> &'a mut [T] {
+        if self.0[index].is_null() || len == 0 {
+            return &mut [];
+        }
+        // SAFETY: see the type.
+        unsafe { std::slice::from_raw_parts_mut(self.0[index].cast(), len) }
+    }
+
+    /// The first input, unless the output has taken its memory.
+    unsafe fn overwritable(&self, len: usize) -> Option<&'a [f32]> {
+        // SAFETY: see the type.
+        (self.0.first() != self.0.last()).then(|| unsafe { self.input(0, len) })
+    }
+
+    /// The mask that a backward pass has as its second argument.
+    unsafe fn mask(&self, relu: bool, pool: bool, len: usize) -> Mask<'a> {
+        // SAFETY: see the type.
+        unsafe {
+            match (pool, relu) {
+                (true, _) => Mask::Pool(self.input(1, len)),
+                (false, true) => Mask::Relu(self.input(1, len)),
+                (false, false) => Mask::None,
+            }
+        }
+    }
+
+    unsafe fn run(&self, team: Team, kernel: &Kernel, scratch: &mut [f32]) {
+        let pooled = |pool: &Pool| {
+            [pool.window.input, pool.window.output].map(|[height, width]| pool.batch * height * width * pool.channels)
+        };
+        // SAFETY: each argument is taken with the type and the length that `Kernel` gives it.
+        unsafe {
+            match *kernel {
+                Kernel::Map { function, ref shape, ref operands } => map::run(team, function, shape, operands, self.0),
+                Kernel::Reduce { reduction, shape, .. } => {
+                    let (x, y) = (self.input(0, product(shape)), self.output(1, shape[0] * shape[2]));
+                    reduce::run(team, reduction, shape, x, y, scratch);
+                }
+                Kernel::Matmul(ref shape @ crate::Matmul { batch, m, n, k, .. }) => {
+                    let (a, b) = ((self.input(0, batch * m * k), Mask::None), self.input(1, batch * k * n));
+                    matmul::run(team, shape, a, b, Epilogue::default(), self.output(2, batch * m * n), scratch);
+                }
+                Kernel::Linear(ref linear, pass) => self.linear(team, linear, pass, scratch),
+                Kernel::Conv(ref conv, pass) => self.conv(team, conv, pass, scratch),
+                Kernel::PackWeight(..) => unreachable!("no pass on the CPU takes a packed weight"),
+                Kernel::MaxPool(ref pool) => {
+                    let [inputs, outputs] = pooled(pool);
+                    let (x, y) = (self.input(0, inputs), self.output(1, outputs));
+                    match pool.index_dtype() {
+                        DType::U8 => pool::max::<u8>(team, pool, x, y, self.output(2, outputs)),
+                        _ => pool::max::<u32>(team, pool, x, y, self.output(2, outputs)),
+                    }
+                }
+                Kernel::MaxPoolGradient(ref pool) => {
+                    let [inputs, outputs] = pooled(pool);
+                    let (dy, dx) = (self.input(0, outputs), self.output(2, inputs));
+                    match pool.index_dtype() {
+                        DType::U8 => pool::max_gradient::<u8>(team, pool, dy, self.input(1, outputs), dx),
+                        _ => pool::max_gradient::<u32>(team, pool, dy, self.input(1, outputs), dx),
+                    }
+                }
+                Kernel::AvgPool(ref pool) => {
+                    pool::average(team, pool, self.input(0, pooled(pool)[0]), self.output(1, pooled(pool)[1]));
+                }
+                Kernel::AvgPoolGradient(ref pool) => {
+                    pool::average_gradient(team, pool, self.input(0, pooled(pool)[1]), self.output(1, pooled(pool)[0]));
+                }
+                Kernel::Moments(ref norm @ Norm { rows, channels, .. }) => {
+                    let outputs = [1, 2].map(|index| self.output(index, channels));
+                    norm::moments(team, norm, self.input(0, rows * channels), outputs, scratch);
+                }
+                Kernel::Normalize(ref norm @ Norm { rows, channels, .. }) => {
+                    let (layer, _) =
+                        norm::Layer::new(team, norm, [1, 2, 3, 4].map(|at| self.input(at, channels)), scratch);
+                    layer.normalize(self.overwritable(rows * channels), self.output(5, rows * channels));
+                }
+                Kernel::NormWeightGradient(ref norm) | Kernel::NormInputGradient(ref norm) => {
+                    let (len, vector) = (norm.rows * norm.channels, |index| self.input(index, norm.channels));
+                    let (layer, scratch) = norm::Layer::new(team, norm, [2, 3, 4, 5].map(vector), scratch);
+                    if let Kernel::NormWeightGradient(_) = kernel {
+                        let outputs = [6, 7].map(|index| self.output(index, norm.channels));
+                        layer.weight_gradient([0, 1].map(|index| self.input(index, len)), outputs, scratch);
+                    } else {
+                        let inputs = [self.input(1, len), vector(6), vector(7)];
+                        layer.input_gradient(self.overwritable(len), inputs, self.output(8, len), scratch);
+                    }
+                }
+                Kernel::CrossEntropy { shape, smoothing, .. } => {
+                    let (logits, dlogits) = (self.input(0, product(shape)), self.output(3, product(shape)));
+                    self.output(2, 1)[0] =
+                        labels::cross_entropy(team, smoothing.0, logits, self.input(1, shape[0]), dlogits);
+                }
+                Kernel::Tally { shape, .. } => {
+                    let (logits, labels) = (self.input(1, product(shape)), self.input(2, shape[0]));
+                    labels::tally(shape, self.input(0, 1)[0], logits, labels, self.output(3, 3));
+                }
+                Kernel::Lookup { shape: [entries, count, width] } => {
+                    let (table, rows) = (self.input(0, entries * width), self.output(2, count * width));
+                    labels::lookup(team, width, table, self.input(1, count), rows);
+                }
+                Kernel::LookupGradient { shape: [entries, count, width] } => {
+                    let (drows, dtable) = (self.input(0, count * width), self.output(2, entries * width));
+                    labels::lookup_gradient(team, width, drows, self.input(1, count), dtable);
+                }
+                Kernel::Dropout { shape, stream, threshold, scale, .. } => {
+                    let (keep, len) = (step::keeps(self.input(1, 1)[0], stream, threshold, shape[1]), product(shape));
+                    step::dropout(team, keep, scale.0, self.overwritable(len), self.output(2, len));
+                }
+                Kernel::Gather(ref gather) => {
+                    let (len, row) = (product(gather.sample), step::current_row(gather.table, self.0[1].cast()));
+                    let (inputs, batch) =
+                        ((row, self.input(2, 2 * gather.sample[2])), self.output(3, gather.batch * len));
+                    // The data's length is not known, but it reaches at least to the last sample that is named.
+                    let last = row[Control::WORDS..].iter().step_by(2).take(gather.batch).max();
+                    let reach = last.map_or(0, |&last| (last as usize + 1) * len);
+                    match gather.from {
+                        DType::U8 => step::gather(
+                            team,
+                            gather,
+                            self.input(0, reach),
+                            |x: u8| f32::from(x) / 255.0,
+                            inputs,
+                            batch,
+                        ),
+                        _ => step::gather(team, gather, self.input(0, reach), |bits: f32| bits, inputs, batch),
+                    }
+                }
+                Kernel::NextRow(table) => {
+                    let row = step::current_row(table, self.0[0].cast());
+                    self.output(1, Control::WORDS).copy_from_slice(&row[..Control::WORDS]);
+                    self.output::<u32>(0, 1)[0] += 1;
+                }
+                Kernel::Update(ref update) => {
+                    let (inputs, control) = ([self.input(0, update.len), self.input(2, 1)], self.input(1, 1)[0]);
+                    step::update(team, update, control, inputs, [3, 4, 5].map(|index| self.output(index, update.len)));
+                }
+            }
+        }
+    }
+
+    unsafe fn linear(&self, team: Team, linear: &Linear, pass: Pass, scratch: &mut [f32]) {
+        let shape @ crate::Matmul { m, n, k, .. } = matmul::of_linear(linear, pass);
+        // SAFETY: as in `run`.
+        unsafe {
+            let (a, c) = (self.input(0, m * k), self.output(3, m * n));
+            if pass == Pass::Forward {
+                let epilogue = Epilogue { bias: self.input(2, n), relu: linear.relu };
+                return matmul::run(team, &shape, (a, Mask::None), self.input(1, k * n), epilogue, c, scratch);
+            }
+            let mask = self.mask(linear.relu, false, m * k);
+            matmul::run(team, &shape, (a, mask), self.input(2, k * n), Epilogue::default(), c, scratch);
+            if pass == Pass::WeightGradient {
+                Source::matrix(a, m, mask).sum_channels(team, self.output(4, m), scratch);
+            }
+        }
+    }
+
+    unsafe fn conv(&self, team: Team, conv: &Conv, pass: Pass, scratch: &mut [f32]) {
+        let inputs = conv.batch * product(conv.window.input) * conv.in_channels;
+        let outputs = conv.batch * product(conv.stored_output()) * conv.out_channels;
+        let weights = conv.out_channels * conv.patch_len();
+        // SAFETY: as in `run`.
+        unsafe {
+            let x = |index| conv::input(conv, self.input(index, inputs));
+            let dy = || conv::gradient(conv, self.input(0, outputs), self.mask(conv.relu, conv.pool, outputs));
+            match pass {
+                Pass::Forward => {
+                    let parameters = [self.input(1, weights), self.input(2, conv.out_channels)];
+                    let results = (self.output(4, outputs), self.output(5, if conv.pool { outputs } else { 0 }));
+                    conv::forward(team, conv, x(0), parameters, results, scratch);
+                }
+                Pass::InputGradient => {
+                    conv::input_gradient(team, conv, dy(), self.input(2, weights), self.output(4, inputs), scratch);
+                }
+                Pass::WeightGradient => {
+                    conv::weight_gradient(team, conv, [dy(), x(2)], self.output(3, weights), scratch);
+                    dy().sum_channels(team, self.output(4, conv.out_channels), scratch);
+                }
+            }
+        }
+    }
 }

@@ -1,0 +1,142 @@
+//! The instruction sets that kernels are compiled for, and the choice between them at run time.
+
+use std::sync::LazyLock;
+
+use fearless_simd::{Fallback, Level, f32x16, prelude::*};
+
+/// The floats in the widest vector, and in a cache line. Scratch is padded to this whatever the machine.
+pub(super) const LINE: usize = 16;
+
+/// An instruction set that this machine can run.
+#[derive(Clone, Copy, Debug)]
+pub struct Variant(pub(super) Token);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::x86::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::x86::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::aarch64::Neon),
+    Portable(Fallback),
+}
+
+/// Compiles `$body` once for each instruction set, and runs one. Only what is inlined into it gets the instructions.
+macro_rules! with_simd {
+    ($variant:expr, |$simd:pat_param| $body:expr) => {
+        match $variant.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Token::Avx512(token) => with_simd!(@ token, $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Token::Avx2(token) => with_simd!(@ token, $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::simd::Token::Neon(token) => with_simd!(@ token, $simd, $body),
+            $crate::cpu::simd::Token::Portable(token) => with_simd!(@ token, $simd, $body),
+        }
+    };
+    (@ $token:ident, $simd:pat_param, $body:expr) => {
+        fearless_simd::Simd::vectorize($token, #[inline(always)] || {
+            let $simd = $token;
+            $body
+        })
+    };
+}
+pub(super) use with_simd;
+
+impl Variant {
+    /// All of them, the fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let tokens = [
+            #[cfg(target_arch = "x86_64")]
+            Level::new().as_avx512().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Level::new().as_avx2().map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Level::new().as_neon().map(Token::Neon),
+            Some(Token::Portable(Fallback::new())),
+        ];
+        tokens.into_iter().flatten().map(Self)
+    }
+
+    /// The one that the environment variable `TARE_SIMD` names, if it is available, or else the fastest.
+    pub(super) fn chosen() -> Self {
+        static CHOSEN: LazyLock<Variant> = LazyLock::new(|| {
+            let wanted = std::env::var("TARE_SIMD").unwrap_or_default();
+            let named = Variant::available().find(|variant| variant.name().eq_ignore_ascii_case(&wanted));
+            named.or(Variant::available().next()).expect("the portable variant runs anywhere")
+        });
+        *CHOSEN
+    }
+
+    /// `avx512`, `avx2`, `neon` or `portable`.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => "neon",
+            Token::Portable(_) => "portable",
+        }
+    }
+
+    /// The rows and columns of the block of sums that fits in registers.
+    pub(super) fn register_block(self) -> [usize; 2] {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => [6, 4 * LINE],
+            Token::Portable(_) => [2, LINE],
+            _ => [6, LINE],
+        }
+    }
+}
+
+/// `len` rounded up to whole lines; it saturates.
+pub(super) fn padded(len: usize) -> usize {
+    len.div_ceil(LINE).saturating_mul(LINE)
+}
+
+/// Runs `$body` on spans of at most a line that cover `0..$len`. The last may overlap the one before it, so that all
+/// are whole lines if any is, and the body must not mind being repeated.
+macro_rules! each_line {
+    ($len:expr, |$span:ident| $body:expr) => {{
+        let (len, line) = ($len, $crate::cpu::simd::LINE);
+        if len < line {
+            let $span = 0..len;
+            $body
+        } else {
+            for index in 0..len.div_ceil(line) {
+                let start = (index * line).min(len - line);
+                let $span = start..start + line;
+                $body
+            }
+        }
+    }};
+}
+pub(super) use each_line;
+
+/// Up to a line of values, followed by zeros.
+#[inline(always)]
+pub(super) fn line_of<T: Copy + Default>(values: &[T]) -> [T; LINE] {
+    let mut line = [T::default(); LINE];
+    line[..values.len()].copy_from_slice(values);
+    line
+}
+
+#[inline(always)]
+pub(super) fn load<S: Simd>(simd: S, values: &[f32]) -> f32x16<S> {
+    f32x16::load_array(simd, line_of(values))
+}
+
+#[inline(always)]
+pub(super) fn store<S: Simd>(line: f32x16<S>, values: &mut [f32]) {
+    values.copy_from_slice(&line.as_slice()[..values.len()]);
+}
+
+/// `values`, with zeros wherever `gate <= 0`. A NaN in the gate lets the value pass.
+#[inline(always)]
+pub(super) fn gated<S: Simd>(simd: S, values: f32x16<S>, gate: f32x16<S>) -> f32x16<S> {
+    gate.simd_le(0.0).select(f32x16::splat(simd, 0.0), values)
+}

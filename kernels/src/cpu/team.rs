@@ -1,0 +1,141 @@
+//! Sharing work between threads. Tasks are handed out as threads come free, so what a task computes must not depend
+//! on who runs it.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::simd::Variant;
+
+/// Simple operations that are worth a task of their own.
+pub(super) const GRAIN: usize = 1 << 14;
+
+/// What sizes may depend on. The instruction set is not here, so that it cannot change a plan.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub threads: usize,
+    /// The scratch to stay under, in floats.
+    pub floats: usize,
+    pub fast: bool,
+}
+
+impl Limits {
+    /// Enough tasks that a slow thread holds the others up only briefly.
+    pub fn tasks(self) -> usize {
+        if self.threads == 1 { 1 } else { self.threads.saturating_mul(4) }
+    }
+
+    /// The floats for one thread's tiles: its part of half the scratch, and no more than its L2 cache holds with ease.
+    pub fn floats_each(self) -> usize {
+        (self.floats / 2 / self.threads).min(96 << 10)
+    }
+}
+
+/// The threads that run a kernel, and their instruction set.
+#[derive(Clone, Copy)]
+pub(super) struct Team {
+    pub limits: Limits,
+    pub simd: Variant,
+}
+
+impl Team {
+    /// Runs `work` for each of `0..tasks`, lending it `each` floats of `scratch`, which holds that for every thread.
+    pub fn share(self, tasks: usize, scratch: &mut [f32], each: usize, work: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+        fn fork(workers: usize, scratch: &mut [f32], each: usize, worker: &(dyn Fn(&mut [f32]) + Sync)) {
+            if workers <= 1 {
+                return worker(&mut scratch[..each]);
+            }
+            let half = workers / 2;
+            let (left, right) = scratch.split_at_mut(half * each);
+            rayon::join(|| fork(half, left, each, worker), || fork(workers - half, right, each, worker));
+        }
+        let next = AtomicUsize::new(0);
+        fork(self.limits.threads.min(tasks), scratch, each, &|mine| {
+            while let Some(task) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < tasks) {
+                work(task, mine);
+            }
+        });
+    }
+
+    /// Runs `work` on ranges that make up `0..items`, where an item takes about `cost` simple operations.
+    pub fn split(self, items: usize, cost: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+        let size = GRAIN.div_ceil(cost.max(1));
+        self.share(items.div_ceil(size), &mut [], 0, &|task, _| work(block(task, size, items)));
+    }
+
+    /// Like [`Team::split`] over the rows of `output`, giving `work` the first row's number and the rows themselves.
+    pub fn rows<T: Copy + Send>(self, output: &mut [T], width: usize, work: &(dyn Fn(usize, &mut [T]) + Sync)) {
+        let (rows, output) = (output.len() / width, Shared::new(output));
+        self.split(rows, width, &|rows| {
+            // SAFETY: the ranges do not overlap.
+            work(rows.start, unsafe { output.part(rows.start * width, rows.len() * width) });
+        });
+    }
+
+    /// [`Team::rows`] for work in place: the rows first get their values from `input`, unless they hold them already.
+    pub fn rows_from(
+        self,
+        input: Option<&[f32]>,
+        output: &mut [f32],
+        width: usize,
+        work: &(dyn Fn(usize, &mut [f32]) + Sync),
+    ) {
+        self.rows(output, width, &|first, rows| {
+            if let Some(input) = input {
+                rows.copy_from_slice(&input[first * width..][..rows.len()]);
+            }
+            work(first, rows);
+        });
+    }
+}
+
+/// Block `index` of `0..len`, cut into blocks of `size`.
+pub(super) fn block(index: usize, size: usize, len: usize) -> Range<usize> {
+    index * size..len.min((index + 1) * size)
+}
+
+/// Part `index` of `0..len`, cut into `parts` that are as equal as can be.
+pub(super) fn part(index: usize, parts: usize, len: usize) -> Range<usize> {
+    let start = |index: usize| index * (len / parts) + index.min(len % parts);
+    start(index)..start(index + 1)
+}
+
+/// The coordinates of element `index` of a row-major array.
+pub(super) fn unravel<const N: usize>(mut index: usize, shape: [usize; N]) -> [usize; N] {
+    let mut place = [0; N];
+    for axis in (0..N).rev() {
+        (index, place[axis]) = (index / shape[axis], index % shape[axis]);
+    }
+    place
+}
+
+/// A product that saturates.
+pub(super) fn product<const N: usize>(factors: [usize; N]) -> usize {
+    factors.into_iter().fold(1, usize::saturating_mul)
+}
+
+/// An output of which each task writes its own parts.
+#[derive(Clone, Copy)]
+pub(super) struct Shared<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a T>,
+}
+
+// SAFETY: the elements are reached only through `part`, whose callers keep to separate ones.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<'a, T: Copy> Shared<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other part that is in use overlaps this one.
+    #[inline(always)]
+    pub unsafe fn part(self, start: usize, len: usize) -> &'a mut [T] {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: in bounds as just checked, and unique as the caller promises.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+}
