@@ -34,12 +34,13 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    names_layer: bool,
 }
 
 impl Error {
     /// An error of your own, for a layer, a loss or a data source to return.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), names_layer: false }
     }
 
     /// A failure to read or write `path`.
@@ -50,7 +51,15 @@ impl Error {
     /// The same error with `place` before its message.
     #[must_use]
     pub fn context(self, place: impl Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn in_layer(self, name: &str, kind: &str) -> Self {
+        if self.names_layer {
+            self
+        } else {
+            Self { names_layer: true, ..self.context(format!("layer {name} ({kind})")) }
+        }
     }
 
     /// The kind of failure.

@@ -1,0 +1,71 @@
+//! The arithmetic of sliding windows, shared by convolution and pooling.
+
+use tare_kernels::Window;
+
+use crate::{Result, Tensor, ensure, error};
+
+/// A height and a width: one number for both, or `[height, width]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size2d(pub [usize; 2]);
+
+impl From<usize> for Size2d {
+    fn from(size: usize) -> Self {
+        Self([size; 2])
+    }
+}
+
+impl From<[usize; 2]> for Size2d {
+    fn from(size: [usize; 2]) -> Self {
+        Self(size)
+    }
+}
+
+/// The zeros around a convolution's input. A number or `[height, width]` converts to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Padding {
+    /// This many on each side.
+    Each([usize; 2]),
+    /// As many as keep the size, at stride 1. An odd one goes below and to the right.
+    Same,
+}
+
+impl<S: Into<Size2d>> From<S> for Padding {
+    fn from(size: S) -> Self {
+        Self::Each(size.into().0)
+    }
+}
+
+impl Tensor {
+    /// The batch size and channel count of these images, and a window's path over them.
+    pub(crate) fn window(
+        &self,
+        operation: &str,
+        [size, stride, dilation]: [[usize; 2]; 3],
+        padding: Padding,
+    ) -> Result<(usize, usize, Window)> {
+        self.expect_float(operation)?;
+        let &[batch, channels, height, width] = self.shape() else {
+            return Err(error!(Shape, "{operation} needs images [N, C, H, W], but got {:?}", self.shape()));
+        };
+        let in_range = |sizes: [usize; 2], least: usize| sizes.iter().all(|size| (least..1 << 24).contains(size));
+        for (name, sizes) in [("kernel size", size), ("stride", stride), ("dilation", dilation)] {
+            ensure!(in_range(sizes, 1), Invalid, "{operation}: the {name} {sizes:?} is not from 1 to 2^24");
+        }
+        let (input, span) = ([height, width], [0, 1].map(|axis| (size[axis] - 1) * dilation[axis] + 1));
+        let total = match padding {
+            Padding::Each(each) => {
+                ensure!(in_range(each, 0), Invalid, "{operation}: the padding {each:?} is not from 0 to 2^24");
+                each.map(|each| 2 * each)
+            }
+            Padding::Same => {
+                ensure!(stride == [1, 1], Invalid, "{operation}: \"same\" padding needs stride 1, not {stride:?}");
+                span.map(|span| span - 1)
+            }
+        };
+        let fits = (0..2).all(|axis| span[axis] <= input[axis] + total[axis]);
+        ensure!(fits, Shape, "{operation}: a window of {span:?} does not fit the input {:?}", self.shape());
+        let output = [0, 1].map(|axis| (input[axis] + total[axis] - span[axis]) / stride[axis] + 1);
+        Ok((batch, channels, Window { input, output, size, stride, padding: total.map(|total| total / 2), dilation }))
+    }
+}
