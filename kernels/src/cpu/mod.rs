@@ -252,15 +252,15 @@ impl<'a> Arguments<'a> {
             let dy = || conv::gradient(conv, self.input(0, outputs), self.mask(conv.relu, conv.pool, outputs));
             match pass {
                 Pass::Forward => {
-                    let parameters = [self.input(1, weights), self.input(2, conv.out_channels)];
+                    let epilogue = Epilogue { bias: self.input(2, conv.out_channels), relu: conv.relu };
                     let results = (self.output(4, outputs), self.output(5, if conv.pool { outputs } else { 0 }));
-                    conv::forward(team, conv, x(0), parameters, results, scratch);
+                    conv::forward(team, conv, x(0), self.input(1, weights), epilogue, results, scratch);
                 }
                 Pass::InputGradient => {
                     conv::input_gradient(team, conv, dy(), self.input(2, weights), self.output(4, inputs), scratch);
                 }
                 Pass::WeightGradient => {
-                    conv::weight_gradient(team, conv, [dy(), x(2)], self.output(3, weights), scratch);
+                    conv::weight_gradient(team, conv, dy(), x(2), self.output(3, weights), scratch);
                     dy().sum_channels(team, self.output(4, conv.out_channels), scratch);
                 }
             }

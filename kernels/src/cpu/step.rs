@@ -77,40 +77,52 @@ pub(super) fn update(
     [parameters, first, second]: [&mut [f32]; 3],
 ) {
     let scale = update.clip.map_or(1.0, |clip| (clip.0 / (squared_norm[0].sqrt() + 1e-6)).clamp(0.0, 1.0));
-    let (rate, decay, moments) = (control.rate, update.weight_decay.0, [first, second].map(Shared::new));
-    let flush = |value: f32, floor: f32| if value.abs() < floor { 0.0 } else { value };
+    let moments = [first, second].map(Shared::new);
     team.rows(parameters, 1, &|start, parameters| {
+        let kept = |which: usize| if which < update.rule.moments() { (start, parameters.len()) } else { (0, 0) };
         // SAFETY: the moments are cut up as the parameters are.
-        let moment = |which: usize, len| unsafe { moments[which].part(start, len) };
-        let len = parameters.len();
-        let elements = parameters.iter_mut().zip(&gradients[start..]);
-        let decayed = |gradient: f32, weight: f32| {
-            if decay == 0.0 { gradient * scale } else { gradient * scale + decay * weight }
-        };
-        with_simd!(team.simd, |_| match update.rule {
-            Rule::Sgd { momentum: Real(0.0) } => {
-                for (weight, &gradient) in elements {
-                    *weight -= rate * decayed(gradient, *weight);
-                }
-            }
-            Rule::Sgd { momentum: Real(momentum) } => {
-                for ((weight, &gradient), velocity) in elements.zip(moment(0, len)) {
-                    *velocity = flush(momentum * *velocity + decayed(gradient, *weight), NEGLIGIBLE);
-                    *weight -= rate * *velocity;
-                }
-            }
-            Rule::Adam { rates, epsilon: Real(epsilon), decoupled } => {
-                let (step, shrink) =
-                    (rate / control.first_correction, if decoupled { 1.0 - rate * decay } else { 1.0 });
-                // Without an epsilon to hide behind, even the least second moment matters.
-                let (floor, correction) = (NEGLIGIBLE.min(epsilon * epsilon), 1.0 / control.second_correction);
-                for (((weight, &gradient), mean), square) in elements.zip(moment(0, len)).zip(moment(1, len)) {
-                    let gradient = if decoupled { gradient * scale } else { decayed(gradient, *weight) };
-                    *mean = flush(*mean + rates[0].0 * (gradient - *mean), NEGLIGIBLE);
-                    *square = flush(*square + rates[1].0 * (gradient * gradient - *square), floor);
-                    *weight = *weight * shrink - step * (*mean / (square.sqrt() * correction + epsilon));
-                }
-            }
-        });
+        let [first, second] = [0, 1].map(|which| unsafe { moments[which].part(kept(which).0, kept(which).1) });
+        with_simd!(team.simd, |_| apply(*update, control, scale, &gradients[start..], parameters, first, second));
     });
+}
+
+#[inline(always)]
+fn apply(
+    update: Update,
+    control: Control,
+    scale: f32,
+    gradients: &[f32],
+    parameters: &mut [f32],
+    first: &mut [f32],
+    second: &mut [f32],
+) {
+    let (rate, decay, elements) = (control.rate, update.weight_decay.0, parameters.iter_mut().zip(gradients));
+    let flush = |value: f32, floor: f32| if value.abs() < floor { 0.0 } else { value };
+    let decayed =
+        |gradient: f32, weight: f32, decay: f32| gradient * scale + if decay == 0.0 { 0.0 } else { decay * weight };
+    match update.rule {
+        Rule::Sgd { momentum: Real(0.0) } => {
+            for (weight, &gradient) in elements {
+                *weight -= rate * decayed(gradient, *weight, decay);
+            }
+        }
+        Rule::Sgd { momentum: Real(momentum) } => {
+            for ((weight, &gradient), velocity) in elements.zip(first) {
+                *velocity = flush(momentum * *velocity + decayed(gradient, *weight, decay), NEGLIGIBLE);
+                *weight -= rate * *velocity;
+            }
+        }
+        Rule::Adam { rates, epsilon: Real(epsilon), decoupled } => {
+            let (shrink, decay) = if decoupled { (1.0 - rate * decay, 0.0) } else { (1.0, decay) };
+            let (step, correction) = (rate / control.first_correction, 1.0 / control.second_correction);
+            // Without an epsilon to hide behind, even the least second moment matters.
+            let floor = NEGLIGIBLE.min(epsilon * epsilon);
+            for (((weight, &gradient), mean), square) in elements.zip(first).zip(second) {
+                let gradient = decayed(gradient, *weight, decay);
+                *mean = flush(*mean + rates[0].0 * (gradient - *mean), NEGLIGIBLE);
+                *square = flush(*square + rates[1].0 * (gradient * gradient - *square), floor);
+                *weight = *weight * shrink - step * (*mean / (square.sqrt() * correction + epsilon));
+            }
+        }
+    }
 }

@@ -50,8 +50,9 @@ impl Plan {
         });
         let units_at_once = (room / width).clamp(1, product([conv.groups, channels[1].div_ceil(width)]));
         let unit = if conv.pool && pass == Pass::Forward { 2 } else { 1 };
-        let tiling = Tiling::new(patches.whole(ROWS), unit, |size| {
-            patches.floats(size, channels[0]).saturating_add(product(size) * width) <= limits.floats_each()
+        let tiling = Tiling::of(patches.whole(ROWS), unit).shrink(|size| {
+            product(size) <= ROWS
+                && patches.floats(size, channels[0]).saturating_add(product(size) * width) <= limits.floats_each()
         });
         Self { patches, channels, width, units_at_once, tiling }
     }
@@ -96,7 +97,7 @@ struct Sink<'a> {
     epilogue: Epilogue<'a>,
 }
 
-pub(super) fn forward(
+pub fn forward(
     team: Team,
     conv: &Conv,
     x: Source,

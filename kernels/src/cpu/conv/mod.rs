@@ -2,9 +2,13 @@
 
 mod correlate;
 mod patches;
+mod sparse;
 mod weight_gradient;
 
-use super::source::{Epilogue, Mask, Source};
+pub(super) use correlate::forward;
+pub(super) use weight_gradient::run as weight_gradient;
+
+use super::source::{Mask, Source};
 use super::team::{Limits, Team};
 use crate::{Conv, Pass};
 
@@ -13,6 +17,7 @@ pub(super) fn scratch_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
         Pass::WeightGradient => {
             weight_gradient::scratch_floats(limits, conv).max(Source::sum_floats(limits, conv.out_channels))
         }
+        Pass::InputGradient if sparse::applies(limits, conv) => sparse::input_scratch_floats(limits, conv),
         _ => correlate::scratch_floats(limits, conv, pass),
     }
 }
@@ -25,23 +30,9 @@ pub(super) fn gradient<'a>(conv: &Conv, values: &'a [f32], mask: Mask<'a>) -> So
     Source { values, size: conv.stored_output(), channels: conv.out_channels, mask }
 }
 
-pub(super) fn forward(
-    team: Team,
-    conv: &Conv,
-    x: Source,
-    [weight, bias]: [&[f32]; 2],
-    (y, winners): (&mut [f32], &mut [u8]),
-    scratch: &mut [f32],
-) {
-    correlate::forward(team, conv, x, weight, Epilogue { bias, relu: conv.relu }, (y, winners), scratch);
-}
-
 pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32], dx: &mut [f32], scratch: &mut [f32]) {
-    correlate::input_gradient(team, conv, dy, weight, dx, scratch);
-}
-
-pub(super) fn weight_gradient(team: Team, conv: &Conv, [dy, x]: [Source; 2], dweight: &mut [f32], scratch: &mut [f32]) {
-    weight_gradient::run(team, conv, dy, x, dweight, scratch);
+    let path = if sparse::applies(team.limits, conv) { sparse::input_gradient } else { correlate::input_gradient };
+    path(team, conv, dy, weight, dx, scratch);
 }
 
 fn gcd(a: usize, b: usize) -> usize {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Conv;
-use crate::cpu::multiply::{ROWS, Walk};
+use crate::cpu::multiply::Walk;
 use crate::cpu::simd::{Variant, padded, with_simd};
 use crate::cpu::source::Source;
 use crate::cpu::team::{block, product, unravel};
@@ -53,9 +53,8 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// The largest tiles, from `size` down, that have at most [`ROWS`] positions and that `fits` accepts.
-    pub fn new(size: [usize; 3], unit: usize, fits: impl Fn([usize; 3]) -> bool) -> Self {
-        Self { size, unit }.shrink(|size| product(size) <= ROWS && fits(size))
+    pub fn of(size: [usize; 3], unit: usize) -> Self {
+        Self { size, unit }
     }
 
     /// Halves the tiles until they are small enough, or as small as can be.
@@ -125,6 +124,27 @@ impl Patches {
         })
     }
 
+    /// Copies out the pixels under a tile, `depth` floats apart. Returns the steps between images, rows and pixels.
+    pub fn stage_pixels(
+        &self,
+        simd: Variant,
+        source: &Source,
+        tile: &Tile,
+        channels: Range<usize>,
+        depth: usize,
+        to: &mut [f32],
+    ) -> [usize; 3] {
+        let [down, across] = self.axes;
+        let (height, width) = (down.extent(tile[1].len()), across.extent(tile[2].len()));
+        let (line, x) = (width * depth, across.pixel(tile[2].start, 0));
+        with_simd!(simd, |simd| for (image, to) in tile[0].clone().zip(to.chunks_mut(height * line)) {
+            for (row, to) in to.chunks_mut(line).enumerate() {
+                source.copy(simd, image, [down.pixel(tile[1].start, row), x], width, channels.clone(), to, depth);
+            }
+        });
+        [height * line, line, depth]
+    }
+
     /// Copies out a tile. Returns the steps between the patches of its images, rows and columns, and a patch's walk.
     pub fn stage(
         &self,
@@ -140,15 +160,9 @@ impl Patches {
             return ([0; 3], Walk::straight(0, 0));
         }
         if self.overlap {
-            let (height, width) = (down.extent(rows), across.extent(columns));
-            let (line, x) = (width * depth, across.pixel(tile[2].start, 0));
-            with_simd!(simd, |simd| for (image, to) in tile[0].clone().zip(to.chunks_mut(height * line)) {
-                for (row, to) in to.chunks_mut(line).enumerate() {
-                    source.copy(simd, image, [down.pixel(tile[1].start, row), x], width, channels.clone(), to, depth);
-                }
-            });
-            let steps = [height * line, down.stride * line, across.stride * depth];
-            return (steps, Walk { runs: down.taps, run_step: line, len, step: 1 });
+            let steps = self.stage_pixels(simd, source, tile, channels, depth, to);
+            let walk = Walk { runs: down.taps, run_step: steps[1], len, step: 1 };
+            return ([steps[0], down.stride * steps[1], across.stride * steps[2]], walk);
         }
         let (together, mut at) = (if across.dilation == 1 { across.taps } else { 1 }, 0);
         with_simd!(simd, |simd| for index in 0..tile[0].len() * rows {

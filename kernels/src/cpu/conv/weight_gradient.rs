@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use super::gcd;
 use super::patches::{Axis, Patches, Tile, Tiling, size_of_tile};
+use super::{gcd, sparse};
 use crate::Conv;
 use crate::cpu::multiply::{Product, ROWS, Walk, panels};
 use crate::cpu::simd::{LINE, Variant, padded, with_simd};
@@ -15,6 +15,7 @@ use crate::cpu::team::{Limits, Shared, Team, block, part, product, unravel};
 
 struct Plan {
     patches: Patches,
+    sparse: bool,
     /// The input and output channels of a block.
     block: [usize; 2],
     slots: usize,
@@ -23,38 +24,54 @@ struct Plan {
 
 impl Plan {
     fn new(limits: Limits, conv: &Conv) -> Self {
-        let axes = Axis::of(conv);
-        // Overlapping patches are summed an image at a time, which needs images of some size.
-        let patches = Patches::new(axes, limits.fast && product(axes.map(|axis| axis.positions)) >= 48);
-        let mut block = [(conv.in_channels / conv.groups).min(64), padded((conv.out_channels / conv.groups).min(128))];
+        let (axes, sparse) = (Axis::of(conv), sparse::applies(limits, conv));
+        // Dense sums over overlapping patches go an image at a time, which needs images of some size.
+        let patches = Patches::new(axes, sparse || limits.fast && product(axes.map(|axis| axis.positions)) >= 48);
+        let inputs = (conv.in_channels / conv.groups).min(64);
+        let mut block =
+            [if sparse { padded(inputs) } else { inputs }, padded((conv.out_channels / conv.groups).min(128))];
         let room = |block: [usize; 2]| limits.floats / 2 / product([patches.taps(), block[0], block[1]]);
+        let crowded = |block: [usize; 2]| sparse && block[1] * sparse::FLOATS_PER_FILTER > limits.floats_each() / 2;
+        while crowded(block) && block[1] > LINE {
+            block[1] = padded(block[1] / 2);
+        }
         while room(block) < limits.threads.saturating_mul(2) && block[0].max(block[1]) > LINE {
             let longer = usize::from(block[1] > block[0]);
             block[longer] = padded(block[longer] / 2);
         }
         let slots = room(block).clamp(1, limits.tasks());
         let slots = if slots > limits.threads { slots - slots % limits.threads } else { slots };
-        let tiling = Tiling::new(patches.whole(if patches.overlap { 1 } else { ROWS }), 1, |size| {
-            patches.floats(size, block[0]).saturating_add(product(size) * block[1]) <= limits.floats_each()
-        });
-        Self { patches, block, slots, tiling }
+        let images = if patches.overlap && !sparse { 1 } else { ROWS };
+        let plan =
+            Self { patches, sparse, block, slots, tiling: Tiling::of(patches.whole(images), 1 + usize::from(sparse)) };
+        let suits = |size| if sparse { sparse::suits(&patches, size) } else { product(size) <= ROWS };
+        Self {
+            tiling: plan.tiling.shrink(|size| suits(size) && plan.floats_each(size) <= limits.floats_each()),
+            ..plan
+        }
     }
 
     fn slot_floats(&self) -> usize {
         product([self.patches.taps(), self.block[0], self.block[1]])
     }
 
-    fn staged_floats(&self) -> usize {
-        self.patches.floats(self.tiling.size, self.block[0])
+    /// The floats for the input under a tile.
+    fn staged_floats(&self, size: [usize; 3]) -> usize {
+        self.patches.floats(size, if self.sparse { LINE } else { self.block[0] })
     }
 
-    fn floats_each(&self) -> usize {
-        self.staged_floats().saturating_add(product(self.tiling.size) * self.block[1])
+    /// Those, and the floats for the tile's gradient.
+    fn floats_each(&self, size: [usize; 3]) -> usize {
+        let per_filter = if self.sparse { sparse::FLOATS_PER_FILTER } else { product(size) };
+        self.staged_floats(size).saturating_add(per_filter * self.block[1])
     }
 
-    /// Adds a tile's terms to `sums`, which are ordered by tap, input channel and output channel.
-    fn add_tile(&self, simd: Variant, job: &Job, tile: &Tile, add: bool, sums: &mut [f32], scratch: &mut [f32]) {
-        let (left, right) = scratch.split_at_mut(self.staged_floats());
+    /// Adds a tile's terms to a slot, which on the dense path is ordered by tap, input channel and filter.
+    fn add_tile(&self, simd: Variant, job: &Job, tile: &Tile, sums: &mut [f32], scratch: &mut [f32]) {
+        let (left, right) = scratch.split_at_mut(self.staged_floats(self.tiling.size));
+        if self.sparse {
+            return sparse::add_weight_terms(simd, &self.patches, job, tile, sums, [left, right]);
+        }
         let (steps, patch) = self.patches.stage(simd, &job.x, tile, job.inputs.clone(), left);
         let [images, rows, columns] = size_of_tile(tile);
         for (within, panel) in panels(simd, right, [images * rows * columns, job.outputs.len()]) {
@@ -71,25 +88,60 @@ impl Plan {
             true => Walk { runs: rows, run_step: steps[1], len: columns, step: steps[2] },
             false => Walk::straight(images * rows * columns, steps[2]),
         };
-        let product = Product { left, walk, right, width: padded(job.outputs.len()), add };
+        let product = Product { left, walk, right, width: padded(job.outputs.len()), add: true };
         product.run(simd, [1, patch.runs, patch.len], [0, patch.run_step, 1], sums);
+    }
+
+    /// Adds up a block's slots for up to a line of its filters, and calls `write(filter, channel, tap, total)`.
+    fn collect(
+        &self,
+        slots: &[f32],
+        [inputs, outputs]: [usize; 2],
+        filters: Range<usize>,
+        write: impl Fn(usize, usize, usize, f32),
+    ) {
+        let (taps, slot_floats) = (self.patches.taps(), self.slot_floats());
+        let totals = |at: usize| {
+            let mut totals = [0.0; LINE];
+            for slot in (0..slots.len()).step_by(slot_floats) {
+                totals.iter_mut().zip(&slots[slot + at..][..LINE]).for_each(|(total, sum)| *total += sum);
+            }
+            totals
+        };
+        if self.sparse {
+            for (filter, line) in filters.flat_map(|filter| (0..inputs.div_ceil(LINE)).map(move |line| (filter, line)))
+            {
+                for tap in 0..taps {
+                    let totals = totals((line * outputs + filter) * sparse::PATCH + tap * LINE);
+                    block(line, LINE, inputs)
+                        .zip(totals)
+                        .for_each(|(channel, total)| write(filter, channel, tap, total));
+                }
+            }
+        } else if !filters.is_empty() {
+            for (channel, tap) in (0..inputs).flat_map(|channel| (0..taps).map(move |tap| (channel, tap))) {
+                let totals = totals((tap * inputs + channel) * padded(outputs) + filters.start);
+                filters.clone().zip(totals).for_each(|(filter, total)| write(filter, channel, tap, total));
+            }
+        }
     }
 }
 
 /// The operands, and the channels of each that meet in one block.
-struct Job<'a> {
-    x: Source<'a>,
-    inputs: Range<usize>,
-    dy: Source<'a>,
-    outputs: Range<usize>,
+pub(super) struct Job<'a> {
+    pub x: Source<'a>,
+    pub inputs: Range<usize>,
+    pub dy: Source<'a>,
+    pub outputs: Range<usize>,
 }
 
 pub(super) fn scratch_floats(limits: Limits, conv: &Conv) -> usize {
     let plan = Plan::new(limits, conv);
-    product([limits.threads, plan.floats_each()]).saturating_add(product([plan.slots, plan.slot_floats()]))
+    product([limits.threads, plan.floats_each(plan.tiling.size)])
+        .saturating_add(product([plan.slots, plan.slot_floats()]))
 }
 
-pub(super) fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], scratch: &mut [f32]) {
+pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], scratch: &mut [f32]) {
     let (plan, taps, dweight) = (Plan::new(team.limits, conv), conv.window.taps(), Shared::new(dweight));
     let channels = [conv.in_channels, conv.out_channels].map(|channels| channels / conv.groups);
     let grid = [conv.groups, channels[0].div_ceil(plan.block[0]), channels[1].div_ceil(plan.block[1])];
@@ -110,33 +162,32 @@ pub(super) fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut 
     let at_once = plan.slots / parts;
     for blocks in (0..blocks.div_ceil(at_once)).map(|round| block(round, at_once, blocks)) {
         let shared = Shared::new(slots);
-        team.share(blocks.len() * parts, scratch, plan.floats_each(), &|task, scratch| {
+        team.share(blocks.len() * parts, scratch, plan.floats_each(plan.tiling.size), &|task, scratch| {
             // SAFETY: each task has its own slot.
             let (job, sums) =
                 (job(blocks.start + task / parts), unsafe { shared.part(task * slot_floats, slot_floats) });
-            for (done, index) in part(task % parts, parts, tiles).enumerate() {
-                plan.add_tile(team.simd, &job, &tiling.tile(index, whole), done > 0, sums, scratch);
+            sums.fill(0.0);
+            for index in part(task % parts, parts, tiles) {
+                plan.add_tile(team.simd, &job, &tiling.tile(index, whole), sums, scratch);
             }
         });
-        let strips = plan.block[1] / LINE;
-        team.split(blocks.len() * strips, slot_floats / strips * parts, &|tasks| {
-            for [index, strip] in tasks.map(|task| unravel(task, [blocks.len(), strips])) {
-                let Job { inputs, outputs, .. } = job(blocks.start + index);
-                let (slots, width) = (&slots[index * parts * slot_floats..], padded(outputs.len()));
-                let filters = block(strip, LINE, outputs.len());
-                for [channel, tap] in (0..inputs.len() * taps).map(|row| unravel(row, [inputs.len(), taps])) {
-                    let mut totals = [0.0; LINE];
-                    for part in (0..parts).filter(|_| !filters.is_empty()) {
-                        let sums =
-                            &slots[part * slot_floats + (tap * inputs.len() + channel) * width + filters.start..];
-                        totals.iter_mut().zip(&sums[..LINE]).for_each(|(total, sum)| *total += sum);
-                    }
-                    let within = (inputs.start % channels[0] + channel) * taps + tap;
-                    for (filter, total) in filters.clone().zip(totals) {
-                        // SAFETY: this task alone has these filters of this block.
-                        unsafe { dweight.part((outputs.start + filter) * channels[0] * taps + within, 1)[0] = total };
-                    }
-                }
+        let strips = [blocks.len(), plan.block[1] / LINE];
+        team.split(product(strips), slot_floats / strips[1] * parts, &|tasks| {
+            for [index, strip] in tasks.map(|task| unravel(task, strips)) {
+                let (job, slots) =
+                    (job(blocks.start + index), &slots[index * parts * slot_floats..][..parts * slot_floats]);
+                let write = |filter: usize, channel: usize, tap: usize, total: f32| {
+                    let at =
+                        ((job.outputs.start + filter) * channels[0] + job.inputs.start % channels[0] + channel) * taps;
+                    // SAFETY: this task alone has these filters of this block.
+                    unsafe { dweight.part(at + tap, 1)[0] = total };
+                };
+                plan.collect(
+                    slots,
+                    [job.inputs.len(), job.outputs.len()],
+                    block(strip, LINE, job.outputs.len()),
+                    write,
+                );
             }
         });
     }
