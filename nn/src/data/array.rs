@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use tare_core::{Bytes, Error, Result, ensure, error};
 
 use super::column::Column;
-use super::{Loader, Values, product, resize};
+use super::{Dataset, Loader, Split, Values, product, resize};
 
 /// The largest array that is read from a file, since it is held in memory.
 const MAX_BYTES: u64 = 16 << 30;
@@ -13,7 +13,6 @@ const MAX_BYTES: u64 = 16 << 30;
 /// A number format, with its width in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Number {
-    #[expect(dead_code, reason = "only NumPy files hold these")]
     Bool,
     Unsigned(usize),
     Signed(usize),
@@ -109,7 +108,7 @@ impl Array {
     }
 
     /// Takes a list of classes, a column of them, or one-hot rows.
-    pub(super) fn into_labels(self) -> Result<Column> {
+    fn into_labels(self) -> Result<Column> {
         let values: Vec<f64> = self.values().collect();
         let label = |(at, row): (usize, &[f64])| match row {
             &[value] => as_label(value)
@@ -125,7 +124,7 @@ impl Array {
     }
 
     /// Integers from 0 to 255 are pixels, however wide their type. Anything else is taken as it is.
-    pub(super) fn into_inputs(self, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
+    fn into_inputs(self, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
         let shape = self.header.shape.clone();
         let values = match self.header.number {
             Number::Unsigned(1) => Values::from(self.bytes),
@@ -193,4 +192,23 @@ pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) 
     };
     notes.extend(resize::note(&column.shape, wanted));
     resize::column(&column, wanted)
+}
+
+/// An array with the name of its file.
+pub(super) type Named = (String, Array);
+
+pub(super) fn inputs((name, images): Named, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+    let inputs = images.into_inputs(loader, notes).map_err(|error| error.context(&name))?;
+    Ok(Split::new(inputs, move |index| format!("{name}[{index}]")))
+}
+
+/// Takes the training images and labels, and then those for testing if there are any.
+pub(super) fn dataset(arrays: Vec<Named>, loader: &Loader) -> Result<Dataset> {
+    let (mut arrays, mut splits, mut notes) = (arrays.into_iter(), Vec::new(), Vec::new());
+    while let (Some(images), Some((name, labels))) = (arrays.next(), arrays.next()) {
+        let both = format!("{} and {name}", images.0);
+        let labels = labels.into_labels().map_err(|error| error.context(name))?;
+        splits.push(inputs(images, loader, &mut notes)?.with_targets(labels).map_err(|error| error.context(both))?);
+    }
+    Ok(Dataset::from_splits(splits.remove(0), splits.pop(), None)?.with_notes(notes))
 }

@@ -1,6 +1,6 @@
 //! A training split, a test split and the names of their classes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -80,6 +80,14 @@ impl Dataset {
         Ok(Self { train, test, classes, numbered, notes: Vec::new() })
     }
 
+    /// Puts `earlier` notes before its own. Those that both splits gave rise to are said once.
+    pub(super) fn with_notes(mut self, earlier: Vec<String>) -> Self {
+        let mut said = HashSet::new();
+        self.notes.splice(..0, earlier);
+        self.notes.retain(|note| said.insert(note.clone()));
+        self
+    }
+
     /// The same training split, with the training split of `test` to test on. Classes are matched by name.
     pub fn with_test(self, test: Dataset) -> Result<Self> {
         ensure!(test.test.is_none(), Invalid, "the test data has a test split of its own, which would be lost");
@@ -88,7 +96,7 @@ impl Dataset {
         let align = |data: Self| if let Some(names) = &names { data.with_classes(names) } else { Ok(data) };
         let (train, test) = (align(Self { test: None, ..self })?, align(test)?);
         let notes = [train.notes, test.notes].concat();
-        Ok(Self { notes, ..Self::from_splits(train.train, Some(test.train), names)? })
+        Ok(Self::from_splits(train.train, Some(test.train), names)?.with_notes(notes))
     }
 
     /// Moves a `share` of each class, rounded down and chosen by `seed`, from the training split to a new test split.

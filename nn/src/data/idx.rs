@@ -8,10 +8,12 @@ use flate2::bufread::MultiGzDecoder;
 use rayon::prelude::*;
 use tare_core::{Error, Result, ensure, error};
 
-use super::array::{Array, Header, Number, check_claim, damaged};
-use super::{Dataset, Loader, Split};
+use super::array::{self, Array, Header, Named, Number, check_claim, damaged};
+use super::folder::entries;
+use super::{Dataset, Loader};
 
 pub(super) const GZIP: [u8; 2] = [0x1f, 0x8b];
+const ROLES: [&str; 4] = ["training images", "training labels", "test images", "test labels"];
 
 /// A file's contents, inflated if it is gzipped.
 pub(super) fn contents(file: &[u8]) -> Box<dyn Read + '_> {
@@ -40,65 +42,37 @@ pub(super) fn parse(file: &[u8]) -> Result<Array> {
     header.read(reader)
 }
 
-/// An array with the name of its file.
-pub(super) type Named = (String, Array);
-
 pub(super) fn read(path: &Path) -> Result<Named> {
     let file = fs::read(path).map_err(|cause| Error::io(path, cause))?;
     Ok((path.display().to_string(), parse(&file).map_err(|error| error.context(path.display()))?))
 }
 
-pub(super) fn inputs((name, images): Named, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
-    let inputs = images.into_inputs(loader, notes).map_err(|error| error.context(&name))?;
-    Ok(Split::new(inputs, move |index| format!("{name}[{index}]")))
-}
-
-/// Takes the training images and labels, and then those for testing if there are any.
-pub(super) fn dataset(arrays: Vec<Named>, loader: &Loader) -> Result<Dataset> {
-    let (mut arrays, mut splits, mut notes) = (arrays.into_iter(), Vec::new(), Vec::new());
-    while let (Some(images), Some((name, labels))) = (arrays.next(), arrays.next()) {
-        let both = format!("{} and {name}", images.0);
-        let labels = labels.into_labels().map_err(|error| error.context(name))?;
-        splits.push(inputs(images, loader, &mut notes)?.with_targets(labels).map_err(|error| error.context(both))?);
-    }
-    let mut data = Dataset::from_splits(splits.remove(0), splits.pop(), None)?;
-    data.notes = notes;
-    Ok(data)
-}
-
-/// The IDX files of a folder, in the order that [`dataset`] takes. Empty if it has none.
-pub(super) fn find(folder: &Path) -> Result<Vec<PathBuf>> {
-    const ROLES: [&str; 4] = ["training images", "training labels", "test images", "test labels"];
-    let list = |folder: &Path| -> Result<Vec<PathBuf>> {
-        let paths = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        paths.map_err(|cause| Error::io(folder, cause))
-    };
-    let mut found: [Vec<(String, PathBuf)>; 4] = Default::default();
-    for entry in list(folder)? {
+/// The IDX files of a folder for each of [`ROLES`], with the name of the set that each belongs to.
+fn list(folder: &Path) -> Result<[Vec<(String, PathBuf)>; 4]> {
+    let mut found: [Vec<_>; 4] = Default::default();
+    for entry in entries(folder)? {
         // Some archives unpack each file into a folder of the same name.
-        for path in if role(&entry).is_some() && entry.is_dir() { list(&entry)? } else { vec![entry] } {
+        for path in if role(&entry).is_some() && entry.is_dir() { entries(&entry)? } else { vec![entry] } {
             if let Some((role, set)) = role(&path).filter(|_| !path.is_dir()) {
                 found[role].push((set, path));
             }
         }
     }
-    let wanted = found.iter().rposition(|files| !files.is_empty()).map_or(0, |last| last / 2 * 2 + 2);
-    let place = folder.display();
-    let pick = |(mut files, role): (Vec<(String, PathBuf)>, &str)| {
-        // Of a file and its gzipped twin this prefers the first, which loads faster.
-        files.sort();
-        let (set, path) = files.first().ok_or_else(|| error!(Data, "{place}: there is no IDX file of {role}"))?;
-        let other = files.iter().find(|(other, _)| other != set).map_or(path, |(_, path)| path);
-        ensure!(
-            other == path,
-            Data,
-            "both {} and {} hold {role}; keep one set a folder",
-            path.display(),
-            other.display()
-        );
-        Ok(path.clone())
-    };
-    found.into_iter().zip(ROLES).take(wanted).map(pick).collect()
+    Ok(found)
+}
+
+/// Of a file and its gzipped twin this takes the first, which loads faster.
+fn pick(files: &[(String, PathBuf)], role: &str) -> Result<Option<PathBuf>> {
+    let Some((set, path)) = files.first() else { return Ok(None) };
+    let other = files.iter().find(|(other, _)| other != set).map_or(path, |(_, path)| path);
+    ensure!(other == path, Data, "both {} and {} hold {role}; keep one set a folder", path.display(), other.display());
+    Ok(Some(path.clone()))
+}
+
+/// The test images of a folder, or else its training images.
+pub(super) fn find_images(folder: &Path) -> Result<Option<PathBuf>> {
+    let [train, _, test, _] = list(folder)?;
+    pick(if test.is_empty() { &train } else { &test }, "images")
 }
 
 /// For a name such as `emnist-digits-train-images.idx3-ubyte.gz`: which of the four files it is, and of which set.
@@ -110,10 +84,16 @@ fn role(path: &Path) -> Option<(usize, String)> {
     let split = words.iter().position(|word| ["train", "t10k", "test"].contains(word))?;
     let kind = ["images", "labels"].iter().position(|kind| words.contains(kind))?;
     let role = kind + if words[split] == "train" { 0 } else { 2 };
-    (endings.contains(ending) && !name.starts_with('.')).then(|| (role, words[..split].join("-")))
+    endings.contains(ending).then(|| (role, words[..split].join("-")))
 }
 
-pub(super) fn open(files: &[PathBuf], loader: &Loader) -> Result<Dataset> {
-    let arrays: Vec<_> = files.par_iter().map(|path| read(path)).collect();
-    dataset(arrays.into_iter().collect::<Result<_>>()?, loader)
+/// Reads a folder's IDX files, if it has any.
+pub(super) fn open(folder: &Path, loader: &Loader) -> Result<Option<Dataset>> {
+    let found = list(folder)?;
+    let Some(last) = found.iter().rposition(|files| !files.is_empty()) else { return Ok(None) };
+    let files = found.iter().zip(ROLES).take(if last < 2 { 2 } else { 4 }).map(|(files, role)| {
+        pick(files, role)?.ok_or_else(|| error!(Data, "{}: there is no IDX file of {role}", folder.display()))
+    });
+    let arrays: Vec<_> = files.collect::<Result<Vec<_>>>()?.par_iter().map(|path| read(path)).collect();
+    array::dataset(arrays.into_iter().collect::<Result<_>>()?, loader).map(Some)
 }

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tare_core::{Result, ensure, error};
+use tare_core::{Error, Result, ensure, error};
 
 use super::column::check_shape;
-use super::{Dataset, idx};
+use super::{Dataset, csv, decode, folder, idx, npz};
 
 /// How far a long piece of loading has come.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,6 @@ type Callback = Arc<dyn Fn(LoadProgress<'_>) + Send + Sync>;
 /// ```
 #[derive(Clone)]
 #[must_use]
-#[expect(dead_code, reason = "read by the readers that come next")]
 pub struct Loader {
     pub(super) shape: Vec<usize>,
     pub(super) seed: u64,
@@ -107,15 +106,69 @@ impl Loader {
 
     /// Reads a folder of IDX files, an image folder, a `.csv` or an `.npz`.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Dataset> {
-        let path = path.as_ref();
-        check_shape(&self.shape)?;
-        let files = idx::find(path)?;
-        ensure!(!files.is_empty(), Data, "{}: there are no IDX files", path.display());
-        idx::open(&files, self)
+        self.read(path.as_ref(), true)
+    }
+
+    /// Reads data to train on and data to test on from two places, such as a pair of CSV files.
+    pub fn open_with_test(&self, train: impl AsRef<Path>, test: impl AsRef<Path>) -> Result<Dataset> {
+        self.read(train.as_ref(), false)?.with_test(self.read(test.as_ref(), false)?)
     }
 
     /// All of MNIST, fetched into the cache folder unless it is there already, and checked against its SHA-256 sums.
     pub fn download_mnist(&self) -> Result<Dataset> {
-        Err(error!(Invalid, "tare was built without its `download` feature"))
+        #[cfg(feature = "download")]
+        return super::download::mnist(self);
+        #[cfg(not(feature = "download"))]
+        Err(error!(Invalid, "downloading needs tare's `download` feature"))
+    }
+
+    fn read(&self, path: &Path, alone: bool) -> Result<Dataset> {
+        check_shape(&self.shape)?;
+        let advice = match Format::of(path)? {
+            Format::Folder => return idx::open(path, self)?.map_or_else(|| folder::open(path, self, alone), Ok),
+            Format::Npz => return npz::open(path, self),
+            Format::Text => return csv::open(path, self),
+            Format::Image => "one image is not enough to train on; give a folder with a subfolder for each class",
+            Format::Idx => "for IDX data, give the folder that holds the images and the labels; unpack any other file",
+            Format::Npy => "one array has no labels; save x_train and y_train together with numpy.savez",
+        };
+        Err(error!(Data, "{}: {advice}", path.display()))
+    }
+
+    pub(super) fn cache(&self) -> PathBuf {
+        self.cache_dir.clone().or_else(tare_core::cache_dir).unwrap_or(".tare-cache".into())
+    }
+
+    pub(super) fn report(&self, task: &str, done: u64, total: u64, in_bytes: bool) {
+        if let Some(callback) = &self.progress {
+            callback(LoadProgress { task, done, total, in_bytes });
+        }
+    }
+}
+
+/// What a path leads to. Contents count before names.
+pub(super) enum Format {
+    Folder,
+    Image,
+    Idx,
+    Npy,
+    Npz,
+    Text,
+}
+
+impl Format {
+    pub(super) fn of(path: &Path) -> Result<Self> {
+        let kind = path.metadata().map_err(|cause| Error::io(path, cause))?;
+        if kind.is_dir() {
+            return Ok(Self::Folder);
+        }
+        ensure!(kind.is_file(), Data, "{}: this is neither a file nor a folder", path.display());
+        Ok(match &decode::head(path).map_err(|cause| Error::io(path, cause))?[..] {
+            [b'P', b'K', 3 | 5, ..] => Self::Npz,
+            head if head.starts_with(npz::NPY) => Self::Npy,
+            head if decode::is_image(head) || decode::has_image_name(path) => Self::Image,
+            head if head.starts_with(&idx::GZIP) || head.starts_with(&[0, 0]) => Self::Idx,
+            _ => Self::Text,
+        })
     }
 }

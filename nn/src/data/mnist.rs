@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use tare_core::Result;
 
-use super::{Dataset, Loader, idx};
+use super::{Dataset, Loader, array, idx};
 
 const SHAPE: [usize; 3] = [1, 28, 28];
 
@@ -30,7 +30,7 @@ impl Mnist {
             ("mnist-test", include_bytes!("../../data/t10k-labels-idx1-ubyte.gz")),
         ];
         let arrays = FILES.par_iter().map(|(name, file)| Ok((name.to_string(), idx::parse(file)?)));
-        idx::dataset(arrays.collect::<Result<_>>()?, &Loader::new(SHAPE))
+        array::dataset(arrays.collect::<Result<_>>()?, &Loader::new(SHAPE))
     }
 
     /// All 60,000 training and 10,000 test digits, fetched into the cache folder unless they are there already.

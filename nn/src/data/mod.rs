@@ -4,18 +4,29 @@
 //! trainer and the command line.
 
 mod array;
+mod cache;
 mod column;
+mod csv;
 mod dataset;
+mod decode;
+#[cfg(feature = "download")]
+mod download;
+mod folder;
 mod idx;
+mod images;
 mod loader;
 mod mnist;
+mod npz;
+mod predict;
 mod resize;
 mod source;
+mod table;
 
 pub use column::{Column, Split};
 pub use dataset::{Dataset, fingerprint, host_bytes, random, test_split, train_split};
 pub use loader::{LoadProgress, Loader};
 pub use mnist::Mnist;
+pub use predict::{Inputs, inputs};
 pub use source::{Source, Values};
 
 /// 64-bit FNV-1a with a final mix. Unlike the standard library's hash it never changes, so it may be stored.

@@ -1,16 +1,19 @@
 //! Reading data, through the interface that users and the trainer have.
 
+mod csv;
 mod idx;
+#[cfg(feature = "images")]
+mod images;
 mod memory;
+mod npz;
 
-use std::fmt::Debug;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use proptest::test_runner::{Config, RngSeed};
 use tare_core::Result;
-use tare_nn::data::{Column, Split};
+use tare_nn::data::{Column, Loader, Split, inputs};
 
 fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -37,13 +40,13 @@ fn labels(split: &Split) -> Vec<u32> {
 }
 
 #[track_caller]
-fn refused<T: Debug>(result: Result<T>, parts: &[&str]) {
-    let message = result.unwrap_err().to_string();
+fn refused<T>(result: Result<T>, parts: &[&str]) {
+    let message = result.err().expect("it was not refused").to_string();
     assert!(parts.iter().all(|part| message.contains(part)), "{parts:?} are not all in: {message}");
 }
 
-fn write(folder: impl AsRef<Path>, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
-    let path = folder.as_ref().join(name);
+fn write(folder: &tempfile::TempDir, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
+    let path = folder.path().join(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(&path, contents).unwrap();
     path
@@ -58,4 +61,20 @@ fn gzip(contents: &[u8]) -> Vec<u8> {
 fn idx_file(shape: &[u32], body: &[u8]) -> Vec<u8> {
     let sizes = shape.iter().flat_map(|size| size.to_be_bytes());
     [0, 0, 8, shape.len() as u8].into_iter().chain(sizes).chain(body.iter().copied()).collect()
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures").join(name)
+}
+
+/// What prediction reads from one path.
+fn predicted(path: impl AsRef<Path>, shape: &[usize]) -> Result<Split> {
+    inputs(&Loader::new(shape), &[path]).map(|mut inputs| inputs.splits.remove(0))
+}
+
+#[test]
+#[cfg(not(any(feature = "images", feature = "download")))]
+fn a_missing_feature_is_named() {
+    refused(predicted(fixture("noise.png"), &[3, 8, 8]), &["`images` feature"]);
+    refused(tare_nn::data::Mnist::download(), &["`download` feature"]);
 }

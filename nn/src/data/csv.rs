@@ -1,0 +1,197 @@
+//! Pixel CSV: one sample a row, with or without a label.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use rayon::prelude::*;
+use tare_core::{Error, Result, ensure, error};
+
+use super::array::{arrange, as_label, unscaled_note};
+use super::table::{self, INDEX_NAMES, LABEL_NAMES, Row, Table, number};
+use super::{Column, Dataset, Loader, Split, Values, resize};
+
+const OPTION: &str = "set the label column (--label-column NAME, NUMBER, first or last)";
+
+/// The columns that are more than row numbers or padding.
+fn data_columns(table: &Table, notes: &mut Vec<String>) -> Vec<usize> {
+    let name = |index: usize| table.header.as_ref().map(|names| &*names[index]);
+    let padding = table.rows.iter().map(|row| row.cells().take_while(|cell| cell.is_empty()).count()).min();
+    let (indices, data): (Vec<_>, _) = (padding.unwrap_or(0)..table.width)
+        .partition(|&index| name(index).is_some_and(|name| INDEX_NAMES.contains(&name)));
+    notes.extend(indices.iter().map(|index| format!("column {} is taken to number the rows", index + 1)));
+    data
+}
+
+/// Finds the label among `columns`: as the user says, by its name, or from the count of values that the model takes.
+fn label_column(table: &Table, columns: &[usize], loader: &Loader, training: bool) -> Result<Option<usize>> {
+    let (&first, &last) = columns.first().zip(columns.last()).ok_or_else(|| error!(Data, "there are no values"))?;
+    let header = table.header.as_deref().unwrap_or_default();
+    if let Some(choice) = &loader.label_column {
+        let name = choice.trim().to_lowercase();
+        let counted = name.parse::<usize>().ok().filter(|n| (1..=table.width).contains(n)).map(|n| n - 1);
+        let end = [("first", first), ("last", last)].into_iter().find(|(end, _)| *end == name).map(|(_, index)| index);
+        let named = header.iter().position(|other| *other == name);
+        let clash = named.zip(counted).is_some_and(|(named, counted)| named != counted);
+        ensure!(!clash, Data, "'{choice}' is one column's name and another's number; say first or last");
+        let found = named.or(counted).or(end);
+        return found.map(Some).ok_or_else(|| error!(Data, "none of the {} columns is '{choice}'", table.width));
+    }
+    let (usual, weak) = LABEL_NAMES.split_at(LABEL_NAMES.len() - 1);
+    for names in [usual, weak] {
+        match (0..header.len()).filter(|&index| names.contains(&&*header[index])).collect::<Vec<_>>()[..] {
+            [] => {}
+            [index] => return Ok(Some(index)),
+            [a, b, ..] => return Err(error!(Data, "'{}' or '{}' could be the label; {OPTION}", header[a], header[b])),
+        }
+    }
+
+    let (count, shape) = (columns.len(), &loader.shape);
+    let values: usize = shape.iter().product();
+    let is_image = |count| shape.len() == 3 && resize::as_image(&[count]).is_some();
+    if count == values || count != values + 1 && is_image(count) && !(training && is_image(count - 1)) {
+        return Ok(None);
+    }
+    let fits = count == values + 1 || is_image(count - 1);
+    ensure!(fits, Shape, "the rows have {count} values, but the model takes {shape:?}: {values} and a label");
+
+    // One end is the label. A header tells which when only one end's name is unlike `pixel1`, `pixel2`, ...
+    let stem = |index: usize| header.get(index).map(|name| name.replace(|c: char| c.is_ascii_digit(), ""));
+    let [first_differs, last_differs] = [first, last].map(|end| stem(end) != stem(columns[count / 2]));
+    if count > 2 && first_differs != last_differs {
+        return Ok(Some(if first_differs { first } else { last }));
+    }
+    let [firsts, lasts] = [first, last].map(|end| BTreeSet::from_iter(table.column(end)));
+    let is_text = |cells: &BTreeSet<&str>| cells.iter().all(|cell| number(cell).is_none());
+    if is_text(&firsts) != is_text(&lasts) {
+        return Ok(Some(if is_text(&firsts) { first } else { last }));
+    }
+    // The first column is the convention, unless it looks like a pixel and the last looks like a class.
+    let below = |cells: &BTreeSet<&str>, limit| {
+        cells.iter().filter_map(|cell| number(cell)).all(|value| as_label(value).is_some_and(|label| label < limit))
+    };
+    let first_is_pixel = !below(&firsts, 100) || below(&firsts, 1);
+    let ambiguous = first_is_pixel && lasts.len() > 1 && below(&lasts, 100);
+    ensure!(!ambiguous, Data, "the label is expected first, but the last column looks more like it; {OPTION}");
+    Ok(Some(first))
+}
+
+/// A cell with its line and column, counted from 1.
+type Place<'a> = (usize, usize, &'a str);
+
+/// Converts the `wanted` columns of every row, or gives the first cell that `convert` refuses.
+fn convert<'a, T: Copy + Default + Send>(
+    table: &Table<'a>,
+    wanted: &[bool],
+    convert: impl Fn(&str) -> Option<T> + Sync,
+) -> Result<Vec<T>, Place<'a>> {
+    let count = wanted.iter().filter(|&&wanted| wanted).count();
+    let mut values = vec![T::default(); table.rows.len() * count];
+    let fault = |(row, out): (&Row<'a>, &mut [T])| {
+        let mut cells = row.cells().enumerate().filter(|(index, _)| wanted[*index]).zip(out);
+        let ((index, cell), _) =
+            cells.find_map(|(cell, out)| convert(cell.1).map(|value| *out = value).is_none().then_some((cell, ())))?;
+        Some((row.line, index + 1, cell))
+    };
+    table.rows.par_iter().zip(values.par_chunks_mut(count)).find_map_first(fault).map_or(Ok(values), Err)
+}
+
+/// Whole numbers from 0 to 255 are pixels, however they are spelled. Anything else is taken as it is.
+fn values(table: &Table, wanted: &[bool], loader: &Loader, notes: &mut Vec<String>) -> Result<Values> {
+    let fault =
+        |(line, column, cell): Place, problem| error!(Data, "line {line}, column {column}: {cell:.40?} {problem}");
+    let cells =
+        |row: &Row<'_>, test: fn(&str) -> bool| row.cells().zip(wanted).any(|(cell, &wanted)| wanted && test(cell));
+    let any_cell = |test| table.rows.par_iter().any(|row| cells(row, test));
+    let is_image = loader.shape.len() == 3;
+
+    let pixel = |cell: &str| cell.parse().ok().or_else(|| u8::try_from(as_label(number(cell)?)?).ok());
+    let not_pixel = match convert(table, wanted, pixel) {
+        // Nothing but 0.0 and 1.0 has been scaled already.
+        Ok(pixels) if pixels.iter().all(|&level| level <= 1) && any_cell(|cell| cell.contains(['.', ','])) => None,
+        Ok(pixels) => {
+            if !is_image || pixels.iter().all(|&level| level <= 16) {
+                notes.push("the values are whole numbers below 256, so they are divided by 255 as pixels".into());
+            }
+            return Ok(pixels.into());
+        }
+        Err(place) => Some(place),
+    };
+    let floats = convert(table, wanted, |cell| Some(number(cell)? as f32).filter(|value| value.is_finite()));
+    let floats = floats.map_err(|place| fault(place, "is not a number"))?;
+    if !any_cell(|cell| cell.contains(',') && !may_be_thousands(cell)) {
+        let unclear = "could have a decimal comma or a thousands separator; write it with a point or with neither";
+        convert(table, wanted, |cell| (!may_be_thousands(cell)).then_some(()))
+            .map_err(|place| fault(place, unclear))?;
+    }
+    if let Some(place) = not_pixel.filter(|_| is_image && floats.iter().all(|value| value.fract() == 0.0)) {
+        return Err(fault(place, "is outside a pixel's range of 0 to 255"));
+    }
+    notes.extend(unscaled_note(&floats));
+    Ok(floats.into())
+}
+
+/// Whether a number reads like `1,234`.
+fn may_be_thousands(cell: &str) -> bool {
+    let parts = cell.trim_start_matches(['-', '+']).split_once(',');
+    parts.is_some_and(|(whole, rest)| whole.len() <= 3 && !whole.starts_with('0') && rest.len() == 3)
+}
+
+/// Numbers are labels as they are. Words are the names of classes, which are numbered in sorted order.
+fn labels(table: &Table, column: usize) -> Result<(Column, Option<Vec<String>>)> {
+    let cells = table.column(column);
+    let numeric = 2 * cells.iter().filter_map(|cell| number(cell)).count() >= cells.len();
+    let names: Vec<&str> = if numeric { Vec::new() } else { BTreeSet::from_iter(cells.clone()).into_iter().collect() };
+    let label = |(cell, row): (&&str, &Row)| {
+        let (label, rule) = match numeric {
+            true => (number(cell).and_then(as_label), "is out of range: a class is 0, 1, 2, ..."),
+            false => (names.binary_search(cell).ok().filter(|_| !cell.is_empty()).map(|at| at as u32), "is empty"),
+        };
+        label.ok_or_else(|| error!(Data, "line {}: label {cell:.40?} {rule}", row.line))
+    };
+    let labels = cells.iter().zip(&table.rows).map(label).collect::<Result<Vec<_>>>()?;
+    Ok((Column::labels(&labels)?, (!numeric).then(|| names.into_iter().map(String::from).collect())))
+}
+
+/// The samples, with labels and perhaps class names only when `training`.
+pub(super) fn read(
+    path: &Path,
+    loader: &Loader,
+    training: bool,
+    all_notes: &mut Vec<String>,
+) -> Result<(Split, Option<Vec<String>>)> {
+    let (name, mut notes) = (path.display().to_string(), Vec::new());
+    let file = fs::read(path).map_err(|cause| Error::io(path, cause))?;
+    let parse = || {
+        let text = table::decode(file)?;
+        let table = Table::parse(&text, &mut notes)?;
+        let columns = data_columns(&table, &mut notes);
+        let label = label_column(&table, &columns, loader, training)?;
+        ensure!(
+            label.is_some() || !training,
+            Data,
+            "the {} columns are all inputs, with no label; {OPTION}",
+            columns.len()
+        );
+        let mut wanted = vec![false; table.width];
+        columns.into_iter().for_each(|index| wanted[index] = Some(index) != label);
+        let count = wanted.iter().filter(|&&wanted| wanted).count();
+        ensure!(count > 0, Data, "there are no values beside the label");
+        let values = values(&table, &wanted, loader, &mut notes)?.with_shape([table.rows.len(), count]);
+        let lines: Vec<usize> = table.rows.iter().map(|row| row.line).collect();
+        let split = Split::new(arrange(values, loader, &mut notes)?, move |index| format!("{name}:{}", lines[index]));
+        match label.filter(|_| training).map(|column| labels(&table, column)).transpose()? {
+            Some((labels, names)) => Ok((split.with_targets(labels)?, names)),
+            None => Ok((split, None)),
+        }
+    };
+    let read = parse().map_err(|error| error.context(path.display()))?;
+    all_notes.extend(notes.iter().map(|note| format!("{}: {note}", path.display())));
+    Ok(read)
+}
+
+pub(super) fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
+    let mut notes = Vec::new();
+    let (split, names) = read(path, loader, true, &mut notes)?;
+    Ok(Dataset::from_splits(split, None, names)?.with_notes(notes))
+}

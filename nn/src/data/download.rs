@@ -1,0 +1,206 @@
+//! Fetching MNIST. Nothing else in tare touches the network.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rayon::prelude::*;
+use tare_core::{Error, Result, ensure, error};
+use ureq::tls::TlsConfig;
+
+use super::array::{self, Array};
+use super::{Dataset, Loader, idx};
+
+const MIRRORS: [&str; 2] =
+    ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"];
+
+/// Each file's name and the SHA-256 of its contents. Mirrors compress differently, so that is taken after inflating.
+type Files<'a> = [(&'a str, &'a str)];
+const MNIST: &Files = &[
+    ("train-images-idx3-ubyte.gz", "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db"),
+    ("train-labels-idx1-ubyte.gz", "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5"),
+    ("t10k-images-idx3-ubyte.gz", "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7"),
+    ("t10k-labels-idx1-ubyte.gz", "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2"),
+];
+
+/// More than any of the files holds, inflated or not.
+const MAX_BYTES: u64 = 64 << 20;
+/// How often each mirror is asked for a file.
+const ROUNDS: u32 = 5;
+const PATIENCE: Option<Duration> = Some(Duration::from_secs(15));
+
+fn sha256(bytes: &[u8]) -> String {
+    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn verify(file: &[u8], checksum: &str) -> Result<Array> {
+    let mut contents = Vec::new();
+    idx::contents(file).take(MAX_BYTES).read_to_end(&mut contents).map_err(array::damaged)?;
+    ensure!(sha256(&contents) == checksum, Data, "what it sent does not have the right checksum");
+    idx::parse(&contents)
+}
+
+fn get(url: &str, name: &str, loader: &Loader) -> Result<Vec<u8>, ureq::Error> {
+    #[allow(deprecated, reason = "the other provider is a long C build, and the files are public and checksummed")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut config = ureq::Agent::config_builder()
+        .tls_config(TlsConfig::builder().unversioned_rustls_crypto_provider(provider).build())
+        .timeout_resolve(PATIENCE)
+        .timeout_connect(PATIENCE)
+        .timeout_per_read(PATIENCE);
+    let uri: ureq::http::Uri = url.parse().map_err(|_| ureq::Error::BadUri(url.into()))?;
+    if matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+        // A proxy's idea of this machine is itself.
+        config = config.proxy(None);
+    }
+    let body = config.build().new_agent().get(uri).call()?.into_body();
+    let (total, task) = (body.content_length().unwrap_or(0), format!("downloading {name}"));
+    let (mut body, mut file) = (body.into_with_config().limit(MAX_BYTES).reader(), Vec::new());
+    while body.by_ref().take(1 << 16).read_to_end(&mut file)? > 0 {
+        loader.report(&task, file.len() as u64, total, true);
+    }
+    Ok(file)
+}
+
+/// Under its final name, a file is always whole.
+fn save(path: &Path, file: &[u8]) -> std::io::Result<()> {
+    let partial = path.with_extension(format!("{}-{:?}.part", std::process::id(), std::thread::current().id()));
+    let written = fs::File::create(&partial).and_then(|mut out| out.write_all(file).and_then(|()| out.sync_all()));
+    written.and_then(|()| fs::rename(&partial, path)).inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+fn fetch(folder: &Path, (name, checksum): (&str, &str), mirrors: &[String], loader: &Loader) -> Result<Array> {
+    let unwritable = |cause| Error::io(folder, format!("{cause}; set TARE_CACHE_DIR to a folder that can be written"));
+    fs::create_dir_all(folder).map_err(unwritable)?;
+    let mut failures = Vec::new();
+    for round in 0..ROUNDS {
+        std::thread::sleep(Duration::from_millis(50) * round * round);
+        failures.clear();
+        for mirror in mirrors {
+            let url = format!("{}/{name}", mirror.trim_end_matches('/'));
+            let file = get(&url, name, loader).map_err(|cause| error!(Io, "{cause}"));
+            match file.and_then(|file| Ok((verify(&file, checksum)?, file))) {
+                Ok((array, file)) => return save(&folder.join(name), &file).map(|()| array).map_err(unwritable),
+                Err(cause) => failures.push(format!("\n  {url}: {cause}")),
+            }
+        }
+    }
+    let remedy =
+        format!("name another mirror (--mirror or TARE_MNIST_MIRROR), or put the file in {}", folder.display());
+    Err(error!(Io, "{name} could not be downloaded in {ROUNDS} tries; {remedy}:{}", failures.concat()))
+}
+
+fn download(files: &Files, mirrors: &[String], loader: &Loader) -> Result<Dataset> {
+    let folder = loader.cache().join("mnist");
+    let cached = |&(name, checksum): &(&str, &str)| verify(&fs::read(folder.join(name)).ok()?, checksum).ok();
+    let cached: Vec<_> = files.par_iter().map(cached).collect();
+    let arrays = files.iter().zip(cached).map(|(&file, cached)| {
+        let array = cached.map_or_else(|| fetch(&folder, file, mirrors, loader), Ok)?;
+        Ok((folder.join(file.0).display().to_string(), array))
+    });
+    let data = array::dataset(arrays.collect::<Result<_>>()?, loader)?;
+    Ok(data.with_notes(vec![format!("MNIST is kept in {}", folder.display())]))
+}
+
+/// Mirrors that the user names replace the public ones.
+pub(super) fn mnist(loader: &Loader) -> Result<Dataset> {
+    let variable = std::env::var("TARE_MNIST_MIRROR").unwrap_or_default();
+    let listed = variable.split([',', ' ']).filter(|url| !url.is_empty()).map(String::from).collect();
+    let mirrors = [loader.mirrors.clone(), listed].into_iter().find(|mirrors| !mirrors.is_empty());
+    let mirrors = mirrors.unwrap_or(MIRRORS.map(String::from).into());
+    for url in &mirrors {
+        let is_web = url.starts_with("http://") || url.starts_with("https://");
+        ensure!(is_web, Invalid, "the mirror '{url}' must start with http:// or https://");
+    }
+    download(MNIST, &mirrors, loader)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::net::TcpListener;
+    use std::sync::atomic::{AtomicU64, Ordering};
+    use std::thread::{self, JoinHandle};
+
+    use super::*;
+
+    const IMAGES: &[u8] = &[0, 0, 8, 3, 0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 1, 10, 20];
+    const LABELS: &[u8] = &[0, 0, 8, 1, 0, 0, 0, 2, 1, 0];
+
+    fn answer(status: u32, length: usize, body: &[u8]) -> Vec<u8> {
+        [format!("HTTP/1.1 {status} X\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n").as_bytes(), body]
+            .concat()
+    }
+
+    fn gzipped(contents: &[u8]) -> Vec<u8> {
+        let mut file = Vec::new();
+        flate2::read::GzEncoder::new(contents, flate2::Compression::fast()).read_to_end(&mut file).unwrap();
+        file
+    }
+
+    fn whole(contents: &[u8]) -> Vec<u8> {
+        answer(200, gzipped(contents).len(), &gzipped(contents))
+    }
+
+    /// A loopback server that gives each answer once, and returns the paths that it was asked for.
+    fn serve(answers: Vec<Vec<u8>>) -> (String, JoinHandle<Vec<String>>) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/m", listener.local_addr().unwrap());
+        let reply = move |answer: Vec<u8>| {
+            let (mut stream, _) = listener.accept().unwrap();
+            let request: Vec<_> =
+                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
+            stream.write_all(&answer).unwrap();
+            request[0].split(' ').nth(1).unwrap().to_owned()
+        };
+        (url, thread::spawn(|| answers.into_iter().map(reply).collect()))
+    }
+
+    fn download_into(cache: &Path, mirrors: &[String], loader: Loader) -> Result<Dataset> {
+        download(&[("x.gz", &sha256(IMAGES)), ("y.gz", &sha256(LABELS))], mirrors, &loader.cache_dir(cache))
+    }
+
+    fn kept(cache: &Path) -> Vec<Vec<u8>> {
+        let mut files: Vec<_> = fs::read_dir(cache.join("mnist")).unwrap().map(|entry| entry.unwrap().path()).collect();
+        files.sort();
+        files.iter().map(|path| fs::read(path).unwrap()).collect()
+    }
+
+    #[test]
+    fn only_the_whole_file_is_kept_and_it_is_fetched_once() {
+        let (cache, file) = (tempfile::tempdir().unwrap(), gzipped(IMAGES));
+        let half = answer(200, file.len(), &file[..file.len() / 2]);
+        let (url, server) =
+            serve(vec![answer(403, 0, b""), answer(200, 6, b"<html>"), half, whole(IMAGES), whole(LABELS)]);
+        let finished = Arc::new(AtomicU64::new(0));
+        let seen = finished.clone();
+        let loader = Loader::new([1]).on_progress(move |progress| seen.store(progress.done, Ordering::Relaxed));
+        assert_eq!(download_into(cache.path(), &[url], loader).unwrap().train_len(), 2);
+        assert_eq!(server.join().unwrap(), ["/m/x.gz", "/m/x.gz", "/m/x.gz", "/m/x.gz", "/m/y.gz"]);
+        assert_eq!(kept(cache.path()), [file, gzipped(LABELS)]);
+        assert_eq!(finished.load(Ordering::Relaxed), gzipped(LABELS).len() as u64);
+        assert_eq!(download_into(cache.path(), &[], Loader::new([1])).unwrap().train_len(), 2);
+    }
+
+    #[test]
+    fn a_spoiled_cache_is_mended_from_the_next_mirror() {
+        let cache = tempfile::tempdir().unwrap();
+        fs::create_dir(cache.path().join("mnist")).unwrap();
+        fs::write(cache.path().join("mnist/x.gz"), gzipped(IMAGES)).unwrap();
+        fs::write(cache.path().join("mnist/y.gz"), gzipped(&[0, 0, 8, 1, 0, 0, 0, 2, 1, 1])).unwrap();
+        let [(bad, _), (good, server)] = [answer(404, 0, b""), whole(LABELS)].map(|answer| serve(vec![answer]));
+        download_into(cache.path(), &[bad, good + "/"], Loader::new([1])).unwrap();
+        assert_eq!(server.join().unwrap(), ["/m/y.gz"]);
+        assert_eq!(kept(cache.path())[1], gzipped(LABELS));
+    }
+
+    #[test]
+    fn a_mirror_with_other_files_leaves_nothing_and_is_named() {
+        let (cache, (url, _)) = (tempfile::tempdir().unwrap(), serve(vec![whole(LABELS); ROUNDS as usize]));
+        let error = Loader::new([1]).cache_dir(cache.path()).mirror(&url).download_mnist().unwrap_err().to_string();
+        assert!(error.contains(&format!("{url}/train-images-idx3-ubyte.gz")) && error.contains("checksum"), "{error}");
+        assert!(kept(cache.path()).is_empty());
+    }
+}

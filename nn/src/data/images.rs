@@ -1,0 +1,151 @@
+//! A list of image files as a column: all checked before the first is used, and then read without decoding again.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rayon::prelude::*;
+use tare_core::{Bytes, DType, Result, ensure, error};
+
+use super::cache::{self, Reader, Slot, Writer};
+use super::column::{Column, Split, Store};
+use super::{Loader, crc32, decode, resize, stable_hash};
+
+/// Without a cache folder, decoded images stay in memory up to this size.
+const MEMORY_BYTES: usize = 256 << 20;
+
+/// What is kept of a decoded image.
+enum Kept {
+    Cached(Slot),
+    Pixels(Box<[u8]>),
+    Checksum(u32),
+    Nothing,
+}
+
+struct Images {
+    paths: Arc<[PathBuf]>,
+    kept: Vec<Kept>,
+    shape: [usize; 3],
+    cache: Option<Reader>,
+}
+
+impl Store for Images {
+    fn read(&self, index: usize, out: &mut [u8]) -> Result<()> {
+        match (&self.kept[index], &self.cache) {
+            (Kept::Cached(slot), Some(cache)) if cache.read(*slot, out) => {}
+            (Kept::Pixels(pixels), _) => out.copy_from_slice(pixels),
+            _ => decode::decode(&self.paths[index], self.shape, out)?,
+        }
+        Ok(())
+    }
+
+    fn host_bytes(&self) -> usize {
+        let pixels = self.kept.iter().map(|kept| if let Kept::Pixels(pixels) = kept { pixels.len() } else { 0 });
+        let names = self.paths.iter().map(|path| size_of::<(PathBuf, Kept)>() + path.as_os_str().len());
+        pixels.chain(names).sum()
+    }
+
+    fn checksum(&self) -> u64 {
+        let crc = |kept: &Kept| match kept {
+            Kept::Cached(Slot { crc, .. }) | Kept::Checksum(crc) => *crc,
+            Kept::Pixels(pixels) => crc32(pixels),
+            Kept::Nothing => 0,
+        };
+        stable_hash(self.kept.iter().map(crc).flat_map(u32::to_le_bytes))
+    }
+}
+
+/// Decodes the images that are not in the cache of `folder` yet, in parallel, and adds them to it.
+fn decode_all(
+    paths: &[PathBuf],
+    folder: Option<&Path>,
+    shape: [usize; 3],
+    loader: &Loader,
+    notes: &mut Vec<String>,
+) -> (Vec<Result<Kept>>, Option<Reader>) {
+    let (size, place) = (shape.iter().product(), folder.map(|folder| cache::place(folder, shape, loader)));
+    let keys: Vec<_> = paths.par_iter().map(|path| cache::key(folder?, path)).collect();
+    let (writer, slots) = match place.as_ref().map(|place| Writer::open(place, size, &keys, loader)) {
+        Some(Ok((writer, slots))) => (Some(Ok(writer)), slots),
+        other => (other.map(|failed| failed.map(|(writer, _)| writer)), vec![None; paths.len()]),
+    };
+    let total = slots.iter().filter(|slot| slot.is_none()).count() as u64;
+    let shared = Mutex::new((writer, 0));
+    let keep = |index: usize| {
+        if let Some(slot) = slots[index] {
+            return Ok(Kept::Cached(slot));
+        }
+        let mut pixels = vec![0; size];
+        let decoded = decode::decode(&paths[index], shape, &mut pixels).map(|()| crc32(&pixels));
+        let (writer, done) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
+        *done += 1;
+        loader.report("decoding images", *done, total, false);
+        let crc = decoded?;
+        match (&mut *writer, keys[index]) {
+            (Some(Ok(open)), Some(key)) => match open.add(key, &pixels, crc) {
+                Ok(slot) => return Ok(Kept::Cached(slot)),
+                Err(cause) => *writer = Some(Err(cause)),
+            },
+            (None, _) if index < MEMORY_BYTES / size => return Ok(Kept::Pixels(pixels.into())),
+            _ => {}
+        }
+        Ok(Kept::Checksum(crc))
+    };
+    let kept = (0..paths.len()).into_par_iter().map(keep).collect();
+
+    let (writer, _) = shared.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let Some((writer, place)) = writer.zip(place) else { return (kept, None) };
+    notes.push(match &writer {
+        Ok(_) => {
+            let bytes = Bytes(place.metadata().map_or(0, |file| file.len() as usize));
+            format!("decoded images are cached in {} ({bytes})", place.display())
+        }
+        Err(cause) => {
+            // The disk may be full, and checkpoints need the room more.
+            let _ = fs::remove_file(&place);
+            let remedy = "so images are decoded again every epoch; set TARE_CACHE_DIR to a folder with room";
+            format!("the cache {} cannot be written ({cause}), {remedy}", place.display())
+        }
+    });
+    (kept, writer.ok().map(Writer::finish))
+}
+
+/// The images at `paths` without the damaged ones, and for each the place in `paths` that it had. They are cached on
+/// disk if they are those of a `folder`.
+pub(super) fn split(
+    paths: Vec<PathBuf>,
+    folder: Option<&Path>,
+    loader: &Loader,
+    notes: &mut Vec<String>,
+) -> Result<(Split, Vec<usize>)> {
+    decode::available()?;
+    let wanted = &loader.shape;
+    let shape = resize::as_image(wanted).filter(|[channels, ..]| *channels <= 4);
+    let shape = shape.ok_or_else(|| error!(Shape, "the model takes {wanted:?}, which an image cannot be made into"))?;
+    let (decoded, cache) = match loader.lazy {
+        true => (paths.iter().map(|_| Ok(Kept::Nothing)).collect(), None),
+        false => decode_all(&paths, folder, shape, loader, notes),
+    };
+
+    let (all, mut damaged, mut sound, mut kept, mut places) = (paths.len(), vec![], vec![], vec![], vec![]);
+    for (place, (path, decoded)) in paths.into_iter().zip(decoded).enumerate() {
+        match decoded {
+            Ok(image) => {
+                sound.push(path);
+                kept.push(image);
+                places.push(place);
+            }
+            Err(error) => damaged.push(format!("\n  {error}")),
+        }
+    }
+    if !damaged.is_empty() {
+        let (count, list) = (damaged.len(), damaged.concat());
+        ensure!(count < all, Data, "no image can be read:{list}");
+        let remedy = "mend them, or skip them (--skip-damaged)";
+        ensure!(loader.skip_damaged, Data, "{count} of {all} images cannot be read; {remedy}:{list}");
+        notes.push(format!("skipped {count} of {all} images, which cannot be read:{list}"));
+    }
+    let paths: Arc<[PathBuf]> = sound.into();
+    let images = Column::new(paths.len(), &shape, DType::U8, Images { paths: paths.clone(), kept, shape, cache })?;
+    Ok((Split::new(resize::column(&images, wanted)?, move |index| paths[index].display().to_string()), places))
+}
