@@ -1,5 +1,17 @@
 //! Layers, losses, optimizers, data, the trainer and checkpoints. Internal to `tare`, which exports the stable part.
 
 #![forbid(unsafe_code)]
+#![allow(dead_code, reason = "the trainer comes next")]
 
 pub mod data;
+mod layers;
+mod loss;
+mod model;
+mod module;
+mod optimizer;
+
+pub use layers::*;
+pub use loss::Loss;
+pub use model::{Model, output_shape};
+pub use module::{Module, Part, Parts};
+pub use optimizer::{Adam, AdamW, Optimizer, Schedule, Sgd};

@@ -1,0 +1,95 @@
+//! Layers without parameters.
+
+use tare_core::{PoolOptions, Result, Size2d, Tensor, ensure, is_training};
+
+macro_rules! unit_layers {
+    ($($layer:ident, $kind:literal, $doc:literal, |$x:ident| $forward:expr;)+) => {$(
+        #[doc = $doc]
+        #[derive(Clone, Copy, Debug, Default)]
+        pub struct $layer;
+
+        layer!($layer, $kind, [], |_, $x| $forward);
+    )+};
+}
+
+unit_layers! {
+    Relu, "relu", "Sets negative values to 0.", |x| x.relu();
+    Gelu, "gelu", "The exact GELU.", |x| x.gelu();
+    Silu, "silu", "`x * sigmoid(x)`.", |x| x.silu();
+    Tanh, "tanh", "The hyperbolic tangent.", |x| x.tanh();
+    Sigmoid, "sigmoid", "`1 / (1 + exp(-x))`.", |x| x.sigmoid();
+    Flatten, "flatten", "Joins all axes but the batch's.", |x| x.flatten(1);
+    GlobalAvgPool2d, "global_avg_pool2d", "The mean of each channel, from `[N, C, H, W]` to `[N, C]`.", |x| {
+        ensure!(x.shape().len() == 4, Shape, "it needs images [N, C, H, W], but got {:?}", x.shape());
+        x.mean(&[2, 3], false)
+    };
+}
+
+/// Multiplies negative values by a slope, which is 0.01 by default.
+#[derive(Clone, Copy, Debug)]
+pub struct LeakyRelu(f32);
+
+impl LeakyRelu {
+    /// With this slope.
+    pub fn new(negative_slope: f32) -> Self {
+        Self(negative_slope)
+    }
+}
+
+impl Default for LeakyRelu {
+    fn default() -> Self {
+        Self(0.01)
+    }
+}
+
+layer!(LeakyRelu, "leaky_relu", [], |this, x| x.leaky_relu(this.0));
+
+/// In training, sets each value to 0 with some probability, and scales the rest up to keep the mean.
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout(f32);
+
+impl Dropout {
+    /// With the probability `p` of dropping a value.
+    pub fn new(p: f32) -> Self {
+        Self(p)
+    }
+}
+
+layer!(Dropout, "dropout", [], |&Self(p), x| {
+    ensure!((0.0..=1.0).contains(&p), Invalid, "the probability must be from 0 to 1, not {p}");
+    x.dropout(if is_training() { p } else { 0.0 })
+});
+
+macro_rules! pooling_layers {
+    ($($layer:ident, $kind:literal, $method:ident, $doc:literal;)+) => {$(
+        #[doc = $doc]
+        #[derive(Clone, Copy, Debug)]
+        pub struct $layer(PoolOptions);
+
+        impl $layer {
+            /// With a stride of the same size, and no padding. A size is one number or `[height, width]`.
+            pub fn new(kernel_size: impl Into<Size2d>) -> Self {
+                Self(PoolOptions::new(kernel_size))
+            }
+
+            /// The distance between positions.
+            #[must_use]
+            pub fn stride(self, stride: impl Into<Size2d>) -> Self {
+                Self(self.0.stride(stride))
+            }
+
+            /// The padding on each side: at most half the window.
+            #[must_use]
+            pub fn padding(self, padding: impl Into<Size2d>) -> Self {
+                Self(self.0.padding(padding))
+            }
+        }
+
+        layer!($layer, $kind, [], |this, x| x.$method(this.0));
+    )+};
+}
+
+pooling_layers! {
+    MaxPool2d, "max_pool2d", max_pool2d, "The largest value of each window over images `[N, C, H, W]`.";
+    AvgPool2d, "avg_pool2d", avg_pool2d, "The mean of each window over images `[N, C, H, W]`. Padding counts as zeros.";
+}

@@ -1,0 +1,226 @@
+//! A module with names, a seed and a mode.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tare_core::trace::{self, Settings};
+use tare_core::{DType, Device, Param, Result, Tensor, ensure, layer, no_grad, param, with_training};
+
+use crate::module::{Place, Places, within};
+use crate::{Module, Parts};
+
+/// A [`Module`] whose parts have their names. Clones share the weights and the mode, and threads may share one.
+///
+/// ```
+/// # mod tare { pub use tare_core::*; pub use tare_nn::*; }
+/// use tare::{Device, Linear, Model, Relu, Sequential, Tensor};
+///
+/// let model = Model::new(Sequential::new().push(Linear::new(4, 8)).push(Relu).push(Linear::new(8, 2))).seed(7);
+/// model.freeze("0")?;
+/// assert_eq!(model.forward(&Tensor::ones(&[5, 4], Device::cpu())?)?.shape(), [5, 2]);
+/// # Ok::<(), tare::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Model {
+    shared: Arc<Shared>,
+    /// Each channel's mean, and each one's deviation.
+    pub(crate) statistics: Option<[Vec<f32>; 2]>,
+    /// What saved weights carry besides: training notes the `input` shape and the `classes` here.
+    pub(crate) about: About,
+}
+
+/// What is known of a model's data and origin.
+#[derive(Clone, Default)]
+pub(crate) struct About {
+    pub input: Option<Vec<usize>>,
+    pub classes: Vec<String>,
+    pub metadata: BTreeMap<String, String>,
+}
+
+struct Shared {
+    root: Box<dyn Module>,
+    places: Places,
+    /// A value that is shared is here under each of its names.
+    values: Vec<(String, Param)>,
+    parameters: Vec<Param>,
+    training: AtomicBool,
+}
+
+impl Model {
+    /// Names the parts of `module`. It starts in training mode, with the seed 0.
+    pub fn new(module: impl Module) -> Self {
+        let root: Box<dyn Module> = Box::new(module);
+        let Parts { values, modules, .. } = Parts::of(&root, String::new());
+        let places = modules.into_iter().rev().map(|(key, name)| (key, Place { name, kept_in_eval: false.into() }));
+        let places = Arc::new(places.collect::<HashMap<_, _>>());
+        let parameters = distinct(&values).filter(|(_, value)| !param::is_buffer(value));
+        let parameters = parameters.map(|(_, value)| value.clone()).collect();
+        let shared = Arc::new(Shared { root, places, values, parameters, training: true.into() });
+        Self { shared, statistics: None, about: About::default() }.seed(0)
+    }
+
+    /// Sets the seed of the weights that have yet to be drawn. Each is drawn from this and its name.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        self.values().for_each(|(name, value)| param::christen(value, name, seed));
+        self
+    }
+
+    /// Has each input's `mean` subtracted and the rest divided by `std`, in training, prediction and
+    /// [`forward`](Self::forward). Both hold a value for each channel, or one for all.
+    pub fn normalize(self, mean: &[f32], std: &[f32]) -> Result<Self> {
+        let paired = !mean.is_empty() && mean.len() == std.len();
+        ensure!(paired, Invalid, "mean and std need one value for each channel, but they are {mean:?} and {std:?}");
+        let usable = mean.iter().chain(std).all(|value| value.is_finite()) && std.iter().all(|&std| std > 0.0);
+        ensure!(usable, Invalid, "mean must be finite and std above 0, but they are {mean:?} and {std:?}");
+        Ok(Self { statistics: Some([mean.to_vec(), std.to_vec()]), ..self })
+    }
+
+    /// Runs the model at once, on the device of `x`.
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let Some([mean, std]) = self.statistics_for(x.shape().get(1..).unwrap_or_default())? else {
+            return self.run(x, self.is_training());
+        };
+        let mut shape = vec![1; x.shape().len().max(2) - 1];
+        shape[0] = mean.len();
+        let [mean, std] = [mean, std].map(|values| Tensor::new(&values, &shape, x.device()));
+        self.run(&((x - mean?)? / std?)?, self.is_training())
+    }
+
+    /// Puts [`forward`](Self::forward) in training mode. Trainers and predictors choose their own.
+    pub fn train(&self) {
+        self.shared.training.store(true, Ordering::Relaxed);
+    }
+
+    /// Puts [`forward`](Self::forward) in evaluation mode: no dropout, and batch norm's running statistics.
+    pub fn eval(&self) {
+        self.shared.training.store(false, Ordering::Relaxed);
+    }
+
+    /// Whether it is in training mode.
+    pub fn is_training(&self) -> bool {
+        self.shared.training.load(Ordering::Relaxed)
+    }
+
+    /// Stops training the parameters of the part with this name, such as `layer1` or `fc.bias`; `""` means all.
+    pub fn freeze(&self, part: &str) -> Result<()> {
+        self.set_frozen(part, true)
+    }
+
+    /// Undoes [`freeze`](Self::freeze).
+    pub fn unfreeze(&self, part: &str) -> Result<()> {
+        self.set_frozen(part, false)
+    }
+
+    /// Keeps the layers of the part with this name in evaluation mode, even while the model trains; `""` means all.
+    /// As in PyTorch, freezing alone leaves batch norm's running statistics moving.
+    pub fn keep_in_eval(&self, part: &str) -> Result<()> {
+        let places: Vec<_> = self.shared.places.values().filter(|place| is_under(&place.name, part)).collect();
+        ensure!(!places.is_empty(), Invalid, "the model has no layer named '{part}'");
+        places.iter().for_each(|place| place.kept_in_eval.store(true, Ordering::Relaxed));
+        Ok(())
+    }
+
+    /// The parameters, frozen ones too, in PyTorch's order. One that is shared comes once.
+    pub fn parameters(&self) -> &[Param] {
+        &self.shared.parameters
+    }
+
+    /// [`parameters`](Self::parameters), with their names.
+    pub fn named_parameters(&self) -> Vec<(String, Param)> {
+        self.values().filter(|(_, value)| !param::is_buffer(value)).cloned().collect()
+    }
+
+    /// The values that are saved but not trained, such as running statistics.
+    pub fn named_buffers(&self) -> Vec<(String, Param)> {
+        self.values().filter(|(_, value)| param::is_buffer(value)).cloned().collect()
+    }
+
+    /// Parameters and buffers as PyTorch saves them: one that is shared comes under each of its names.
+    pub fn state_dict(&self) -> Vec<(String, Param)> {
+        self.shared.values.clone()
+    }
+
+    /// Frees the parameters' gradients.
+    pub fn zero_grad(&self) {
+        self.parameters().iter().for_each(Param::zero_grad);
+    }
+
+    /// Parameters and buffers, each once.
+    pub(crate) fn values(&self) -> impl Iterator<Item = &(String, Param)> {
+        distinct(&self.shared.values)
+    }
+
+    /// The module's `forward`, on an input that is already normalised.
+    pub(crate) fn run(&self, x: &Tensor, training: bool) -> Result<Tensor> {
+        let Shared { root, places, .. } = &*self.shared;
+        let forward = || within(places, || with_training(training, || root.forward(x)));
+        if places.is_empty() { layer("model", root.kind(), forward) } else { forward() }
+    }
+
+    /// The mean and the deviation of each channel of a sample.
+    pub(crate) fn statistics_for(&self, sample: &[usize]) -> Result<Option<[Vec<f32>; 2]>> {
+        let Some(statistics) = &self.statistics else { return Ok(None) };
+        let (given, channels) = (statistics[0].len(), sample.first().copied().unwrap_or(1));
+        let suits = given == 1 || given == channels;
+        ensure!(suits, Shape, "mean and std hold {given} values, but samples of {sample:?} have {channels} channels");
+        Ok(Some(statistics.each_ref().map(|values| values.repeat(channels / given))))
+    }
+
+    fn set_frozen(&self, part: &str, frozen: bool) -> Result<()> {
+        let values: Vec<_> = self.shared.values.iter().filter(|(name, _)| is_under(name, part)).collect();
+        ensure!(!values.is_empty(), Invalid, "the model has no parameters under the name '{part}'");
+        values.iter().for_each(|(_, value)| value.set_frozen(frozen));
+        Ok(())
+    }
+}
+
+fn distinct(values: &[(String, Param)]) -> impl Iterator<Item = &(String, Param)> {
+    let mut seen = HashSet::new();
+    values.iter().filter(move |(_, value)| seen.insert(param::id(value)))
+}
+
+fn is_under(name: &str, part: &str) -> bool {
+    let part = part.trim_end_matches('.');
+    name.strip_prefix(part).is_some_and(|rest| part.is_empty() || rest.is_empty() || rest.starts_with('.'))
+}
+
+impl<M: Module> From<M> for Model {
+    fn from(module: M) -> Self {
+        Self::new(module)
+    }
+}
+
+impl From<&Model> for Model {
+    fn from(model: &Model) -> Self {
+        model.clone()
+    }
+}
+
+impl AsRef<[Param]> for Model {
+    fn as_ref(&self) -> &[Param] {
+        self.parameters()
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.values().map(|(name, value)| (name, value.shape()))).finish()
+    }
+}
+
+/// The shape of a module's output for one sample of floats, without the batch axis. It is traced, so it takes no memory.
+pub fn output_shape(module: &dyn Module, sample: &[usize]) -> Result<Vec<usize>> {
+    let mut shape = Vec::new();
+    trace::record(Device::cpu(), Settings::default(), || {
+        let x = trace::input("sample", &[&[1], sample].concat(), DType::F32)?;
+        trace::program(|| {
+            let y = no_grad(|| with_training(false, || module.forward(&x)))?;
+            shape = y.shape().iter().skip(1).copied().collect();
+            Ok(())
+        })
+    })?;
+    Ok(shape)
+}
