@@ -8,6 +8,7 @@ pub use tare_core::{
     Precision, Result, Size2d, Tensor, is_training, manual_seed, no_grad, with_precision,
 };
 pub use tare_nn::data::{Dataset, LoadProgress, Loader, Mnist, Source, Values};
+pub use tare_nn::files::Architecture;
 pub use tare_nn::{
     Adam, AdamW, AvgPool2d, BatchNorm, Conv2d, Dropout, Embedding, Flatten, Gelu, GlobalAvgPool2d, LayerNorm,
     LeakyRelu, Linear, Loss, MaxPool2d, Model, Module, Optimizer, Part, Parts, Relu, Schedule, Sequential, Sgd,
@@ -17,7 +18,7 @@ pub use tare_nn::{
 /// What most programs need, for `use tare::prelude::*`. It leaves out [`Result`] and [`Error`].
 pub mod prelude {
     pub use crate::{
-        Adam, AdamW, AvgPool2d, BatchNorm, Bytes, Conv2d, Dataset, Device, Dropout, Embedding, Flatten, Gelu,
+        Adam, AdamW, Architecture, AvgPool2d, BatchNorm, Bytes, Conv2d, Dataset, Device, Dropout, Embedding, Flatten, Gelu,
         GlobalAvgPool2d, Init, LayerNorm, LeakyRelu, Linear, Loss, MaxPool2d, Mnist, Model, Module, Padding, Param,
         Precision, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Tensor, Values, no_grad, parts,
     };

@@ -4,6 +4,7 @@
 #![allow(dead_code, reason = "the trainer comes next")]
 
 pub mod data;
+pub mod files;
 mod layers;
 mod loss;
 mod model;

@@ -1,6 +1,6 @@
 //! A module with names, a seed and a mode.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -36,7 +36,7 @@ pub struct Model {
 pub(crate) struct About {
     pub input: Option<Vec<usize>>,
     pub classes: Vec<String>,
-    pub metadata: BTreeMap<String, String>,
+    pub architecture: Option<crate::files::Architecture>,
 }
 
 struct Shared {
@@ -182,7 +182,7 @@ fn distinct(values: &[(String, Param)]) -> impl Iterator<Item = &(String, Param)
     values.iter().filter(move |(_, value)| seen.insert(param::id(value)))
 }
 
-fn is_under(name: &str, part: &str) -> bool {
+pub(crate) fn is_under(name: &str, part: &str) -> bool {
     let part = part.trim_end_matches('.');
     name.strip_prefix(part).is_some_and(|rest| part.is_empty() || rest.is_empty() || rest.starts_with('.'))
 }

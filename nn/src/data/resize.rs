@@ -128,7 +128,7 @@ pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
             })
         }
         _ => {
-            let regroups = images.is_none() && from.iter().product::<usize>() == to.iter().product();
+            let regroups = images.is_none() && from.iter().product::<usize>() == to.iter().product::<usize>();
             ensure!(regroups, Shape, "the samples have the shape {from:?}, but the model takes {to:?}");
             match (from, to) {
                 (&[(2..), height, width], _) => inputs.map(to, move |a, b| transpose(a, height * width, size, b)),

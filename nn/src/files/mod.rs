@@ -1,0 +1,17 @@
+//! What tare stores and reads besides data: model files, weights, training states and ONNX.
+//!
+//! `tare` exports [`Architecture`], and the methods that this module gives to `Model` and `TrainingState`. The rest
+//! serves the command line.
+
+mod architecture;
+mod archive;
+mod atomic;
+mod model_file;
+mod onnx;
+mod resnet;
+mod weights;
+
+pub use architecture::{Architecture, BUILT_IN, describe, head, layer_names, rebuild};
+pub use archive::{Archive, Array};
+pub use atomic::write_atomically;
+pub use weights::{model_archive, restore};

@@ -1,0 +1,126 @@
+//! Saving and loading a model's weights.
+
+use std::path::Path;
+
+use tare_core::{Result, ensure, error};
+
+use super::archive::BATCH_COUNT;
+use super::{Architecture, Archive, Array, describe, onnx, rebuild, write_atomically};
+use crate::Model;
+use crate::model::is_under;
+
+const CLASSES_KEY: &str = "tare.classes";
+const PREPROCESSING_KEY: &str = "tare.preprocessing";
+
+impl Model {
+    /// Writes the weights as safetensors, under PyTorch's names and layouts, with the class names, the preprocessing
+    /// and any [`Architecture`]. The same model gives the same bytes. If the save fails, an older file stays whole.
+    ///
+    /// ```
+    /// # mod tare { pub use tare_nn::{Model, files::Architecture}; }
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("model.safetensors");
+    /// let model = tare::Architecture::built_in("lenet")?.build()?;
+    /// model.save(&path)?;
+    /// let copy = tare::Model::open(&path)?;
+    /// assert_eq!(copy.named_parameters()[0].1.to_vec()?, model.named_parameters()[0].1.to_vec()?);
+    /// # Ok::<(), tare_core::Error>(())
+    /// ```
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        model_archive(self, self.classes())?.write(path.as_ref())
+    }
+
+    /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. On an
+    /// error, which lists every missing, extra or misshapen tensor, the model is unchanged.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.load_except(path, &[])
+    }
+
+    /// As [`load`](Self::load), but the layers or parameters named in `kept` stay as they are, whatever the file has
+    /// for them. That gives pretrained weights a new head: `model.load_except(path, &["fc"])`.
+    pub fn load_except(&self, path: impl AsRef<Path>, kept: &[&str]) -> Result<()> {
+        fill(self, Archive::read(path.as_ref())?, kept).map_err(|error| error.context(path.as_ref().display()))
+    }
+
+    /// The model in a file that `tare train` wrote, or that was saved from a model with an [`Architecture`].
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let archive = Archive::read(path.as_ref())?;
+        let open = || {
+            let undescribed = || error!(Data, "it holds weights, but does not describe their model");
+            restore(&rebuild(&archive)?.ok_or_else(undescribed)?, archive)
+        };
+        open().map_err(|error: tare_core::Error| error.context(path.as_ref().display()))
+    }
+
+    /// The description that it was built from, if it was.
+    pub fn architecture(&self) -> Option<&Architecture> {
+        self.about.architecture.as_ref()
+    }
+
+    /// The names of the classes that it was trained on, in the order of its outputs; empty if they are not known.
+    pub fn classes(&self) -> &[String] {
+        &self.about.classes
+    }
+
+    /// Writes a model that has an [`Architecture`] as ONNX, in evaluation mode and for any batch size. The input is
+    /// named `input`, and the mean and standard deviation are applied inside; the output is named `logits`.
+    pub fn export_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
+        let undescribed = || error!(Invalid, "only built-in models and those from model files can be exported to ONNX");
+        let architecture = self.architecture().ok_or_else(undescribed)?;
+        let weights = model_archive(self, &[])?.arrays;
+        let bytes = onnx::encode(architecture, &weights, architecture.outputs()?, self.classes());
+        ensure!(bytes.len() <= i32::MAX as usize, Invalid, "the model is larger than an ONNX file's limit of 2 GiB");
+        write_atomically(path.as_ref(), |file| file.write_all(&bytes))
+    }
+}
+
+/// What [`Model::save`] writes, for a model of these classes.
+pub fn model_archive(model: &Model, classes: &[String]) -> Result<Archive> {
+    let mut archive = Archive::default();
+    for (name, parameter) in model.state_dict() {
+        archive.arrays.insert(name, Array { shape: parameter.shape().into(), values: parameter.to_vec()? });
+    }
+    model.architecture().map(|architecture| describe(architecture, &mut archive)).transpose()?;
+    // Written through their shortest decimal form, so that 0.485 does not show as 0.48500001430511475.
+    let short = |values: &[f32]| values.iter().flat_map(|value| value.to_string().parse()).collect::<Vec<f64>>();
+    let [mean, std] = [0, 1].map(|index| model.statistics.as_ref().map(|statistics| short(&statistics[index])));
+    archive.set(PREPROCESSING_KEY, serde_json::json!({ "input": model.about.input, "mean": mean, "std": std }));
+    archive.set(CLASSES_KEY, classes);
+    Ok(archive)
+}
+
+/// A model with the weights and the class names of a file.
+pub fn restore(architecture: &Architecture, archive: Archive) -> Result<Model> {
+    let mut model = architecture.build()?;
+    model.about.classes = archive.get(CLASSES_KEY)?.unwrap_or_default();
+    fill(&model, archive, &[]).map(|()| model)
+}
+
+fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
+    let mut parameters = model.state_dict();
+    for part in kept {
+        ensure!(
+            parameters.iter().any(|(name, _)| is_under(name, part)),
+            Invalid,
+            "the model has no weights in '{part}'"
+        );
+        parameters.retain(|(name, _)| !is_under(name, part));
+        archive.arrays.retain(|name, _| !is_under(name, part));
+    }
+    let (mut matched, mut faults) = (Vec::new(), String::new());
+    for (name, parameter) in parameters {
+        let shape = parameter.shape();
+        match archive.arrays.remove(&name) {
+            Some(array) if array.shape == shape => matched.push((parameter, array.values)),
+            Some(array) => {
+                faults += &format!("\n  misshapen: {name} is {:?} in the file, {shape:?} in the model", array.shape)
+            }
+            // Files from before PyTorch had this counter lack it, and PyTorch lets that pass too.
+            None if name.ends_with(BATCH_COUNT) => {}
+            None => faults += &format!("\n  missing: {name} {shape:?}"),
+        }
+    }
+    faults.extend(archive.arrays.iter().map(|(name, array)| format!("\n  extra: {name} {:?}", array.shape)));
+    ensure!(faults.is_empty(), Shape, "the weights do not fit the model:{faults}");
+    matched.into_iter().try_for_each(|(parameter, values)| parameter.set(values))
+}
