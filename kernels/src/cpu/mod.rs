@@ -31,7 +31,7 @@ fn limits(target: &Target, threads: usize) -> Limits {
 
 fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
     match kernel {
-        Kernel::Reduce { shape, .. } => reduce::scratch_floats(limits, *shape),
+        Kernel::Reduce { shape, .. } => reduce::scratch_floats(limits, shape[0], shape[2]),
         Kernel::Matmul(shape) => matmul::scratch_floats(limits, shape),
         Kernel::Linear(linear, pass) => {
             // As for any number of rows, so that the scratch does not grow with the batch.

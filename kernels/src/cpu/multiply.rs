@@ -74,19 +74,16 @@ impl Product<'_> {
         assert!(last_row + (runs - 1) * run_step + (len - 1) * step < self.left.len());
         assert!(runs * len * self.width <= self.right.len() && self.width == padded(self.width));
 
-        let (mut starts, mut place) = ([0; ROWS], [0; 3]);
-        for sums in sums[..rows * self.width].chunks_mut(ROWS * self.width) {
-            let starts = &mut starts[..sums.len() / self.width];
-            for start in starts.iter_mut() {
-                let [i, j, k] = place;
-                *start = i * steps[0] + j * steps[1] + k * steps[2];
-                place = match (j + 1 < counts[1], k + 1 < counts[2]) {
-                    (_, true) => [i, j, k + 1],
-                    (true, false) => [i, j + 1, 0],
-                    (false, false) => [i + 1, 0, 0],
-                };
+        let (mut starts, mut listed, mut done) = ([0; ROWS], 0, 0);
+        for first in (0..counts[0]).flat_map(|i| (0..counts[1]).map(move |j| i * steps[0] + j * steps[1])) {
+            for k in 0..counts[2] {
+                starts[listed] = first + k * steps[2];
+                listed += 1;
+                if listed == ROWS || done + listed == rows {
+                    self.sweep(variant, &starts[..listed], &mut sums[done * self.width..][..listed * self.width]);
+                    (done, listed) = (done + listed, 0);
+                }
             }
-            self.sweep(variant, starts, sums);
         }
     }
 

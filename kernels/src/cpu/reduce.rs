@@ -1,74 +1,58 @@
-//! Folds along an axis. Sums are kept in `f64`, so that their length costs no accuracy.
+//! Folds along an axis. A few terms at a time are summed in `f32` and the rest in `f64`, so that a sum's length costs
+//! no accuracy.
 
-use super::simd::with_simd;
+use std::ops::Range;
+
+use fearless_simd::{f32x16, prelude::*};
+
+use super::simd::{LINE, Span, each_line, with_simd};
 use super::team::{GRAIN, Limits, Shared, Team, block, part, product, unravel};
 use crate::Reduction;
 
 /// The columns that one task folds.
 const COLUMNS: usize = 256;
+/// The terms that are summed in `f32`.
+const FEW: usize = 8;
 
 /// The parts that the folded axis may be cut into when there are too few columns to occupy the threads.
 fn most_parts(limits: Limits, outer: usize, inner: usize) -> usize {
     (limits.tasks() / product([outer, inner.div_ceil(COLUMNS)])).max(1)
 }
 
-/// The scratch that [`fold`] needs, in floats.
-pub(super) fn fold_floats<T>(limits: Limits, outer: usize, inner: usize) -> usize {
+/// Room for each part's totals, of which a column has at most two.
+pub(super) fn scratch_floats(limits: Limits, outer: usize, inner: usize) -> usize {
     match most_parts(limits, outer, inner) {
         1 => 0,
-        parts => product([parts, outer, inner, size_of::<T>() / size_of::<f32>()]),
+        parts => product([parts, outer, inner, size_of::<[f64; 2]>() / size_of::<f32>()]),
     }
 }
 
-/// A running result, made of numbers alone, so that any bits are a valid one.
-pub(super) trait Total: Copy + Send + Sync {}
-impl Total for f64 {}
-impl Total for [f64; 2] {}
+/// Gets each result of a fold once, with its flat index.
+type Finish<'a, const N: usize> = &'a (dyn Fn(usize, [f64; N]) + Sync);
 
-/// Folds the middle axis of `[outer, len, inner]`. `add(totals, at, column)` takes in one row's elements from flat
-/// index `at`, which is in `column`. `merge` joins an earlier total and a later one, and `finish` gets each result with
-/// its flat index.
-pub(super) fn fold<T: Total>(
+/// Folds the middle axis of `[outer, len, inner]`. `add(rows, column, totals)` takes in some of the `outer * len` rows,
+/// from that column on, and `merge` joins an earlier total and a later one.
+fn fold<const N: usize>(
     team: Team,
     [outer, len, inner]: [usize; 3],
     scratch: &mut [f32],
-    zero: T,
-    add: impl Fn(&mut [T], usize, usize) + Sync,
-    merge: impl Fn(T, T) -> T + Sync,
-    finish: &(dyn Fn(usize, T) + Sync),
-) {
-    let rows = |index: usize, rows: std::ops::Range<usize>, first: usize, totals: &mut [T]| {
-        with_simd!(team.simd, |_| for row in rows {
-            add(totals, (index * len + row) * inner + first, first);
-        });
-    };
-    fold_rows(team, [outer, len, inner], scratch, zero, &rows, &merge, finish);
-}
-
-/// Takes some rows of one outer index into the totals of the columns from a given one on.
-type AddRows<'a, T> = &'a (dyn Fn(usize, std::ops::Range<usize>, usize, &mut [T]) + Sync);
-
-fn fold_rows<T: Total>(
-    team: Team,
-    [outer, len, inner]: [usize; 3],
-    scratch: &mut [f32],
-    zero: T,
-    add: AddRows<T>,
-    merge: &dyn Fn(T, T) -> T,
-    finish: &(dyn Fn(usize, T) + Sync),
+    zero: [f64; N],
+    add: impl Fn(Range<usize>, usize, &mut [[f64; N]]) + Sync,
+    merge: fn([f64; N], [f64; N]) -> [f64; N],
+    finish: Finish<N>,
 ) {
     let cost = len * inner.min(COLUMNS);
     let parts = most_parts(team.limits, outer, inner).min(cost.div_ceil(2 * GRAIN)).min(len);
-    // SAFETY: any bits are a valid `Total`.
-    let partial = unsafe { scratch.align_to_mut::<T>().1 };
+    // SAFETY: any bits are a valid `f64`.
+    let partial = unsafe { scratch.align_to_mut::<[f64; N]>().1 };
     let (grid, shared) = ([outer, inner.div_ceil(COLUMNS), parts], Shared::new(partial));
     team.split(product(grid), cost / parts, &|tasks| {
         let mut totals = [zero; COLUMNS];
         for [index, strip, piece] in tasks.map(|task| unravel(task, grid)) {
-            let columns = block(strip, COLUMNS, inner);
+            let (rows, columns) = (part(piece, parts, len), block(strip, COLUMNS, inner));
             let (totals, first) = (&mut totals[..columns.len()], index * inner + columns.start);
             totals.fill(zero);
-            add(index, part(piece, parts, len), columns.start, totals);
+            add(index * len + rows.start..index * len + rows.end, columns.start, totals);
             if parts == 1 {
                 totals.iter().zip(first..).for_each(|(&total, at)| finish(at, total));
             } else {
@@ -82,15 +66,111 @@ fn fold_rows<T: Total>(
     }
 }
 
-pub(super) fn scratch_floats(limits: Limits, [outer, _, inner]: [usize; 3]) -> usize {
-    fold_floats::<[f64; 2]>(limits, outer, inner)
+/// The terms of `N` sums over the same array.
+pub(super) trait Terms<const N: usize>: Copy + Sync {
+    /// Those of up to a line of elements, which lie in `columns`.
+    fn terms<S: Simd>(self, simd: S, elements: Span, columns: Span) -> [f32x16<S>; N];
+}
+
+fn plus<const N: usize>(a: [f64; N], b: [f64; N]) -> [f64; N] {
+    std::array::from_fn(|index| a[index] + b[index])
+}
+
+/// Sums along the middle axis of `[outer, len, inner]`.
+pub(super) fn sum<const N: usize>(
+    team: Team,
+    shape: [usize; 3],
+    scratch: &mut [f32],
+    terms: impl Terms<N>,
+    finish: Finish<N>,
+) {
+    let add = |rows: Range<usize>, first: usize, totals: &mut [[f64; N]]| {
+        with_simd!(team.simd, |simd| add_rows(
+            simd,
+            terms,
+            rows.start * shape[2],
+            [rows.len(), shape[2]],
+            first,
+            totals
+        ));
+    };
+    fold(team, shape, scratch, [0.0; N], add, plus, finish);
+}
+
+/// Takes in the columns from `first` on of a matrix that starts at element `start`.
+#[inline(always)]
+fn add_rows<S: Simd, const N: usize>(
+    simd: S,
+    terms: impl Terms<N>,
+    start: usize,
+    [rows, width]: [usize; 2],
+    first: usize,
+    totals: &mut [[f64; N]],
+) {
+    for rows in (0..rows.div_ceil(16 * FEW)).map(|index| block(index, 16 * FEW, rows)) {
+        each_line!(
+            totals.len(),
+            once | span | {
+                let (columns, mut wide) = (span.after(first), [[0.0; LINE]; N]);
+                for few in rows.clone().step_by(FEW) {
+                    let mut narrow = [f32x16::splat(simd, 0.0); N];
+                    for row in few..rows.end.min(few + FEW) {
+                        let terms = terms.terms(simd, columns.after(start + row * width), columns);
+                        for index in 0..N {
+                            narrow[index] += terms[index];
+                        }
+                    }
+                    for (wide, narrow) in wide.iter_mut().zip(narrow) {
+                        wide.iter_mut().zip(*narrow).for_each(|(total, term)| *total += f64::from(term));
+                    }
+                }
+                for (lane, total) in totals[span.start..][..span.len].iter_mut().enumerate() {
+                    *total = plus(*total, std::array::from_fn(|index| wide[index][lane]));
+                }
+            }
+        );
+    }
+}
+
+/// An array's elements, or their squares.
+#[derive(Clone, Copy)]
+struct Powers<'a> {
+    values: &'a [f32],
+    squared: bool,
+}
+
+impl Terms<1> for Powers<'_> {
+    #[inline(always)]
+    fn terms<S: Simd>(self, simd: S, elements: Span, _: Span) -> [f32x16<S>; 1] {
+        let value = elements.load(simd, self.values);
+        [if self.squared { value * value } else { value }]
+    }
+}
+
+impl Powers<'_> {
+    fn sum(self, team: Team, shape: [usize; 3], scratch: &mut [f32], finish: Finish<1>) {
+        let inner @ ..LINE = shape[2] else { return sum(team, shape, scratch, self, finish) };
+        // Narrow rows are taken a line's worth at a time, as one row that fills whole vectors.
+        let add = |rows: Range<usize>, _, totals: &mut [[f64; 1]]| {
+            let (whole, start, width) = (rows.len() / LINE, rows.start * inner, LINE * inner);
+            if whole > 0 {
+                let lanes = &mut [[0.0]; LINE * LINE][..width];
+                with_simd!(team.simd, |simd| add_rows(simd, self, start, [whole, width], 0, lanes));
+                lanes.iter().zip((0..inner).cycle()).for_each(|(lane, column)| totals[column][0] += lane[0]);
+            }
+            for (&value, column) in self.values[start + whole * width..rows.end * inner].iter().zip((0..inner).cycle())
+            {
+                totals[column][0] += f64::from(if self.squared { value * value } else { value });
+            }
+        };
+        fold(team, shape, scratch, [0.0], add, plus, finish);
+    }
 }
 
 /// Whether `value` takes the lead from an earlier `best`.
 #[inline(always)]
-pub(super) fn beats<T: PartialOrd + Copy>(value: T, best: T) -> bool {
-    #[expect(clippy::eq_op, clippy::neg_cmp_op_on_partial_ord, reason = "a NaN beats every number, and stays")]
-    return !(value <= best) & (best == best);
+pub(super) fn beats(value: f32, best: f32) -> bool {
+    (value > best) | (value.is_nan() & !best.is_nan())
 }
 
 /// An `ArgMax` is written as the bits of a `u32`.
@@ -98,45 +178,25 @@ pub(super) fn run(team: Team, reduction: Reduction, shape: [usize; 3], x: &[f32]
     let ([_, len, inner], y) = (shape, Shared::new(y));
     // SAFETY: each result is finished once.
     let write = |at, value: f32| unsafe { y.part(at, 1)[0] = value };
+    let mut sum = |squared, factor: f32| {
+        Powers { values: x, squared }
+            .sum(team, shape, scratch, &|at, [sum]| write(at, (sum * f64::from(factor)) as f32));
+    };
     match reduction {
-        Reduction::Sum(factor) => {
-            sum(team, shape, x, scratch, |x| x, &|at, sum| write(at, (sum * f64::from(factor.0)) as f32))
-        }
-        Reduction::SumOfSquares => sum(team, shape, x, scratch, |x| x * x, &|at, sum| write(at, sum as f32)),
+        Reduction::Sum(factor) => sum(false, factor.0),
+        Reduction::SumOfSquares => sum(true, 1.0),
         Reduction::Max | Reduction::ArgMax => {
-            let lead = |best: [f64; 2], next: [f64; 2]| if beats(next[0], best[0]) { next } else { best };
-            let add = |index: usize, rows: std::ops::Range<usize>, first: usize, totals: &mut [[f64; 2]]| {
-                for row in rows {
-                    for (best, &x) in totals.iter_mut().zip(&x[(index * len + row) * inner + first..]) {
-                        *best = lead(*best, [x.into(), row as f64]);
+            let lead = |best: [f64; 2], next: [f64; 2]| if beats(next[0] as f32, best[0] as f32) { next } else { best };
+            let add = |rows: Range<usize>, first: usize, totals: &mut [[f64; 2]]| {
+                for (place, row) in (rows.start % len..).zip(rows) {
+                    for (best, &x) in totals.iter_mut().zip(&x[row * inner + first..]) {
+                        *best = lead(*best, [x.into(), place as f64]);
                     }
                 }
             };
-            fold_rows(team, shape, scratch, [f64::NEG_INFINITY, 0.0], &add, &lead, &|at, [value, row]| {
-                write(at, if reduction == Reduction::Max { value as f32 } else { f32::from_bits(row as u32) });
+            fold(team, shape, scratch, [f64::NEG_INFINITY, 0.0], add, lead, &|at, [value, place]| {
+                write(at, if reduction == Reduction::Max { value as f32 } else { f32::from_bits(place as u32) });
             });
         }
     }
-}
-
-fn sum(
-    team: Team,
-    shape: [usize; 3],
-    x: &[f32],
-    scratch: &mut [f32],
-    term: impl Fn(f64) -> f64 + Sync,
-    finish: &(dyn Fn(usize, f64) + Sync),
-) {
-    let add = |totals: &mut [f64], x: &[f32]| totals.iter_mut().zip(x).for_each(|(total, &x)| *total += term(x.into()));
-    let [_, len, 1] = shape else {
-        return fold(team, shape, scratch, 0.0, |totals, at, _| add(totals, &x[at..]), |a, b| a + b, finish);
-    };
-    // A single column is summed in lanes, so that the additions do not wait for each other.
-    let add_rows = |index: usize, rows: std::ops::Range<usize>, _, totals: &mut [f64]| {
-        let ((lines, rest), mut lanes) = (x[index * len..][rows].as_chunks::<16>(), [0.0; 16]);
-        with_simd!(team.simd, |_| lines.iter().for_each(|line| add(&mut lanes, line)));
-        add(&mut lanes, rest);
-        totals[0] = lanes.iter().sum();
-    };
-    fold_rows(team, shape, scratch, 0.0, &add_rows, &|a, b| a + b, finish);
 }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use fearless_simd::{Fallback, Level, f32x16, prelude::*};
+use fearless_simd::{Fallback, Level, f32x16, prelude::*, u32x16};
 
 /// The floats in the widest vector, and in a cache line. Scratch is padded to this whatever the machine.
 pub(super) const LINE: usize = 16;
@@ -98,42 +98,69 @@ pub(super) fn padded(len: usize) -> usize {
     len.div_ceil(LINE).saturating_mul(LINE)
 }
 
-/// Runs `$body` on spans of at most a line that cover `0..$len`. The last may overlap the one before it, so that all
-/// are whole lines if any is, and the body must not mind being repeated.
+/// Up to a line of an array's elements. A whole line is one load or store; a short one is slow.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Span {
+    #[inline(always)]
+    pub fn after(self, offset: usize) -> Self {
+        Self { start: self.start + offset, ..self }
+    }
+
+    /// The elements, followed by zeros.
+    #[inline(always)]
+    fn line<T: Copy + Default>(self, values: &[T]) -> [T; LINE] {
+        let mut line = [T::default(); LINE];
+        line[..self.len].copy_from_slice(&values[self.start..][..self.len]);
+        line
+    }
+
+    #[inline(always)]
+    pub fn load<S: Simd>(self, simd: S, values: &[f32]) -> f32x16<S> {
+        f32x16::load_array(simd, self.line(values))
+    }
+
+    #[inline(always)]
+    pub fn load_bytes<S: Simd>(self, simd: S, values: &[u8]) -> u32x16<S> {
+        u32x16::load_array(simd, self.line(values).map(u32::from))
+    }
+
+    #[inline(always)]
+    pub fn store<S: Simd>(self, line: f32x16<S>, values: &mut [f32]) {
+        values[self.start..][..self.len].copy_from_slice(&line.as_slice()[..self.len]);
+    }
+}
+
+/// Runs `$body` on the [`Span`]s that make up `0..$len`, compiled apart for whole lines and for a short one.
+///
+/// Without `once`, the last span overlaps the one before it if that makes it whole, and the body must not mind being
+/// repeated.
 macro_rules! each_line {
-    ($len:expr, |$span:ident| $body:expr) => {{
-        let (len, line) = ($len, $crate::cpu::simd::LINE);
-        if len < line {
-            let $span = 0..len;
+    ($len:expr, once |$span:ident| $body:expr) => {
+        each_line!(@ $len, false, $span, $body)
+    };
+    ($len:expr, |$span:ident| $body:expr) => {
+        each_line!(@ $len, true, $span, $body)
+    };
+    (@ $len:expr, $overlap:literal, $span:ident, $body:expr) => {{
+        use $crate::cpu::simd::{LINE, Span};
+        let len: usize = $len;
+        let short = if $overlap && len >= LINE { 0 } else { len % LINE };
+        for index in 0..(len - short).div_ceil(LINE) {
+            let $span = Span { start: (index * LINE).min(len - LINE), len: LINE };
             $body
-        } else {
-            for index in 0..len.div_ceil(line) {
-                let start = (index * line).min(len - line);
-                let $span = start..start + line;
-                $body
-            }
+        }
+        if short > 0 {
+            let $span = Span { start: len - short, len: short };
+            $body
         }
     }};
 }
 pub(super) use each_line;
-
-/// Up to a line of values, followed by zeros.
-#[inline(always)]
-pub(super) fn line_of<T: Copy + Default>(values: &[T]) -> [T; LINE] {
-    let mut line = [T::default(); LINE];
-    line[..values.len()].copy_from_slice(values);
-    line
-}
-
-#[inline(always)]
-pub(super) fn load<S: Simd>(simd: S, values: &[f32]) -> f32x16<S> {
-    f32x16::load_array(simd, line_of(values))
-}
-
-#[inline(always)]
-pub(super) fn store<S: Simd>(line: f32x16<S>, values: &mut [f32]) {
-    values.copy_from_slice(&line.as_slice()[..values.len()]);
-}
 
 /// `values`, with zeros wherever `gate <= 0`. A NaN in the gate lets the value pass.
 #[inline(always)]

@@ -6,7 +6,7 @@ use std::ops::Range;
 use fearless_simd::{f32x16, prelude::*, u32x16};
 
 use super::reduce;
-use super::simd::{Variant, each_line, gated, line_of, load, store, with_simd};
+use super::simd::{LINE, Span, Variant, each_line, gated, with_simd};
 use super::team::{Limits, Shared, Team};
 use crate::Conv;
 
@@ -57,9 +57,9 @@ impl<'a> Source<'a> {
         let [height, width] = [self.size[0] << shift, self.size[1] << shift];
         let clip = |edge: isize| (edge - x).clamp(0, count as isize) as usize;
         let inside = if (y as usize) < height { clip(0)..clip(width as isize) } else { 0..0 };
+        let zero = f32x16::splat(simd, 0.0);
         for pixel in (0..inside.start).chain(inside.end..count) {
-            let to = &mut to[pixel * step..][..len];
-            each_line!(len, |span| to[span].fill(0.0));
+            each_line!(len, |span| span.after(pixel * step).store(zero, to));
         }
         if inside.is_empty() {
             return;
@@ -70,21 +70,30 @@ impl<'a> Source<'a> {
             let (from, to) = (&self.values[(row + x) * len..], &mut to[inside.start * len..inside.end * len]);
             return to.copy_from_slice(&from[..to.len()]);
         }
-        for (pixel, x) in inside.zip(x..) {
-            let at = (row + (x >> shift)) * self.channels + channels.start;
-            let (from, to) = (&self.values[at..][..len], &mut to[pixel * step..][..len]);
-            match self.mask {
-                Mask::None => each_line!(len, |span| to[span.clone()].copy_from_slice(&from[span])),
-                Mask::Relu(output) => each_line!(len, |span| {
-                    let gate = load(simd, &output[at..][..len][span.clone()]);
-                    store(gated(simd, load(simd, &from[span.clone()]), gate), &mut to[span]);
-                }),
-                Mask::Pool(winners) => each_line!(len, |span| {
-                    let winners = line_of(&winners[at..][..len][span.clone()]).map(u32::from);
-                    let won = u32x16::load_array(simd, winners).simd_eq((y % 2 * 2 + x % 2) as u32);
-                    store(won.select(load(simd, &from[span.clone()]), f32x16::splat(simd, 0.0)), &mut to[span]);
-                }),
+        let (Self { values, channels: all, mask, .. }, to) = (*self, &mut to[inside.start * step..]);
+        let (first, count) = (row * all + channels.start, inside.len());
+        match mask {
+            Mask::None => {
+                for pixel in 0..count {
+                    let (from, to) = (&values[first + (x + pixel) * all..][..len], &mut to[pixel * step..][..len]);
+                    each_line!(len, |span| span.store(span.load(simd, from), to));
+                }
             }
+            Mask::Relu(output) => each_line!(len, |span| for pixel in 0..count {
+                let from = span.after(first + (x + pixel) * all);
+                span.after(pixel * step).store(gated(simd, from.load(simd, values), from.load(simd, output)), to);
+            }),
+            Mask::Pool(winners) => each_line!(len, |span| for window in x / 2..(x + count).div_ceil(2) {
+                let from = span.after(first + window * all);
+                let (value, winners) = (from.load(simd, values), from.load_bytes(simd, winners));
+                for side in 0..2 {
+                    let (pixel, won) =
+                        ((2 * window + side).wrapping_sub(x), winners.simd_eq((y % 2 * 2 + side) as u32));
+                    if pixel < count {
+                        span.after(pixel * step).store(won.select(value, zero), to);
+                    }
+                }
+            }),
         }
     }
 
@@ -93,27 +102,31 @@ impl<'a> Source<'a> {
         if sums.is_empty() {
             return;
         }
-        let (shape, sums) = ([1, self.values.len() / self.channels, self.channels], Shared::new(sums));
-        let add = |totals: &mut [f64], at: usize, _| {
-            let terms = totals.iter_mut().zip(&self.values[at..]);
-            let add =
-                |total: &mut f64, value: f32, blocked: bool| *total += f64::from(if blocked { 0.0 } else { value });
-            match self.mask {
-                Mask::None => terms.for_each(|(total, &value)| add(total, value, false)),
-                Mask::Relu(y) => terms.zip(&y[at..]).for_each(|((total, &value), &y)| add(total, value, y <= 0.0)),
-                Mask::Pool(winners) => terms
-                    .zip(&winners[at..])
-                    .for_each(|((total, &value), &winner)| add(total, value, winner == Conv::BLOCKED)),
-            }
-        };
+        let shape = [1, self.values.len() / self.channels, self.channels];
+        let sums = Shared::new(sums);
         // SAFETY: each channel is finished once.
-        let finish = |channel, total: f64| unsafe { sums.part(channel, 1)[0] = total as f32 };
-        reduce::fold(team, shape, scratch, 0.0, add, |a, b| a + b, &finish);
+        let finish = |channel, [total]: [f64; 1]| unsafe { sums.part(channel, 1)[0] = total as f32 };
+        reduce::sum(team, shape, scratch, *self, &finish);
     }
 
     /// The scratch that [`Source::sum_channels`] needs, in floats.
     pub fn sum_floats(limits: Limits, channels: usize) -> usize {
-        reduce::fold_floats::<f64>(limits, 1, channels)
+        reduce::scratch_floats(limits, 1, channels)
+    }
+}
+
+impl reduce::Terms<1> for Source<'_> {
+    #[inline(always)]
+    fn terms<S: Simd>(self, simd: S, elements: Span, _: Span) -> [f32x16<S>; 1] {
+        let value = elements.load(simd, self.values);
+        [match self.mask {
+            Mask::None => value,
+            Mask::Relu(output) => gated(simd, value, elements.load(simd, output)),
+            Mask::Pool(winners) => elements
+                .load_bytes(simd, winners)
+                .simd_eq(u32::from(Conv::BLOCKED))
+                .select(f32x16::splat(simd, 0.0), value),
+        }]
     }
 }
 
@@ -127,36 +140,45 @@ pub(super) struct Epilogue<'a> {
 
 impl Epilogue<'_> {
     #[inline(always)]
-    fn bias<S: Simd>(self, simd: S, first: usize, span: Range<usize>) -> f32x16<S> {
-        if self.bias.is_empty() { f32x16::splat(simd, 0.0) } else { load(simd, &self.bias[first..][span]) }
+    fn bias<S: Simd>(self, simd: S, channels: Span) -> f32x16<S> {
+        if self.bias.is_empty() { f32x16::splat(simd, 0.0) } else { channels.load(simd, self.bias) }
     }
 
     /// Finishes the channels of one pixel from `first` on.
     #[inline(always)]
     pub fn finish<S: Simd>(self, simd: S, sums: &[f32], first: usize, y: &mut [f32]) {
         each_line!(y.len(), |span| {
-            let value = load(simd, &sums[span.clone()]) + self.bias(simd, first, span.clone());
-            store(if self.relu { gated(simd, value, value) } else { value }, &mut y[span]);
+            let value = Span { len: LINE, ..span }.load(simd, sums) + self.bias(simd, span.after(first));
+            span.store(if self.relu { gated(simd, value, value) } else { value }, y);
         });
     }
 
-    /// Finishes and pools the four pixels of a window.
+    /// Finishes and pools a span of the channels from `first` on, for a row of windows. `sums` has their upper and
+    /// lower pixels, `width` apart, and `output(window)` gives the span's results and winners.
     #[inline(always)]
-    pub fn pool<S: Simd>(self, simd: S, sums: [&[f32]; 4], first: usize, y: &mut [f32], winners: &mut [u8]) {
-        each_line!(y.len(), |span| {
-            let bias = self.bias(simd, first, span.clone());
-            let (mut best, mut winner) = (load(simd, &sums[0][span.clone()]) + bias, u32x16::splat(simd, 0));
-            for (place, sums) in sums.iter().enumerate().skip(1) {
-                let value = load(simd, &sums[span.clone()]) + bias;
+    pub fn pool<'a, S: Simd>(
+        self,
+        simd: S,
+        ([upper, lower], width): ([&[f32]; 2], usize),
+        (first, span): (usize, Span),
+        output: impl Fn(usize) -> (&'a mut [f32], &'a mut [u8]),
+    ) {
+        let (bias, left) = (self.bias(simd, span.after(first)), Span { len: LINE, ..span });
+        for (window, (upper, lower)) in upper.chunks_exact(2 * width).zip(lower.chunks_exact(2 * width)).enumerate() {
+            let (mut best, mut winner) = (left.load(simd, upper) + bias, u32x16::splat(simd, 0));
+            for place in 1..4 {
+                let value =
+                    left.after(place as usize % 2 * width).load(simd, if place < 2 { upper } else { lower }) + bias;
                 let stays = value.simd_le(best) | best.is_nan();
-                (best, winner) = (stays.select(best, value), stays.select(winner, u32x16::splat(simd, place as u32)));
+                (best, winner) = (stays.select(best, value), stays.select(winner, u32x16::splat(simd, place)));
             }
             if self.relu {
                 winner = best.simd_le(0.0).select(u32x16::splat(simd, Conv::BLOCKED.into()), winner);
                 best = gated(simd, best, best);
             }
-            store(best, &mut y[span.clone()]);
-            winners[span.clone()].copy_from_slice(&winner.to_array().map(|place| place as u8)[..span.len()]);
-        });
+            let (y, winners) = output(window);
+            Span { start: 0, ..span }.store(best, y);
+            winners.copy_from_slice(&winner.to_array().map(|place| place as u8)[..span.len]);
+        }
     }
 }

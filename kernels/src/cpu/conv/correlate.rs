@@ -7,7 +7,7 @@
 use super::gcd;
 use super::patches::{Axis, Patches, Tile, Tiling, size_of_tile};
 use crate::cpu::multiply::{Product, ROWS};
-use crate::cpu::simd::{LINE, padded, with_simd};
+use crate::cpu::simd::{LINE, each_line, padded, with_simd};
 use crate::cpu::source::{Epilogue, Source};
 use crate::cpu::team::{GRAIN, Limits, Shared, Team, block, product, unravel};
 use crate::{Conv, Pass};
@@ -205,23 +205,28 @@ impl Correlation<'_> {
 
     /// Writes `len` channels of a tile, from channel `first` on.
     fn finish(&self, tile: &Tile, first: usize, len: usize, sums: &[f32]) {
-        let (sink, [images, rows, columns], width) = (&self.sink, size_of_tile(tile), padded(len));
-        let (channels, shift) = (self.conv.groups * self.plan.channels[1], usize::from(sink.winners.is_some()));
+        let ([images, rows, columns], width) = (size_of_tile(tile), padded(len));
+        let (channels, shift) = (self.conv.groups * self.plan.channels[1], usize::from(self.sink.winners.is_some()));
         with_simd!(self.team.simd, |simd| for index in (0..images * rows).step_by(1 << shift) {
-            let (image, y) = (tile[0].start + index / rows, (tile[1].start + index % rows) >> shift);
-            let row = (image * sink.size[0] + sink.first[0] + y * sink.spacing[0]) * sink.size[1] + sink.first[1];
-            for x in 0..columns >> shift {
-                let at = (row + ((tile[2].start >> shift) + x) * sink.spacing[1]) * channels + first;
-                let sums = &sums[(index * columns + (x << shift)) * width..];
-                // SAFETY: this task alone has these channels of this tile.
-                let (values, winners) =
-                    unsafe { (sink.values.part(at, len), sink.winners.map(|all| all.part(at, len))) };
-                if let Some(winners) = winners {
-                    let below = &sums[columns * width..];
-                    let window = [&sums[..len], &sums[width..][..len], &below[..len], &below[width..][..len]];
-                    sink.epilogue.pool(simd, window, first, values, winners);
-                } else {
-                    sink.epilogue.finish(simd, &sums[..len], first, values);
+            let Sink { values, winners, size, first: corner, spacing, epilogue } = self.sink;
+            let (image, [y, x]) = (tile[0].start + index / rows, [tile[1].start + index % rows, tile[2].start]);
+            let row = (image * size[0] + corner[0] + (y >> shift) * spacing[0]) * size[1];
+            let (start, step) =
+                ((row + corner[1] + (x >> shift) * spacing[1]) * channels + first, spacing[1] * channels);
+            let (upper, lower) = sums[index * columns * width..].split_at(columns * width);
+            // SAFETY: this task alone has these channels of this tile.
+            unsafe {
+                match winners {
+                    Some(winners) => each_line!(len, |span| {
+                        let (start, len) = (start + span.start, span.len);
+                        let output = |x| (values.part(start + x * step, len), winners.part(start + x * step, len));
+                        epilogue.pool(simd, ([upper, lower], width), (first, span), output);
+                    }),
+                    None => {
+                        for (x, sums) in upper.chunks_exact(width).enumerate() {
+                            epilogue.finish(simd, sums, first, values.part(start + x * step, len));
+                        }
+                    }
                 }
             }
         });

@@ -10,7 +10,7 @@ use fearless_simd::{f32x8, f32x16, prelude::*, u8x64, u32x16};
 
 use super::patches::{Patches, Tile, Tiling, size_of_tile};
 use crate::Conv;
-use crate::cpu::simd::{LINE, Variant, each_line, line_of, load, padded, with_simd};
+use crate::cpu::simd::{LINE, Variant, each_line, padded, with_simd};
 use crate::cpu::source::{Mask, Source};
 use crate::cpu::team::{Limits, Shared, Team, block, product, unravel};
 
@@ -114,29 +114,30 @@ pub(super) fn add_weight_terms(
 #[inline(always)]
 fn list_terms<S: Simd>(simd: S, dy: &Source, filters: Range<usize>, tile: &Tile, steps: [usize; 3], to: &mut [f32]) {
     let ([images, rows, columns], winners) = (size_of_tile(tile), winners(dy));
-    for (first, to) in filters.clone().step_by(LINE).zip(to.chunks_exact_mut(LINE * FLOATS_PER_FILTER)) {
-        let (to, len, zero) = (to.as_chunks_mut::<LINE>().0, LINE.min(filters.end - first), u32x16::splat(simd, 0));
-        let (mut words, mut window) = ([zero; 2], 0);
-        for [image, row] in (0..images * rows / 2).map(|index| unravel(index, [images, rows / 2])) {
-            let start =
-                ((tile[0].start + image) * dy.size[0] + tile[1].start / 2 + row) * dy.size[1] + tile[2].start / 2;
-            for column in 0..columns / 2 {
-                let at = (start + column) * dy.channels + first;
-                let (values, places) = match len {
-                    LINE => (load(simd, &dy.values[at..][..LINE]), line_of(&winners[at..][..LINE])),
-                    _ => (load(simd, &dy.values[at..][..len]), line_of(&winners[at..][..len])),
-                };
-                let places = u32x16::load_array(simd, places.map(u32::from));
-                let corner = image * steps[0] + 2 * (row * steps[1] + column * LINE);
-                let offsets = ((places >> 1) & 1) * steps[1] as u32 + (places & 1) * LINE as u32 + corner as u32;
-                (to[2 * window], to[2 * window + 1]) = (*values, *f32x16::from_bits(offsets));
-                let passed = places.simd_lt(u32::from(Conv::BLOCKED));
-                words[window / 32] |= passed.select(u32x16::splat(simd, 1 << (window % 32)), zero);
-                window += 1;
+    each_line!(
+        filters.len(),
+        once | span | {
+            let to = to[span.start * FLOATS_PER_FILTER..][..LINE * FLOATS_PER_FILTER].as_chunks_mut::<LINE>().0;
+            let (zero, values, mut window) = (u32x16::splat(simd, 0), dy.values, 0);
+            let (mut low, mut high) = (zero, zero);
+            for (image, row) in (0..images).flat_map(|image| (0..rows / 2).map(move |row| (image, row))) {
+                let start =
+                    ((tile[0].start + image) * dy.size[0] + tile[1].start / 2 + row) * dy.size[1] + tile[2].start / 2;
+                for column in 0..columns / 2 {
+                    let from = span.after((start + column) * dy.channels + filters.start);
+                    let (places, corner) =
+                        (from.load_bytes(simd, winners), image * steps[0] + 2 * (row * steps[1] + column * LINE));
+                    let offsets = ((places >> 1) & 1) * steps[1] as u32 + (places & 1) * LINE as u32 + corner as u32;
+                    (to[2 * window], to[2 * window + 1]) = (*from.load(simd, values), *f32x16::from_bits(offsets));
+                    let (passed, bit) = (places.simd_lt(u32::from(Conv::BLOCKED)), 1u64 << window);
+                    (low, high) =
+                        (passed.select(low | bit as u32, low), passed.select(high | (bit >> 32) as u32, high));
+                    window += 1;
+                }
             }
+            (to[2 * WORD], to[2 * WORD + 1]) = (*f32x16::from_bits(low), *f32x16::from_bits(high));
         }
-        (to[2 * WORD], to[2 * WORD + 1]) = (*f32x16::from_bits(words[0]), *f32x16::from_bits(words[1]));
-    }
+    );
 }
 
 /// # Safety
@@ -216,15 +217,18 @@ pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32]
             planes.fill(0.0);
             let filters = &packed[line * line_floats..][..line_floats];
             with_vectors!(team.simd, add_input_terms(conv, &dy, filters, &tile, planes));
-            with_simd!(team.simd, |_| for [image, row] in (0..images * rows).map(|at| unravel(at, [images, rows])) {
-                let from = (image * (rows + 2 * MARGIN) + row + MARGIN) * (columns + 2 * MARGIN) + MARGIN;
-                let to = ((tile[0].start + image) * whole[1] + tile[1].start + row) * whole[2] + tile[2].start;
-                for (pixel, sums) in (to..to + columns).zip(planes[from * LINE..].as_chunks::<LINE>().0) {
-                    // SAFETY: this task alone has these channels of this tile.
-                    let dx = unsafe { dx.part(pixel * channels + own.start, own.len()) };
-                    each_line!(dx.len(), |span| dx[span.clone()].copy_from_slice(&sums[span]));
+            with_simd!(
+                team.simd,
+                |simd| for [image, row] in (0..images * rows).map(|at| unravel(at, [images, rows])) {
+                    let from = (image * (rows + 2 * MARGIN) + row + MARGIN) * (columns + 2 * MARGIN) + MARGIN;
+                    let to = ((tile[0].start + image) * whole[1] + tile[1].start + row) * whole[2] + tile[2].start;
+                    for (pixel, sums) in (to..to + columns).zip(planes[from * LINE..].as_chunks::<LINE>().0) {
+                        // SAFETY: this task alone has these channels of this tile.
+                        let dx = unsafe { dx.part(pixel * channels + own.start, own.len()) };
+                        each_line!(dx.len(), |span| span.store(span.load(simd, sums), dx));
+                    }
                 }
-            });
+            );
         });
     }
 }
