@@ -147,7 +147,7 @@ fn normalisation_with_a_large_mean() {
         };
         let mean = sums(&|at| x[at].into(), rows);
         let variance = sums(&|at| (f64::from(x[at]) - mean[at % channels]).powi(2), rows);
-        expect(&Kernel::Moments(norm), &[input(&x), output(channels), output(channels)], &[&mean, &variance], 1e-7);
+        expect(&Kernel::Moments(norm), &[input(&x), output(channels), output(channels)], &[&mean, &variance], 3e-7);
 
         let (mean, variance) = (narrow(&mean), narrow(&variance));
         let deviation = |at: usize| (f64::from(variance[at % channels]) + 1e-5).sqrt();

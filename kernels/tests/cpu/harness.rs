@@ -135,7 +135,7 @@ fn run_once(variant: Variant, kernel: &Kernel, target: &Target, arguments: &[Arg
 }
 
 /// Gives `check` the outputs and a description of the run, under each setting. Runs must repeat bit for bit.
-pub fn run(kernel: &Kernel, arguments: &[Argument], check: impl Fn(&[Vec<u8>], &str) + Sync) {
+pub fn run(kernel: &Kernel, arguments: &[Argument], check: impl Fn(&[Vec<u8>], &str)) {
     let settings = [
         (0, true, Target::TILE_BYTES),
         (1, false, Target::TILE_BYTES),
@@ -145,17 +145,12 @@ pub fn run(kernel: &Kernel, arguments: &[Argument], check: impl Fn(&[Vec<u8>], &
     ];
     for (pool, fast, tile_bytes) in settings {
         let target = target(POOLS[pool].current_num_threads(), fast, tile_bytes);
-        POOLS[pool].install(|| {
-            for variant in Variant::available() {
-                let context = format!("{kernel:?} with {} on {target:?}", variant.name());
-                let outputs = run_once(variant, kernel, &target, arguments);
-                check(&outputs, &context);
-                assert!(
-                    pool < 2 || outputs == run_once(variant, kernel, &target, arguments),
-                    "unrepeatable: {context}"
-                );
-            }
-        });
+        for variant in Variant::available() {
+            let run = || POOLS[pool].install(|| run_once(variant, kernel, &target, arguments));
+            let (outputs, context) = (run(), format!("{kernel:?} with {} on {target:?}", variant.name()));
+            check(&outputs, &context);
+            assert!(pool < 2 || outputs == run(), "unrepeatable: {context}");
+        }
     }
 }
 

@@ -92,39 +92,37 @@ impl Plan {
         product.run(simd, [1, patch.runs, patch.len], [0, patch.run_step, 1], sums);
     }
 
-    /// Adds up a block's slots for up to a line of its filters, and calls `write(filter, channel, tap, total)`.
-    fn collect(
-        &self,
-        slots: &[f32],
-        [inputs, outputs]: [usize; 2],
-        filters: Range<usize>,
-        write: impl Fn(usize, usize, usize, f32),
-    ) {
-        let (taps, slot_floats) = (self.patches.taps(), self.slot_floats());
-        let totals = |at: usize| {
-            let mut totals = [0.0; LINE];
-            for slot in (0..slots.len()).step_by(slot_floats) {
-                totals.iter_mut().zip(&slots[slot + at..][..LINE]).for_each(|(total, sum)| *total += sum);
-            }
-            totals
-        };
+    /// Adds up a block's slots for up to a line of its filters, from `first` on. Each is ordered by channel and tap.
+    fn collect(&self, slots: &[f32], job: &Job, first: usize, filters: &mut [&mut [f32]]) {
+        let (taps, slot_floats, outputs) = (self.patches.taps(), self.slot_floats(), job.outputs.len());
         if self.sparse {
-            for (filter, line) in filters.flat_map(|filter| (0..inputs.div_ceil(LINE)).map(move |line| (filter, line)))
-            {
-                for tap in 0..taps {
-                    let totals = totals((line * outputs + filter) * sparse::PATCH + tap * LINE);
-                    block(line, LINE, inputs)
-                        .zip(totals)
-                        .for_each(|(channel, total)| write(filter, channel, tap, total));
+            for (index, filter) in (first..).zip(filters) {
+                for (line, filter) in filter.chunks_mut(sparse::PATCH).enumerate() {
+                    let totals =
+                        add_slots::<{ sparse::PATCH }>(slots, slot_floats, (line * outputs + index) * sparse::PATCH);
+                    for (lane, taps) in filter.as_chunks_mut::<9>().0.iter_mut().enumerate() {
+                        *taps = std::array::from_fn(|tap| totals[tap * LINE + lane]);
+                    }
                 }
             }
-        } else if !filters.is_empty() {
-            for (channel, tap) in (0..inputs).flat_map(|channel| (0..taps).map(move |tap| (channel, tap))) {
-                let totals = totals((tap * inputs + channel) * padded(outputs) + filters.start);
-                filters.clone().zip(totals).for_each(|(filter, total)| write(filter, channel, tap, total));
-            }
+            return;
+        }
+        for (channel, tap) in (0..job.inputs.len()).flat_map(|channel| (0..taps).map(move |tap| (channel, tap))) {
+            let totals =
+                add_slots::<LINE>(slots, slot_floats, (tap * job.inputs.len() + channel) * padded(outputs) + first);
+            filters.iter_mut().zip(totals).for_each(|(filter, total)| filter[channel * taps + tap] = total);
         }
     }
+}
+
+/// The sum of the `N` floats from `start` on in each slot.
+fn add_slots<const N: usize>(slots: &[f32], slot_floats: usize, start: usize) -> [f32; N] {
+    let (mut totals, mut at) = ([0.0; N], start);
+    while at < slots.len() {
+        totals.iter_mut().zip(&slots[at..][..N]).for_each(|(total, sum)| *total += sum);
+        at += slot_floats;
+    }
+    totals
 }
 
 /// The operands, and the channels of each that meet in one block.
@@ -154,7 +152,10 @@ pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], 
         Job { x, inputs, dy, outputs }
     };
     let (blocks, whole, slot_floats) = (product(grid), plan.patches.whole(conv.batch), plan.slot_floats());
-    let parts = plan.slots / gcd(blocks, plan.slots);
+    // Clearing and adding up a slot has to be paid for by the positions summed in it.
+    let busy = product([blocks, product(whole)]) / plan.slots >= 1024;
+    let used = if busy { plan.slots } else { plan.slots.min(team.limits.threads) };
+    let parts = used / gcd(blocks, used);
     let tiling = plan.tiling.at_least(parts, whole);
     let tiles = tiling.count(whole);
     let parts = parts.min(tiles);
@@ -176,18 +177,16 @@ pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], 
             for [index, strip] in tasks.map(|task| unravel(task, strips)) {
                 let (job, slots) =
                     (job(blocks.start + index), &slots[index * parts * slot_floats..][..parts * slot_floats]);
-                let write = |filter: usize, channel: usize, tap: usize, total: f32| {
-                    let at =
-                        ((job.outputs.start + filter) * channels[0] + job.inputs.start % channels[0] + channel) * taps;
+                let mut filters: [&mut [f32]; LINE] = Default::default();
+                let indices = job.outputs.clone().skip(strip * LINE).take(LINE);
+                for (filter, index) in filters.iter_mut().zip(indices.clone()) {
+                    let start = index * channels[0] + job.inputs.start % channels[0];
                     // SAFETY: this task alone has these filters of this block.
-                    unsafe { dweight.part(at + tap, 1)[0] = total };
-                };
-                plan.collect(
-                    slots,
-                    [job.inputs.len(), job.outputs.len()],
-                    block(strip, LINE, job.outputs.len()),
-                    write,
-                );
+                    *filter = unsafe { dweight.part(start * taps, job.inputs.len() * taps) };
+                }
+                if indices.len() > 0 {
+                    plan.collect(slots, &job, strip * LINE, &mut filters[..indices.len()]);
+                }
             }
         });
     }
