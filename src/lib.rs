@@ -10,9 +10,9 @@ pub use tare_core::{
 pub use tare_nn::data::{Dataset, LoadProgress, Loader, Mnist, Source, Values};
 pub use tare_nn::files::Architecture;
 pub use tare_nn::{
-    Adam, AdamW, AvgPool2d, BatchNorm, Conv2d, Dropout, Embedding, Flatten, Gelu, GlobalAvgPool2d, LayerNorm,
-    LeakyRelu, Linear, Loss, MaxPool2d, Model, Module, Optimizer, Part, Parts, Relu, Schedule, Sequential, Sgd,
-    Sigmoid, Silu, Tanh, parts,
+    Adam, AdamW, AvgPool2d, BatchNorm, Conv2d, Dropout, Embedding, Epoch, Flatten, Gelu, GlobalAvgPool2d, LayerNorm,
+    LeakyRelu, Linear, Loss, MaxPool2d, Metrics, Model, Module, Optimizer, Part, Parts, Predictor, Progress, Relu,
+    Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Trained, Trainer, TrainingState, parts,
 };
 
 /// What most programs need, for `use tare::prelude::*`. It leaves out [`Result`] and [`Error`].
@@ -20,6 +20,7 @@ pub mod prelude {
     pub use crate::{
         Adam, AdamW, Architecture, AvgPool2d, BatchNorm, Bytes, Conv2d, Dataset, Device, Dropout, Embedding, Flatten, Gelu,
         GlobalAvgPool2d, Init, LayerNorm, LeakyRelu, Linear, Loss, MaxPool2d, Mnist, Model, Module, Padding, Param,
-        Precision, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Tensor, Values, no_grad, parts,
+        Precision, Predictor, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Tensor, Trainer, Values, no_grad,
+        parts,
     };
 }

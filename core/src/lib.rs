@@ -29,5 +29,5 @@ pub use init::Init;
 pub use ops::{ConvOptions, Padding, PoolOptions, Size2d, batch_norm, manual_seed};
 pub use param::Param;
 pub use session::Session;
-pub use tare_kernels::{Augment, Control, DType, Precision, Real, Rule, Table, Update};
+pub use tare_kernels::{Augment, Control, DType, Precision, Real, Rule, Table, Update, random_bits};
 pub use tensor::Tensor;

@@ -111,11 +111,17 @@ impl Session {
         Ok(self.meter.watch(|| watch.poll(address))?.map(|bytes| bytemuck::pod_collect_to_vec(&bytes)))
     }
 
-    /// Copies the values that the programs change back into their parameters.
+    /// Copies the values that the programs change back into their parameters: all, or none if one is not finite.
     pub fn store_parameters(&self) -> Result<()> {
-        let mut changed =
-            self.memory.plan.graph.parameters.iter().filter(|held| held.gradient.is_some() || held.assigned);
-        changed.try_for_each(|held| held.parameter.set(self.floats(held.value)?))
+        let changed = self.memory.plan.graph.parameters.iter().filter(|held| held.gradient.is_some() || held.assigned);
+        let finite = |held: &Held| {
+            let values = self.floats(held.value)?;
+            let all_finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
+            ensure!(all_finite, Diverged, "{} holds values that are not finite", held.parameter.name());
+            Ok(values)
+        };
+        let values = changed.clone().map(finite).collect::<Result<Vec<_>>>()?;
+        changed.zip(values).try_for_each(|(held, values)| held.parameter.set(values))
     }
 
     /// Copies the parameters in again.

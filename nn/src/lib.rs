@@ -1,7 +1,6 @@
 //! Layers, losses, optimizers, data, the trainer and checkpoints. Internal to `tare`, which exports the stable part.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code, reason = "the trainer comes next")]
 
 pub mod data;
 pub mod files;
@@ -10,9 +9,11 @@ mod loss;
 mod model;
 mod module;
 mod optimizer;
+mod train;
 
 pub use layers::*;
 pub use loss::Loss;
 pub use model::{Model, output_shape};
 pub use module::{Module, Part, Parts};
 pub use optimizer::{Adam, AdamW, Optimizer, Schedule, Sgd};
+pub use train::{Benchmark, Epoch, Metrics, Predictor, Progress, Trained, Trainer, TrainingState, predict_split};

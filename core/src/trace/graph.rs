@@ -129,6 +129,11 @@ impl Graph {
         limits.map(|(_, limit, reason)| (*limit, reason.as_str())).min()
     }
 
+    /// The parameters and buffers that the programs use.
+    pub fn parameters(&self) -> impl Iterator<Item = &Param> {
+        self.parameters.iter().map(|held| &held.parameter)
+    }
+
     pub(crate) fn buffer_of(&self, tensor: &Tensor) -> Option<usize> {
         match tensor.storage {
             Storage::Traced { trace, buffer } if trace == self.id => Some(buffer),

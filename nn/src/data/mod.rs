@@ -29,6 +29,17 @@ pub use mnist::Mnist;
 pub use predict::{Inputs, inputs};
 pub use source::{Source, Values};
 
+/// Samples from memory that are only to be predicted. The first axis counts them.
+pub(crate) fn unlabelled(inputs: Values) -> tare_core::Result<Split> {
+    Ok(Split::new(inputs.into_column()?, |index| format!("sample {index}")))
+}
+
+pub(crate) fn without_targets(split: &Split) -> Split {
+    let mut split = split.clone();
+    split.targets = None;
+    split
+}
+
 /// 64-bit FNV-1a with a final mix. Unlike the standard library's hash it never changes, so it may be stored.
 fn stable_hash(bytes: impl IntoIterator<Item = u8>) -> u64 {
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);

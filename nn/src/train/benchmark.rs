@@ -1,0 +1,67 @@
+//! Timing the training step on one batch of random pixels that is already on the device.
+
+use std::time::Instant;
+
+use tare_core::Result;
+use tare_core::plan::MemoryReport;
+
+use super::Trainer;
+use super::runner::Runner;
+use crate::data::{self, Dataset};
+
+const BLOCKS: usize = 7;
+const BLOCK_SECONDS: f64 = 0.1;
+
+/// What [`Trainer::benchmark`] found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Benchmark {
+    /// The median, over several blocks of steps, of the time that one step takes.
+    pub step_ms: f64,
+    /// When the first step had finished.
+    pub first_step: Instant,
+    /// The plan, with what was measured.
+    pub report: MemoryReport,
+}
+
+#[doc(hidden)]
+impl Trainer<'_> {
+    /// The plan of [`benchmark`](Self::benchmark).
+    pub fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport> {
+        let data = self.noise(sample, classes)?;
+        let job = self.job(data::train_split(&data), 0, true)?;
+        job.report(&job.plan()?)
+    }
+
+    /// Times the very step that [`fit`](Self::fit) runs, and leaves the model's weights as they were.
+    pub fn benchmark(&self, sample: &[usize], classes: usize) -> Result<Benchmark> {
+        let data = self.noise(sample, classes)?;
+        let split = data::train_split(&data);
+        let job = self.job(split, 0, true)?;
+        let planned = job.plan()?;
+        let mut report = job.report(&planned)?;
+        let mut runner = Runner::open(&job, planned, [Some(split), None])?;
+
+        let (batch, mut done) = ((0..job.batch as u32).collect::<Vec<_>>(), 0);
+        let mut seconds_a_step = |count: usize| -> Result<f64> {
+            let steps = (done..done + count).map(|step| (&batch[..], self.control(step, usize::MAX)));
+            let started = Instant::now();
+            runner.train(split, steps, self.augmentation(0), |_| Ok(true))?;
+            job.device.synchronize()?;
+            done += count;
+            Ok(started.elapsed().as_secs_f64() / count as f64)
+        };
+        let first_step = seconds_a_step(1).map(|_| Instant::now())?;
+        seconds_a_step(2)?;
+        let count = ((BLOCK_SECONDS / seconds_a_step(2)?) as usize).clamp(1, 100_000);
+        let mut times = (0..BLOCKS).map(|_| seconds_a_step(count)).collect::<Result<Vec<_>>>()?;
+        times.sort_by(f64::total_cmp);
+        runner.measure(&mut report);
+        Ok(Benchmark { step_ms: 1e3 * times[BLOCKS / 2], first_step, report })
+    }
+
+    fn noise(&self, sample: &[usize], classes: usize) -> Result<Dataset> {
+        let batch = self.options.batch_size;
+        data::random(batch.max(1), sample, classes, 0).map_err(|error| error.context(format!("a batch of {batch}")))
+    }
+}

@@ -1,0 +1,268 @@
+//! The training loop.
+
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use tare_core::{Augment, Bytes, Control, Error, ErrorKind, Result, Session, ensure, error, random_bits};
+
+use super::runner::{Runner, Totals};
+use super::trainer::Callbacks;
+use super::{Epoch, Metrics, Progress, Trained, Trainer, TrainingState};
+use crate::data::{self, Dataset, Split};
+
+/// The time between looks at the running totals.
+const POLL: Duration = Duration::from_millis(100);
+
+/// The independent random sequences that come from one seed.
+#[derive(Clone, Copy)]
+enum Stream {
+    Shuffle,
+    Augment,
+    Dropout,
+}
+
+/// A call to `fit` that is under way.
+struct Fit<'t, 'a> {
+    trainer: &'t Trainer<'a>,
+    callbacks: &'t mut Callbacks<'a>,
+    runner: Runner,
+    state: TrainingState,
+    batch: usize,
+    epoch_len: usize,
+    started: Instant,
+    /// Its samples are those of this call's finished epochs.
+    progress: Progress,
+}
+
+impl Trainer<'_> {
+    /// Trains until `epochs` are done, those before a resume included, and evaluates on the test data after each.
+    ///
+    /// A loss or a weight that is no longer finite is an error of the kind `Diverged`. After any error the model holds
+    /// the weights of the last checkpoint. Another call starts from the model's weights with a fresh optimizer.
+    pub fn fit(&self, data: &Dataset, epochs: usize) -> Result<Trained> {
+        let (train, test) = (data::train_split(data), data::test_split(data));
+        let (job, planned, mut report) = self.prepare(data)?;
+        let state = self.starting_state(train.len(), job.batch)?;
+        let mut runner = Runner::open(&job, planned, [Some(train), test])?;
+        self.restore(&state, &mut runner)?;
+
+        let mut callbacks = self.callbacks.lock().unwrap_or_else(PoisonError::into_inner);
+        callbacks.start.iter_mut().for_each(|callback| callback(&report));
+        let (batch, epoch_len, memory) = (job.batch, job.epoch_len(), Bytes(runner.session.measured().peak_bytes));
+        let steps = epochs.saturating_mul(epoch_len.div_ceil(batch)).min(self.max_steps);
+        let progress = Progress {
+            epoch: 0,
+            epochs,
+            step: 0,
+            steps,
+            samples: 0,
+            samples_per_second: 0.0,
+            loss: 0.0,
+            accuracy: None,
+            memory,
+        };
+        let (callbacks, started) = (&mut *callbacks, Instant::now());
+        let mut fit = Fit { trainer: self, callbacks, runner, state, batch, epoch_len, started, progress };
+        let (interrupted, mut evaluation) = fit.epochs(train, test)?;
+
+        if !interrupted && evaluation.is_none() {
+            evaluation = test.map(|test| fit.runner.evaluate(test, true)).transpose()?;
+        }
+        fit.runner.measure(&mut report);
+        let mut model = self.model.clone();
+        (model.about.input, model.about.classes) = (Some(data.input_shape().to_vec()), data.classes().to_vec());
+        let ((test, test_outputs), options) = (evaluation.unzip(), self.options.clone());
+        Ok(Trained {
+            model,
+            report,
+            state: fit.state,
+            test,
+            test_outputs: test_outputs.flatten(),
+            interrupted,
+            options,
+        })
+    }
+
+    /// The state to resume, if it suits this run, or else a fresh one. Either way, every weight then has its values.
+    fn starting_state(&self, samples: usize, batch: usize) -> Result<TrainingState> {
+        let settings = [
+            ("number of training samples", samples.to_string()),
+            ("batch size", batch.to_string()),
+            ("optimizer", self.optimizer.name().into()),
+            ("seed", self.seed.unwrap_or(0).to_string()),
+            ("shuffle", self.shuffle.to_string()),
+        ];
+        let settings = Vec::from(settings.map(|(name, value)| (name.to_owned(), value)));
+        let Some(state) = &self.resume else {
+            let model = self.seed.map_or(self.model.clone(), |seed| self.model.clone().seed(seed));
+            model.values().try_for_each(|(_, value)| value.set(value.to_vec()?))?;
+            return Ok(TrainingState { settings, ..TrainingState::default() });
+        };
+        for ((name, now), (_, then)) in settings.iter().zip(&state.settings) {
+            ensure!(now == then, Invalid, "cannot resume: the {name} was {then}, but is now {now}");
+        }
+        let ours = self.model.values().map(|(name, value)| (name, value.shape().iter().product::<usize>()));
+        let same = ours.eq(state.weights.iter().map(|(name, values)| (name, values.len())));
+        ensure!(same, Invalid, "cannot resume: the checkpoint holds the weights of another model");
+        Ok(state.clone())
+    }
+
+    fn restore(&self, state: &TrainingState, runner: &mut Runner) -> Result<()> {
+        if self.resume.is_none() {
+            return Ok(());
+        }
+        for (name, value) in self.model.values() {
+            let saved = state.moments.iter().find(|(saved, _)| saved == name);
+            runner.session.set_moments(value, saved.map_or(&[], |(_, moments)| moments))?;
+        }
+        self.model.values().zip(&state.weights).try_for_each(|((_, value), (_, saved))| value.set(saved.clone()))
+    }
+
+    /// A key that depends on the seed, on its use, and on the epoch or the step.
+    fn key(&self, stream: Stream, counter: usize) -> [u32; 2] {
+        [0, 1].map(|half| random_bits(self.seed.unwrap_or(0), 2 * stream as u32 + half, counter as u64))
+    }
+
+    /// Numbers below a bound, one for each counter.
+    fn draws(&self, stream: Stream, epoch: usize) -> impl Fn(u64, usize) -> usize {
+        let [low, high] = self.key(stream, epoch).map(u64::from);
+        move |counter, bound| ((u64::from(random_bits(high << 32 | low, 0, counter)) * bound as u64) >> 32) as usize
+    }
+
+    fn order(&self, len: usize, epoch: usize) -> Vec<u32> {
+        let (mut order, draw) = ((0..len as u32).collect::<Vec<_>>(), self.draws(Stream::Shuffle, epoch));
+        if self.shuffle {
+            (1..len).rev().for_each(|place| order.swap(place, draw(place as u64, place + 1)));
+        }
+        order
+    }
+
+    /// How each sample is changed in this epoch.
+    pub(super) fn augmentation(&self, epoch: usize) -> impl Fn(u32) -> Augment {
+        let (flip, crop, draw) = (self.flip, self.crop, self.draws(Stream::Augment, epoch));
+        move |sample| {
+            let counter = 3 * u64::from(sample);
+            let shift =
+                |axis| if crop == 0 { 0 } else { (draw(counter + axis, 2 * crop + 1) as isize - crop as isize) as i8 };
+            Augment { flip: flip && draw(counter + 2, 2) == 1, shift: [shift(0), shift(1)] }
+        }
+    }
+
+    /// The numbers of step `step` in a run of `steps`.
+    pub(super) fn control(&self, step: usize, steps: usize) -> Control {
+        Control {
+            key: self.key(Stream::Dropout, step),
+            ..self.optimizer.control(self.schedule.factor(step, steps), step)
+        }
+    }
+}
+
+type Evaluation = (Metrics, Option<tare_core::Tensor>);
+
+impl Fit<'_, '_> {
+    /// Whether the stop flag ended them, and the last evaluation if it kept its outputs.
+    fn epochs(&mut self, train: &Split, test: Option<&Split>) -> Result<(bool, Option<Evaluation>)> {
+        let stop_is_raised = || self.trainer.stop.load(Ordering::Relaxed);
+        self.runner.refresh(&self.trainer.model)?;
+        if self.state.steps >= self.progress.steps {
+            return self.checkpoint(true).map(|()| (false, None));
+        }
+        loop {
+            let good_steps = self.state.steps;
+            let (epoch, evaluation) = self.epoch(train, test).map_err(|error| explain(error, good_steps))?;
+            let is_done = self.state.steps == self.progress.steps;
+            let interrupted = !is_done && (!epoch.complete || stop_is_raised());
+            self.state.history.retain(|earlier| earlier.complete);
+            self.state.history.push(epoch.clone());
+            self.checkpoint(false)?;
+            let callback = self.callbacks.epoch.as_mut().filter(|_| is_done || epoch.complete);
+            if callback.is_some_and(|callback| callback(&epoch).is_break()) || is_done || interrupted {
+                if self.callbacks.checkpoint.is_none() {
+                    self.snapshot()?;
+                }
+                return Ok((interrupted, evaluation.filter(|_| is_done)));
+            }
+            self.runner.refresh(&self.trainer.model)?;
+        }
+    }
+
+    /// Trains to the end of the epoch under way, or until told to stop, and leaves the weights in the model.
+    fn epoch(&mut self, train: &Split, test: Option<&Split>) -> Result<(Epoch, Option<Evaluation>)> {
+        let Self { trainer, callbacks, runner, state, batch, epoch_len, started, progress } = self;
+        let (per_epoch, ports, began) = (epoch_len.div_ceil(*batch), runner.ports.clone(), Instant::now());
+        let (index, first, all_steps) =
+            (state.steps / per_epoch, state.steps, progress.epochs.saturating_mul(per_epoch));
+        let (order, end) = (trainer.order(train.len(), index), progress.steps.min((index + 1) * per_epoch));
+        let batches = order[..*epoch_len].chunks(*batch).skip(first % per_epoch);
+        let steps = batches.zip(first..end).map(|(samples, step)| (samples, trainer.control(step, all_steps)));
+
+        let earlier = state.totals[2] as usize;
+        let mut tell = |totals: Totals| -> Result<Metrics> {
+            let metrics @ Metrics { loss, accuracy, samples: seen } = Metrics::of(totals, ports.scored);
+            let (step, samples) = (index * per_epoch + seen.div_ceil(*batch), progress.samples + seen - earlier);
+            ensure!(loss.is_finite(), Diverged, "the loss became {loss} by step {step}, in epoch {}", index + 1);
+            let samples_per_second = samples as f64 / started.elapsed().as_secs_f64();
+            let now = Progress { epoch: index + 1, step, samples, samples_per_second, loss, accuracy, ..*progress };
+            callbacks.progress.iter_mut().filter(|_| seen > 0).for_each(|callback| callback(&now));
+            Ok(metrics)
+        };
+        runner.set_totals(state.totals)?;
+        // Each poll brings what the one before asked for, so the epoch's first is stale.
+        let (mut polled, mut is_stale) = (Instant::now(), true);
+        runner.train(train, steps, trainer.augmentation(index), |session: &mut Session| {
+            state.steps += 1;
+            if polled.elapsed() >= POLL {
+                polled = Instant::now();
+                if let Some(totals) = session.poll(&ports.totals)?.filter(|_| !std::mem::take(&mut is_stale)) {
+                    tell([totals[0], totals[1], totals[2]])?;
+                }
+            }
+            Ok(!trainer.stop.load(Ordering::Relaxed))
+        })?;
+        let (totals, complete) = (runner.totals()?, state.steps.is_multiple_of(per_epoch));
+        let metrics = tell(totals)?;
+        progress.samples += metrics.samples - earlier;
+        state.totals = if complete { Totals::default() } else { totals };
+
+        let test = test.filter(|_| state.steps == end);
+        let evaluation = test.map(|test| runner.evaluate(test, end == progress.steps)).transpose()?;
+        let test = evaluation.as_ref().map(|(metrics, _)| *metrics);
+        if let Some(Metrics { loss, .. }) = test.filter(|test| !test.loss.is_finite()) {
+            return Err(error!(Diverged, "the loss on the test data is {loss} after step {}", state.steps));
+        }
+        runner.store(&trainer.model)?;
+        let learning_rate = trainer.optimizer.rate * trainer.schedule.factor(state.steps - 1, all_steps);
+        let (number, steps, seconds) = (index + 1, state.steps, began.elapsed().as_secs_f64());
+        Ok((Epoch { number, steps, complete, train: metrics, test, learning_rate, seconds }, evaluation))
+    }
+
+    /// Hands the state to the callback. Without one, the state is only brought up to date if `always`.
+    fn checkpoint(&mut self, always: bool) -> Result<()> {
+        if always || self.callbacks.checkpoint.is_some() {
+            self.snapshot()?;
+        }
+        self.callbacks.checkpoint.as_mut().map_or(Ok(()), |callback| callback(&self.state))
+    }
+
+    fn snapshot(&mut self) -> Result<()> {
+        (self.state.weights, self.state.moments) = Default::default();
+        for (name, value) in self.trainer.model.values() {
+            let moments = self.runner.session.moments(value)?;
+            self.state.weights.push((name.clone(), value.to_vec()?));
+            self.state.moments.extend((!moments.is_empty()).then(|| (name.clone(), moments)));
+        }
+        Ok(())
+    }
+}
+
+fn explain(error: Error, good_steps: usize) -> Error {
+    match error.kind() {
+        ErrorKind::Diverged => error!(
+            Diverged,
+            "training has diverged: {error}. The weights of step {good_steps} are kept. Try a lower learning rate or \
+             gradient clipping, and check the data for values that are not finite"
+        ),
+        _ => error,
+    }
+}

@@ -1,0 +1,171 @@
+//! The trainer and its options.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use tare_core::plan::MemoryReport;
+use tare_core::{DType, Result, ensure};
+
+use super::job::{Job, Options, Planned, Training};
+use super::{Epoch, Progress, TrainingState};
+use crate::data::{self, Dataset, Split};
+use crate::{Model, Optimizer, Schedule};
+
+/// Trains a model with a planned step: its memory is known beforehand, and taken once.
+///
+/// ```
+/// # mod tare { pub use tare_core::*; pub use tare_nn::{*, data::*}; }
+/// use tare::{Adam, Device, Flatten, Linear, Mnist, Sequential, Trainer};
+///
+/// let data = Mnist::sample()?;
+/// let model = Sequential::new().push(Flatten).push(Linear::new(784, 10));
+/// let trainer = Trainer::new(model, Adam::new(0.01)).device(Device::cpu()).memory_budget("2MiB".parse()?);
+/// let plan = trainer.plan(&data)?;
+/// let trained = trainer.fit(&data, 1)?;
+/// assert_eq!(trained.report.measured.unwrap().peak_bytes, plan.peak_bytes);
+/// assert!(trained.test.unwrap().accuracy > Some(0.8));
+/// # Ok::<(), tare::Error>(())
+/// ```
+#[must_use]
+pub struct Trainer<'a> {
+    pub(super) model: Model,
+    pub(super) optimizer: Optimizer,
+    pub(super) options: Options,
+    pub(super) seed: Option<u64>,
+    pub(super) shuffle: bool,
+    pub(super) flip: bool,
+    pub(super) crop: usize,
+    pub(super) schedule: Schedule,
+    pub(super) max_steps: usize,
+    pub(super) stop: Arc<AtomicBool>,
+    pub(super) resume: Option<TrainingState>,
+    pub(super) callbacks: Mutex<Callbacks<'a>>,
+}
+
+type Callback<'a, Argument, Answer = ()> = Option<Box<dyn FnMut(&Argument) -> Answer + Send + 'a>>;
+
+#[derive(Default)]
+pub(super) struct Callbacks<'a> {
+    pub start: Callback<'a, MemoryReport>,
+    pub progress: Callback<'a, Progress>,
+    pub epoch: Callback<'a, Epoch, ControlFlow<()>>,
+    pub checkpoint: Callback<'a, TrainingState, Result<()>>,
+}
+
+impl<'a> Trainer<'a> {
+    /// Takes a [`Module`](crate::Module), or a [`Model`] or a reference to one, whose weights it then trains in place.
+    pub fn new(model: impl Into<Model>, optimizer: impl Into<Optimizer>) -> Self {
+        Self {
+            model: model.into(),
+            optimizer: optimizer.into(),
+            options: Options::default(),
+            seed: None,
+            shuffle: true,
+            flip: false,
+            crop: 0,
+            schedule: Schedule::Constant,
+            max_steps: usize::MAX,
+            stop: Arc::default(),
+            resume: None,
+            callbacks: Mutex::default(),
+        }
+    }
+
+    plan_options!();
+
+    /// The seed of the shuffle, the augmentation and dropout, and of weights that have no values yet. By default it is
+    /// 0, and the weights keep the model's.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Whether each epoch takes the samples in a new order, as it does by default.
+    pub fn shuffle(self, shuffle: bool) -> Self {
+        Self { shuffle, ..self }
+    }
+
+    /// Whether half of the training images, drawn anew each epoch, have left and right swapped.
+    pub fn random_flip(self, flip: bool) -> Self {
+        Self { flip, ..self }
+    }
+
+    /// Pads each training image with this many black pixels, at most 127, and crops it back at a random place.
+    pub fn random_crop(self, padding: usize) -> Self {
+        Self { crop: padding, ..self }
+    }
+
+    /// How the learning rate changes. It spans the epochs given to [`fit`](Self::fit), whatever the step limit.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule, ..self }
+    }
+
+    /// Ends the run after this many steps in all, those before a resume included.
+    pub fn max_steps(self, max_steps: usize) -> Self {
+        Self { max_steps, ..self }
+    }
+
+    /// A flag for a Ctrl-C handler or another thread to raise. The run then ends after the step under way, with a
+    /// checkpoint.
+    pub fn stop_flag(self, stop: Arc<AtomicBool>) -> Self {
+        Self { stop, ..self }
+    }
+
+    /// Goes on from a checkpoint, whose weights replace the model's. With the same options and data, the result is bit
+    /// for bit that of a run that never stopped.
+    pub fn resume(self, state: TrainingState) -> Self {
+        Self { resume: Some(state), ..self }
+    }
+
+    /// Called with the plan and its notes once nothing stands in the way of the first step.
+    pub fn on_start(self, callback: impl FnMut(&MemoryReport) + Send + 'a) -> Self {
+        self.with_callbacks(|callbacks| callbacks.start = Some(Box::new(callback)))
+    }
+
+    /// Called up to ten times a second, and at the end of each epoch. The device works on meanwhile.
+    pub fn on_progress(self, callback: impl FnMut(&Progress) + Send + 'a) -> Self {
+        self.with_callbacks(|callbacks| callbacks.progress = Some(Box::new(callback)))
+    }
+
+    /// Called after each epoch's evaluation, when the model holds that epoch's weights. `Break` ends the run.
+    pub fn on_epoch(self, callback: impl FnMut(&Epoch) -> ControlFlow<()> + Send + 'a) -> Self {
+        self.with_callbacks(|callbacks| callbacks.epoch = Some(Box::new(callback)))
+    }
+
+    /// Called after each epoch and when the run stops, and never with a state that has diverged. An error ends the run.
+    pub fn on_checkpoint(self, callback: impl FnMut(&TrainingState) -> Result<()> + Send + 'a) -> Self {
+        self.with_callbacks(|callbacks| callbacks.checkpoint = Some(Box::new(callback)))
+    }
+
+    /// The memory that [`fit`](Self::fit) will take, layer by layer. It allocates no tensor and reads no sample.
+    pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
+        Ok(self.prepare(data)?.2)
+    }
+
+    pub(super) fn prepare<'j>(&'j self, data: &'j Dataset) -> Result<(Job<'j>, Planned, MemoryReport)> {
+        let job = self.job(data::train_split(data), data.test_len(), false)?;
+        let planned = job.plan()?;
+        let (mut report, held) = (job.report(&planned)?, data::host_bytes(data));
+        report.host.extend((held > 0).then(|| ("the data", held).into()));
+        Ok((job, planned, report))
+    }
+
+    pub(super) fn job<'j>(&'j self, split: &'j Split, test_len: usize, is_benchmark: bool) -> Result<Job<'j>> {
+        let (augment, inputs) = (self.flip || self.crop > 0, split.inputs());
+        let are_images = inputs.shape().len() == 3 && inputs.dtype() != DType::U32;
+        ensure!(are_images || !augment, Invalid, "flips and crops need images [C, H, W], not {:?}", inputs.shape());
+        ensure!(self.crop <= i8::MAX as usize, Invalid, "a random crop pads by at most 127 pixels, not {}", self.crop);
+        let (update, optimizer) = (self.optimizer.update()?, self.optimizer.name());
+        let training = Training { len: split.len(), update, optimizer, augment, is_benchmark };
+        Job::new(&self.model, &self.options, split, Some(training), test_len)
+    }
+
+    fn options(&mut self) -> &mut Options {
+        &mut self.options
+    }
+
+    fn with_callbacks(mut self, change: impl FnOnce(&mut Callbacks<'a>)) -> Self {
+        change(self.callbacks.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner()));
+        self
+    }
+}
