@@ -1,0 +1,143 @@
+//! What can be checked of the GPU's kernels without a GPU.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Mutex;
+
+use tare_kernels::cuda::{Card, Launch, Module, lower};
+use tare_kernels::*;
+
+const PASSES: [Pass; 3] = [Pass::Forward, Pass::InputGradient, Pass::WeightGradient];
+
+fn target(precision: Precision, fast: bool, tile_bytes: usize) -> Target {
+    Target { processor: Processor::Cuda, precision, fast, tile_bytes }
+}
+
+fn window(side: usize, size: usize, stride: usize) -> Window {
+    let (input, output, padding) = ([side; 2], [(side - 1) / stride + 1; 2], [size / 2; 2]);
+    Window { input, output, size: [size; 2], stride: [stride; 2], padding, dilation: [1; 2] }
+}
+
+fn conv(batch: usize, [in_channels, out_channels]: [usize; 2], window: Window, fused: bool, dtype: DType) -> Conv {
+    Conv { batch, in_channels, out_channels, groups: 1, window, bias: fused, relu: fused, pool: fused, dtype }
+}
+
+/// Convolutions and linear layers, each with its number of arguments.
+fn layers(dtype: DType, target: &Target) -> Vec<(Kernel, usize)> {
+    let convs = [
+        conv(20, [3, 32], window(30, 3, 1), true, dtype),
+        conv(20, [32, 64], window(15, 3, 1), true, dtype),
+        conv(20, [24, 40], window(15, 5, 2), false, dtype),
+        conv(20, [5, 7], window(9, 3, 1), true, dtype),
+    ];
+    let linear = Linear { rows: 100, inputs: 784, outputs: 10, bias: true, relu: true, dtype };
+    let mut kernels = Vec::new();
+    for (pass, counts) in PASSES.into_iter().zip([[6, 4], [5, 4], [5, 5]]) {
+        kernels.push((Kernel::Linear(linear, pass), counts[1]));
+        for conv in convs {
+            kernels.push((Kernel::Conv(conv, pass), counts[0]));
+            kernels.extend((conv.packed_bytes(pass, target) > 0).then_some((Kernel::PackWeight(conv, pass), 2)));
+        }
+    }
+    kernels
+}
+
+/// A kernel of each other module, on `rows` rows of `width` values.
+fn others(rows: usize, width: usize, dtype: DType) -> Vec<(Kernel, usize)> {
+    let copy = |strides: [usize; 2], width| {
+        let operands = [(dtype, strides), (DType::F32, [width, 1])];
+        let operands = operands.map(|(dtype, strides)| Operand { dtype, strides: strides.to_vec() }).to_vec();
+        (Kernel::Map { function: Function::Copy, shape: vec![rows, width], operands }, 2)
+    };
+    let norm = Norm { rows, channels: width, epsilon: Real(1e-5), relu: true, batch_statistics: true, dtype };
+    let (table, shape, sample) = (Table { samples: rows }, [rows, width], [1, 1, width]);
+    let gather = Gather { table, batch: rows, sample, from: DType::U8, to: dtype, augment: true, normalize: true };
+    vec![
+        copy([0, 1], width),
+        copy([1, rows], 8),
+        (Kernel::Reduce { reduction: Reduction::Max, shape: [1, rows, width], dtype }, 2),
+        (Kernel::MaxPool(Pool { batch: rows, channels: width, window: window(4, 3, 2), dtype }), 3),
+        (Kernel::Moments(norm), 3),
+        (Kernel::CrossEntropy { shape, smoothing: Real(0.0), dtype }, 4),
+        (Kernel::Lookup { shape: [9, rows, width] }, 3),
+        (Kernel::Dropout { shape, stream: 0, threshold: 1, scale: Real(1.0), dtype }, 3),
+        (Kernel::Gather(gather), 4),
+    ]
+}
+
+fn modules(card: &Card) -> HashSet<Module> {
+    let mut modules = HashSet::new();
+    for (precision, dtype) in [(Precision::Tf32, DType::F32), (Precision::Bf16, DType::Bf16)] {
+        for target in [true, false].map(|fast| target(precision, fast, Target::TILE_BYTES)) {
+            let mut kernels = [layers(dtype, &target), others(101, 8, dtype), others(101, 3, dtype)].concat();
+            if dtype == DType::F32 {
+                // These take 64-bit indices.
+                kernels.extend(others(1 << 30, 4, dtype));
+                kernels.push((Kernel::Conv(conv(8, [4, 4], window(1 << 13, 3, 64), true, dtype), Pass::Forward), 6));
+            }
+            for (kernel, count) in kernels {
+                let launches = lower(&kernel, &target, card, &vec![1 << 40; count], 1 << 41).launches.into_iter();
+                modules
+                    .extend(launches.filter_map(|l| if let Launch::Grid(grid) = l { Some(grid.module) } else { None }));
+            }
+        }
+    }
+    modules
+}
+
+const CARDS: [Card; 3] = [
+    Card { capability: 75, multiprocessors: 40, shared_bytes: 64 << 10 },
+    Card { capability: 80, multiprocessors: 108, shared_bytes: 163 << 10 },
+    Card { capability: 90, multiprocessors: 132, shared_bytes: 227 << 10 },
+];
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_module() {
+    let jobs = CARDS.iter().flat_map(|card| modules(card).into_iter().map(|module| (module, card.capability)));
+    let (jobs, faults) = (Mutex::new(jobs.collect::<Vec<_>>()), Mutex::new(BTreeSet::new()));
+    let next = || jobs.lock().unwrap().pop();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            let work = || {
+                while let Some((module, capability)) = next() {
+                    let outcome = tare_core::diagnosis::compile(&module, capability);
+                    faults.lock().unwrap().extend(outcome.err().map(|error| error.to_string()));
+                }
+            };
+            std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work).unwrap();
+        }
+    });
+    let faults = Vec::from_iter(faults.into_inner().unwrap());
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn general_scratch_is_bounded_by_the_tile_and_by_the_problem() {
+    for pass in PASSES {
+        let scratch = |batch, channels, side, tile_bytes| {
+            let kernel = Kernel::Conv(conv(batch, channels, window(side, 3, 1), true, DType::F32), pass);
+            kernel.scratch_bytes(&target(Precision::Tf32, false, tile_bytes))
+        };
+        for tile_bytes in [1 << 20, 8 << 20] {
+            assert!(scratch(100, [64, 64], 32, tile_bytes) <= tile_bytes, "{pass:?}");
+            assert_eq!(scratch(100, [64, 64], 32, tile_bytes), scratch(100_000, [64, 64], 32, tile_bytes), "{pass:?}");
+        }
+        assert!(scratch(2, [3, 4], 8, Target::TILE_BYTES) < 32 << 10, "{pass:?}");
+        assert!(scratch(1 << 40, [1 << 40; 2], 1 << 30, Target::TILE_BYTES) > 1 << 62, "{pass:?}");
+    }
+}
+
+#[test]
+fn no_card_uses_more_scratch_than_the_plan_holds() {
+    for (precision, dtype) in
+        [(Precision::F32, DType::F32), (Precision::Tf32, DType::F32), (Precision::Bf16, DType::Bf16)]
+    {
+        for target in [1 << 20, Target::TILE_BYTES].map(|tile_bytes| target(precision, true, tile_bytes)) {
+            for (kernel, count) in [layers(dtype, &target), others(100_000, 8, dtype)].concat() {
+                let used =
+                    CARDS.map(|card| lower(&kernel, &target, &card, &vec![1 << 40; count], 1 << 41).scratch_used);
+                assert!(used.iter().all(|&used| used <= kernel.scratch_bytes(&target)), "{kernel:?} uses {used:?}");
+            }
+        }
+    }
+}
