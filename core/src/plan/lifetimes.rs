@@ -35,8 +35,10 @@ pub(super) fn lives(graph: &Graph, steps: &[Step], overlap: bool) -> (Vec<Life>,
     let size = |buffer: usize| graph.buffers[buffer].bytes;
     let mut last_use = HashMap::new();
     for (index, step) in steps.iter().enumerate() {
-        let aside = overlap && runs_aside(&step.kernel);
         for buffer in step.touches().filter(|&buffer| !graph.persists(buffer)) {
+            // A linear layer uses scratch only with cuBLAS, whose one workspace puts its products in line anyway.
+            let in_line = matches!(step.kernel, Kernel::Linear(..)) && step.scratch == Some(buffer);
+            let aside = overlap && runs_aside(&step.kernel) && !in_line;
             let until = match size(buffer) {
                 ..=KEPT_TO_THE_END if aside => steps.len(),
                 ..=KEPT_A_WHILE if aside => index + LAG,

@@ -45,6 +45,16 @@ pub(super) fn addresses<const N: usize>(arguments: &[u64]) -> [u64; N] {
     arguments.try_into().expect("a kernel is given the arguments that it lists")
 }
 
+/// The type's name in CUDA.
+pub(super) fn spelling(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float",
+        DType::Bf16 => "unsigned short",
+        DType::U32 => "unsigned int",
+        DType::U8 => "unsigned char",
+    }
+}
+
 /// A launch whose argument is being filled in, field by field.
 #[derive(Clone)]
 pub(super) struct Call(Grid);
@@ -63,12 +73,7 @@ impl Call {
 
     /// Defines another type for the module.
     pub fn with_type(mut self, name: &str, dtype: DType) -> Self {
-        let spelling = match dtype {
-            DType::F32 => "float",
-            DType::Bf16 => "unsigned short",
-            DType::U32 => "unsigned int",
-            DType::U8 => "unsigned char",
-        };
+        let spelling = spelling(dtype);
         self.0.module.definitions = format!("{}using {name} = {spelling};\n", self.0.module.definitions).into();
         self
     }

@@ -2,6 +2,7 @@
 
 mod call;
 mod conv;
+mod fast;
 mod launch;
 mod lookup;
 mod loss;
@@ -11,27 +12,42 @@ mod pool;
 mod reduce;
 mod step;
 
+pub(crate) use fast::packed_bytes;
 pub use launch::{Card, Gemm, Grid, Launch, Lowered, Matrix, Module};
 
-use crate::{Conv, Kernel, Matmul, Pass, Precision, Target};
+use crate::{Kernel, Matmul, Precision, Target};
 use call::{addresses, source};
 use conv::{Tiling, as_conv};
 
 /// The files that a [`Module`] may include, as names and contents.
-pub const HEADERS: &[(&str, &str)] = &[source!("ptx.cuh"), source!("common.cuh"), source!("reduce.cuh")];
+pub const HEADERS: &[(&str, &str)] = &[
+    source!("ptx.cuh"),
+    source!("common.cuh"),
+    source!("reduce.cuh"),
+    ("mma.cuh", include_str!("fast/mma.cuh")),
+    ("halo.cuh", include_str!("fast/halo.cuh")),
+];
 
 /// The launches that carry out `kernel` on arguments at these device addresses. Which modules they use does not depend
 /// on the addresses.
-pub fn lower(kernel: &Kernel, target: &Target, _card: &Card, arguments: &[u64], scratch: u64) -> Lowered {
-    Lowered { launches: general(kernel, target, arguments, scratch), scratch_used: general_scratch(kernel, target) }
+pub fn lower(kernel: &Kernel, target: &Target, card: &Card, arguments: &[u64], scratch: u64) -> Lowered {
+    fast::lower(kernel, target, card, arguments, scratch).unwrap_or_else(|| {
+        let target = &general_target(target, fast::scratch_bytes(kernel, target));
+        Lowered { launches: general(kernel, target, arguments, scratch), scratch_used: general_scratch(kernel, target) }
+    })
 }
 
 pub(crate) fn scratch_bytes(kernel: &Kernel, target: &Target) -> usize {
-    general_scratch(kernel, target)
+    let fast = fast::scratch_bytes(kernel, target);
+    general_scratch(kernel, &general_target(target, fast)).max(fast.unwrap_or(0))
 }
 
-pub(crate) fn packed_bytes(_conv: &Conv, _pass: Pass, _target: &Target) -> usize {
-    0
+/// Where there is a fast path, only old cards take the general one. It then makes do with small tiles, so that every
+/// card's plan need not hold large ones.
+fn general_target(target: &Target, fast_scratch: Option<usize>) -> Target {
+    const FALLBACK_TILE_BYTES: usize = 4 << 20;
+    let enough = fast_scratch.map_or(usize::MAX, |bytes| bytes.max(FALLBACK_TILE_BYTES));
+    Target { tile_bytes: target.tile_bytes.min(enough), ..*target }
 }
 
 /// The path that serves every shape on every card.

@@ -1,0 +1,125 @@
+//! Tiles and launches `dense.cu`: a linear layer's three products at small batches.
+
+use super::{Definitions, MULTIPROCESSORS, Shape, cheapest, combinations, tile_cycles, uses_tensor_cores};
+use crate::cuda::Launch;
+use crate::cuda::call::{Source, addresses, product, source};
+use crate::{DType, Linear, Pass, Target};
+
+const SOURCE: Source = source!("dense.cu");
+/// Past this many multiplications a product is no longer bound by latency, and cuBLAS is quicker.
+const LARGEST: usize = 1 << 28;
+
+pub(super) struct Dense {
+    linear: Linear,
+    pass: Pass,
+    tensor_cores: bool,
+    /// The result's rows and columns, and the length of each sum.
+    size: [usize; 3],
+    /// A warp's 16×8 tiles along rows and along columns.
+    tiles: [usize; 2],
+    /// A block's warps along the three sizes.
+    warps: [usize; 3],
+}
+
+impl Dense {
+    pub fn choose(linear: &Linear, pass: Pass, target: &Target) -> Option<Self> {
+        let Linear { rows, inputs, outputs, .. } = *linear;
+        let size = match pass {
+            Pass::Forward => [rows, outputs, inputs],
+            Pass::InputGradient => [rows, inputs, outputs],
+            Pass::WeightGradient => [outputs, inputs, rows],
+        };
+        // A long sum with few results would be left to a few multiprocessors.
+        if !target.fast || product(&size) > LARGEST || size[2] > 1 << 14 {
+            return None;
+        }
+        let tensor_cores = uses_tensor_cores(target);
+        let shapes = combinations([&[1, 2], &[1, 2, 4], &[1, 2], &[1, 2, 4], &[1, 2, 4, 8, 16]]);
+        let candidates =
+            shapes.filter(|&[_, _, m, n, k]| (4..=16).contains(&(m * n * k))).map(|[tiles_m, tiles_n, m, n, k]| Self {
+                linear: *linear,
+                pass,
+                tensor_cores,
+                size,
+                tiles: [tiles_m, tiles_n],
+                warps: [m, n, k],
+            });
+        cheapest(candidates, Self::cycles)
+    }
+
+    fn block(&self) -> [usize; 2] {
+        [self.warps[0] * self.tiles[0] * 16, self.warps[1] * self.tiles[1] * 8]
+    }
+
+    fn blocks(&self) -> usize {
+        self.size[0].div_ceil(self.block()[0]) * self.size[1].div_ceil(self.block()[1])
+    }
+
+    fn masked(&self) -> bool {
+        self.linear.relu && self.pass != Pass::Forward
+    }
+
+    /// The steps that each warp takes.
+    fn turns(&self) -> usize {
+        self.size[2].div_ceil(if self.tensor_cores { 16 } else { 4 }).div_ceil(self.warps[2])
+    }
+
+    /// The rows of the left factor, of its mask and of the right factor that a lane reads in a step.
+    fn lane_rows(&self) -> usize {
+        2 * self.tiles[0] * (1 + usize::from(self.masked())) + self.tiles[1] * if self.tensor_cores { 1 } else { 2 }
+    }
+
+    /// As many steps as the registers hold the loads of.
+    fn unroll(&self) -> usize {
+        (20 / self.lane_rows()).clamp(1, self.turns())
+    }
+
+    fn cycles(&self) -> f64 {
+        let ([rows, columns], warps) = (self.block(), self.warps.iter().product::<usize>());
+        let left = rows.min(self.size[0]) * self.linear.dtype.size() * (1 + usize::from(self.masked()));
+        let global = ((left + 4 * columns) * self.size[2]) as f64 / 40.0;
+        let steps = (warps * self.turns()) as f64;
+        let tiles = (self.tiles[0] * self.tiles[1]) as f64 * if self.tensor_cores { 2.0 } else { 0.5 };
+        let work = steps * (6.0 * self.lane_rows() as f64 + tiles * tile_cycles(self.tensor_cores));
+        let ending = (rows * columns * (self.warps[2] + 1)) as f64 / 10.0;
+        let turns = self.blocks().div_ceil(MULTIPROCESSORS);
+        let waits = turns.div_ceil(16 / warps) * (self.turns().div_ceil(self.unroll()) + 1);
+        turns as f64 * (global.max(work) + ending) + waits as f64 * 400.0
+    }
+
+    pub fn lower(&self, arguments: &[u64]) -> Launch {
+        let Linear { bias, relu, dtype, .. } = self.linear;
+        let (forward, weights) = (self.pass == Pass::Forward, self.pass == Pass::WeightGradient);
+        let fields = match self.pass {
+            Pass::Forward => {
+                let [x, weight, bias, y] = addresses(arguments);
+                [x, 0, weight, bias, y, 0]
+            }
+            Pass::InputGradient => {
+                let [dy, mask, weight, dx] = addresses(arguments);
+                [dy, mask, weight, 0, dx, 0]
+            }
+            Pass::WeightGradient => {
+                let [dy, mask, x, dweight, dbias] = addresses(arguments);
+                [dy, mask, x, 0, dweight, dbias]
+            }
+        };
+        let [right, result] = if weights { [dtype, DType::F32] } else { [DType::F32, dtype] };
+        let (warps, [rows, columns]) = (self.warps.iter().product(), self.block());
+        let flags = [!weights, forward, self.masked(), forward && bias, forward && relu, weights && bias];
+        let definitions = (Definitions::new(self.tensor_cores, warps).with_type("Left", dtype))
+            .with_type("Right", right)
+            .with_type("Result", result)
+            .with("LEFT_ALONG_K RIGHT_ALONG_K MASKED BIAS RELU ROW_SUMS", flags.map(usize::from))
+            .with("M N K", self.size)
+            .with("TILES_M TILES_N UNROLL", [self.tiles[0], self.tiles[1], self.unroll()])
+            .with("WARPS_M WARPS_N WARPS_K", self.warps);
+        let shared_bytes = self.warps[2] * rows * (columns + 1) * size_of::<f32>();
+        definitions.launch(
+            SOURCE,
+            "dense",
+            Shape { blocks: [self.blocks(), 1], threads: 32 * warps, shared_bytes },
+            &fields,
+        )
+    }
+}
