@@ -47,8 +47,8 @@ impl Session {
     pub fn room(plan: &Plan) -> Result<Option<usize>> {
         let device = plan.graph.device;
         let headroom = if device.is_cuda() { DRIVER_HEADROOM } else { 0 };
-        let room = || Ok(device.free_bytes()?.map(|free| free.saturating_sub(headroom)));
-        if room().is_ok_and(|room: Option<usize>| room.is_none_or(|room| plan.peak_bytes() <= room)) {
+        let room = || Ok::<_, crate::Error>(device.free_bytes()?.map(|free| free.saturating_sub(headroom)));
+        if room()?.is_none_or(|room| plan.peak_bytes() <= room) {
             prepare(plan)?;
         }
         room()
