@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use tare_core::{Bytes, Error, Result, ensure, error};
+use tare_core::{Bytes, DType, Error, Result, ensure, error};
 
 use super::column::Column;
 use super::{Dataset, Loader, Split, Values, product, resize};
@@ -135,12 +135,19 @@ impl Array {
                 self.values().map(|value| value as u8).collect::<Vec<_>>().into()
             }
             _ => {
-                let floats: Vec<f32> = self.values().map(|value| value as f32).collect();
-                if let Some(at) = floats.iter().position(|value| !value.is_finite()) {
-                    return Err(error!(Data, "sample {} holds {}", at / (floats.len() / shape[0]), floats[at]));
+                let native =
+                    self.header.number == Number::Float(4) && self.header.big_endian == cfg!(target_endian = "big");
+                let bytes = if native {
+                    self.bytes
+                } else {
+                    self.values().flat_map(|value| (value as f32).to_ne_bytes()).collect()
+                };
+                let floats = bytes.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value));
+                if let Some((at, value)) = floats.clone().enumerate().find(|(_, value)| !value.is_finite()) {
+                    return Err(error!(Data, "sample {} holds {value}", at / (floats.len() / shape[0])));
                 }
-                notes.extend(unscaled_note(&floats));
-                floats.into()
+                notes.extend(unscaled_note(floats));
+                Values { shape: Vec::new(), dtype: DType::F32, bytes }
             }
         };
         arrange(values.with_shape(shape), loader, notes)
@@ -148,8 +155,8 @@ impl Array {
 }
 
 /// Warns of floats that look like pixels which nobody has scaled.
-pub(super) fn unscaled_note(floats: &[f32]) -> Option<String> {
-    let large = floats.iter().any(|value| value.abs() > 100.0);
+pub(super) fn unscaled_note(mut floats: impl Iterator<Item = f32>) -> Option<String> {
+    let large = floats.any(|value| value.abs() > 100.0);
     large.then(|| {
         "the values pass 100 but are not 8-bit pixels, so they are taken as they are, not divided by 255".into()
     })

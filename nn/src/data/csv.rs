@@ -76,39 +76,71 @@ fn label_column(table: &Table, columns: &[usize], loader: &Loader, training: boo
     Ok(Some(first))
 }
 
-/// A cell with its line and column, counted from 1.
-type Place<'a> = (usize, usize, &'a str);
+/// For each column, its place in a sample. Columns named `pixel0`, `pixel1`, ... go by their numbers, since sorting
+/// them as text is an easy accident.
+fn places(table: &Table, mut columns: Vec<usize>, notes: &mut Vec<String>) -> Vec<Option<usize>> {
+    if let Some(header) = &table.header {
+        let first_row: Vec<&str> = table.rows[0].cells().collect();
+        columns.retain(|&index| {
+            let is_text = |cell: &&str| number(cell).is_none();
+            let remark = is_text(&first_row[index]) && table.column(index).iter().all(is_text);
+            notes.extend(remark.then(|| format!("the column '{}' holds no numbers and is left out", header[index])));
+            !remark
+        });
+        let stem = |index: usize| header[index].trim_end_matches(|c: char| c.is_ascii_digit());
+        let count = |&index: &usize| header[index][stem(index).len()..].parse::<usize>().ok();
+        let numbered = columns.iter().all(|index| stem(*index) == stem(columns[0]) && count(index).is_some());
+        if numbered && !columns.is_sorted_by_key(count) {
+            notes.push("the columns are put in the order of the numbers in their names".into());
+            columns.sort_by_key(count);
+        }
+    }
+    let mut places = vec![None; table.width];
+    columns.into_iter().enumerate().for_each(|(place, index)| places[index] = Some(place));
+    places
+}
 
-/// Converts the `wanted` columns of every row, or gives the first cell that `convert` refuses.
+/// A cell with its line and column, counted from 1.
+type Cell<'a> = (usize, usize, &'a str);
+
+/// Converts the cells that have [`places`], or gives the first that `convert` refuses.
 fn convert<'a, T: Copy + Default + Send>(
     table: &Table<'a>,
-    wanted: &[bool],
+    places: &[Option<usize>],
     convert: impl Fn(&str) -> Option<T> + Sync,
-) -> Result<Vec<T>, Place<'a>> {
-    let count = wanted.iter().filter(|&&wanted| wanted).count();
+) -> Result<Vec<T>, Cell<'a>> {
+    let count = places.iter().flatten().count();
     let mut values = vec![T::default(); table.rows.len() * count];
-    let fault = |(row, out): (&Row<'a>, &mut [T])| {
-        let mut cells = row.cells().enumerate().filter(|(index, _)| wanted[*index]).zip(out);
-        let ((index, cell), _) =
-            cells.find_map(|(cell, out)| convert(cell.1).map(|value| *out = value).is_none().then_some((cell, ())))?;
-        Some((row.line, index + 1, cell))
+    let fill = |(row, out): (&Row<'a>, &mut [T])| {
+        for ((column, cell), place) in (1..).zip(row.cells()).zip(places) {
+            if let &Some(place) = place {
+                out[place] = convert(cell).ok_or((row.line, column, cell))?;
+            }
+        }
+        Ok(())
     };
-    table.rows.par_iter().zip(values.par_chunks_mut(count)).find_map_first(fault).map_or(Ok(values), Err)
+    table
+        .rows
+        .par_iter()
+        .zip(values.par_chunks_mut(count))
+        .map(fill)
+        .find_map_first(Result::err)
+        .map_or(Ok(values), Err)
 }
 
 /// Whole numbers from 0 to 255 are pixels, however they are spelled. Anything else is taken as it is.
-fn values(table: &Table, wanted: &[bool], loader: &Loader, notes: &mut Vec<String>) -> Result<Values> {
+fn values(table: &Table, places: &[Option<usize>], loader: &Loader, notes: &mut Vec<String>) -> Result<Values> {
     let fault =
-        |(line, column, cell): Place, problem| error!(Data, "line {line}, column {column}: {cell:.40?} {problem}");
-    let cells =
-        |row: &Row<'_>, test: fn(&str) -> bool| row.cells().zip(wanted).any(|(cell, &wanted)| wanted && test(cell));
-    let any_cell = |test| table.rows.par_iter().any(|row| cells(row, test));
+        |(line, column, cell): Cell, problem| error!(Data, "line {line}, column {column}: {cell:.40?} {problem}");
+    let find = |test: fn(&str) -> bool| convert(table, places, |cell| (!test(cell)).then_some(())).err();
     let is_image = loader.shape.len() == 3;
 
     let pixel = |cell: &str| cell.parse().ok().or_else(|| u8::try_from(as_label(number(cell)?)?).ok());
-    let not_pixel = match convert(table, wanted, pixel) {
+    let not_pixel = match convert(table, places, pixel) {
         // Nothing but 0.0 and 1.0 has been scaled already.
-        Ok(pixels) if pixels.iter().all(|&level| level <= 1) && any_cell(|cell| cell.contains(['.', ','])) => None,
+        Ok(pixels) if pixels.iter().all(|&level| level <= 1) && find(|cell| cell.contains(['.', ','])).is_some() => {
+            None
+        }
         Ok(pixels) => {
             if !is_image || pixels.iter().all(|&level| level <= 16) {
                 notes.push("the values are whole numbers below 256, so they are divided by 255 as pixels".into());
@@ -117,17 +149,20 @@ fn values(table: &Table, wanted: &[bool], loader: &Loader, notes: &mut Vec<Strin
         }
         Err(place) => Some(place),
     };
-    let floats = convert(table, wanted, |cell| Some(number(cell)? as f32).filter(|value| value.is_finite()));
+    let floats = convert(table, places, |cell| Some(number(cell)? as f32).filter(|value| value.is_finite()));
     let floats = floats.map_err(|place| fault(place, "is not a number"))?;
-    if !any_cell(|cell| cell.contains(',') && !may_be_thousands(cell)) {
-        let unclear = "could have a decimal comma or a thousands separator; write it with a point or with neither";
-        convert(table, wanted, |cell| (!may_be_thousands(cell)).then_some(()))
-            .map_err(|place| fault(place, unclear))?;
+    if let Some(cell) = find(may_be_thousands)
+        && find(|cell| cell.contains(',') && !may_be_thousands(cell)).is_none()
+    {
+        return Err(fault(
+            cell,
+            "could have a decimal comma or a thousands separator; write it with a point or neither",
+        ));
     }
     if let Some(place) = not_pixel.filter(|_| is_image && floats.iter().all(|value| value.fract() == 0.0)) {
         return Err(fault(place, "is outside a pixel's range of 0 to 255"));
     }
-    notes.extend(unscaled_note(&floats));
+    notes.extend(unscaled_note(floats.iter().copied()));
     Ok(floats.into())
 }
 
@@ -138,7 +173,7 @@ fn may_be_thousands(cell: &str) -> bool {
 }
 
 /// Numbers are labels as they are. Words are the names of classes, which are numbered in sorted order.
-fn labels(table: &Table, column: usize) -> Result<(Column, Option<Vec<String>>)> {
+fn labels(table: &Table, column: usize, notes: &mut Vec<String>) -> Result<(Column, Option<Vec<String>>)> {
     let cells = table.column(column);
     let numeric = 2 * cells.iter().filter_map(|cell| number(cell)).count() >= cells.len();
     let names: Vec<&str> = if numeric { Vec::new() } else { BTreeSet::from_iter(cells.clone()).into_iter().collect() };
@@ -150,6 +185,13 @@ fn labels(table: &Table, column: usize) -> Result<(Column, Option<Vec<String>>)>
         label.ok_or_else(|| error!(Data, "line {}: label {cell:.40?} {rule}", row.line))
     };
     let labels = cells.iter().zip(&table.rows).map(label).collect::<Result<Vec<_>>>()?;
+    let mut counts = vec![0; names.len()];
+    labels.iter().filter(|_| !numeric).for_each(|&label| counts[label as usize] += 1);
+    if let Some((rows, name)) = counts.iter().zip(&names).min() {
+        let classes = names.len();
+        notes
+            .push(format!("each spelling of a label is a class: {classes} in all, the rarest {name:?} in {rows} rows"));
+    }
     Ok((Column::labels(&labels)?, (!numeric).then(|| names.into_iter().map(String::from).collect())))
 }
 
@@ -173,14 +215,13 @@ pub(super) fn read(
             "the {} columns are all inputs, with no label; {OPTION}",
             columns.len()
         );
-        let mut wanted = vec![false; table.width];
-        columns.into_iter().for_each(|index| wanted[index] = Some(index) != label);
-        let count = wanted.iter().filter(|&&wanted| wanted).count();
+        let places = places(&table, columns.into_iter().filter(|&index| Some(index) != label).collect(), &mut notes);
+        let count = places.iter().flatten().count();
         ensure!(count > 0, Data, "there are no values beside the label");
-        let values = values(&table, &wanted, loader, &mut notes)?.with_shape([table.rows.len(), count]);
+        let values = values(&table, &places, loader, &mut notes)?.with_shape([table.rows.len(), count]);
         let lines: Vec<usize> = table.rows.iter().map(|row| row.line).collect();
         let split = Split::new(arrange(values, loader, &mut notes)?, move |index| format!("{name}:{}", lines[index]));
-        match label.filter(|_| training).map(|column| labels(&table, column)).transpose()? {
+        match label.filter(|_| training).map(|column| labels(&table, column, &mut notes)).transpose()? {
             Some((labels, names)) => Ok((split.with_targets(labels)?, names)),
             None => Ok((split, None)),
         }

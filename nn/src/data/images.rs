@@ -110,6 +110,15 @@ fn decode_all(
     (kept, writer.ok().map(Writer::finish))
 }
 
+/// A rayon thread that waits takes up other jobs. If the caller's included opening the same folder, the thread that holds
+/// the cache's lock could end up waiting for it.
+fn on_own_threads<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
+    let pool = pool.map_err(|cause| error!(OutOfMemory, "threads to decode images cannot be started: {cause}"))?;
+    let done = std::thread::scope(|scope| scope.spawn(|| pool.install(work)).join());
+    Ok(done.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+}
+
 /// The images at `paths` without the damaged ones, and for each the place in `paths` that it had. They are cached on
 /// disk if they are those of a `folder`.
 pub(super) fn split(
@@ -124,7 +133,7 @@ pub(super) fn split(
     let shape = shape.ok_or_else(|| error!(Shape, "the model takes {wanted:?}, which an image cannot be made into"))?;
     let (decoded, cache) = match loader.lazy {
         true => (paths.iter().map(|_| Ok(Kept::Nothing)).collect(), None),
-        false => decode_all(&paths, folder, shape, loader, notes),
+        false => on_own_threads(|| decode_all(&paths, folder, shape, loader, notes))?,
     };
 
     let (all, mut damaged, mut sound, mut kept, mut places) = (paths.len(), vec![], vec![], vec![], vec![]);

@@ -89,7 +89,7 @@ impl<'a> Table<'a> {
         let mut rows: Vec<Row> = rows.filter(|row| !blank(row.text)).collect();
 
         // NumPy puts a hash before a header.
-        for row in rows.iter_mut().take_while(|row| row.text.starts_with('#')) {
+        for row in rows.iter_mut().take_while(|row| row.text.starts_with("# ")) {
             row.text = &row.text[1..];
         }
 
@@ -116,7 +116,7 @@ impl<'a> Table<'a> {
         let odd = |row: &&Row| row.cells().count() != width;
         if let Some(row) = header.iter().find(odd).or_else(|| rows.par_iter().find_first(odd)) {
             let (line, count) = (row.line, row.cells().count());
-            return Err(error!(Data, "line {line} has {count} values, where other rows have {width}"));
+            return Err(error!(Data, "other rows have {width} values, but line {line} has {count}"));
         }
         if let Some(row) = header.filter(|row| row.contents().1.len() == width) {
             notes.push(format!("line {} only counts upwards, so it is taken as the header", row.line));

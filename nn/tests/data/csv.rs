@@ -36,6 +36,7 @@ fn every_dialect_gives_the_same_samples() {
         "id,\"a, b\",c,d,e,y\n7,\"0\", 20 ,30,255,1\n8,0,60,70,80,0\n",
         "# label a b c d\n1.0e+00 0.0 2.0e+01  30 2.55e+02\n0 0 60 70 80\n",
         ",1,0,20,30,255\n,0,0,60,70,80\n",
+        "label,p10,p2,p1,p3,file\n1,255,20,0,30,a.png\n0,80,60,0,70,b.png\n",
         "dog,0,20,30,255\ncat,0,60,70,80\n",
         "0,20,30,255,dog\n0,60,70,80,cat\n",
     ] {
@@ -43,13 +44,14 @@ fn every_dialect_gives_the_same_samples() {
     }
     assert!(is_plain(open(Vec::from_iter(format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes)))));
     assert_eq!(open(b"caf\xe9,1,2,3,4\nth\xe9,4,3,2,1\n").unwrap().classes(), ["café", "thé"]);
+    assert!(open("cat,1,2,3,99\nCat,1,2,3,4\ncat,1,2,3,4\n").unwrap().notes()[0].contains("rarest \"Cat\""));
 }
 
 #[test]
 fn faults_are_named_with_their_line() {
     for (text, parts) in [
-        ("1,0,20,30,255\n\n0,0,60,70\n1,1,1,1,1\n", &["a.csv", "line 3 has 4 values", "have 5"][..]),
-        ("1,0,20\n0,0,60,70,80\n1,1,1,1,1\n", &["line 1 has 3 values"]),
+        ("1,0,20,30,255\n\n0,0,60,70\n1,1,1,1,1\n", &["a.csv", "line 3 has 4", "have 5 values"][..]),
+        ("1,0,20\n0,0,60,70,80\n1,1,1,1,1\n", &["line 1 has 3"]),
         ("1,0,2O,30,255\n0,0,60,70,80\n", &["line 1, column 3", "2O"]),
         ("1,0,20,30,255\n0,0,,70,80\n", &["line 2, column 3", "not a number"]),
         ("1,0,20,30,255\n0,0,NaN,70,80\n", &["line 2, column 3", "NaN"]),

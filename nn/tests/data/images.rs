@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use proptest::prelude::*;
+use rayon::prelude::*;
 use tare_nn::data::{Dataset, fingerprint, test_split, train_split};
 use tempfile::{TempDir, tempdir};
 
@@ -167,14 +168,9 @@ fn the_cache_redoes_only_what_changed() {
 #[test]
 fn no_state_of_the_cache_gives_wrong_pixels() {
     let folder = Folder::with(&["a/0.png", "a/1.png", "b/2.png", "b/3.png"]);
-    std::thread::scope(|scope| {
-        let runs = [(); 4].map(|()| {
-            scope.spawn(|| rayon::ThreadPoolBuilder::new().build().unwrap().install(|| folder.open_counting()))
-        });
-        let runs = runs.map(|run| run.join().unwrap());
-        assert!(runs.iter().all(|(pixels, _)| *pixels == [0, 1, 2, 3]));
-        assert_eq!(runs.iter().map(|(_, decoded)| decoded).sum::<u64>(), 4);
-    });
+    let runs: Vec<_> = (0..8).into_par_iter().map(|_| folder.open_counting()).collect();
+    assert!(runs.iter().all(|(pixels, _)| *pixels == [0, 1, 2, 3]));
+    assert_eq!(runs.iter().map(|(_, decoded)| decoded).sum::<u64>(), 4);
     for (ending, len, redone) in [("index", 30, 2), ("pixels", 3, 1)] {
         fs::File::options().write(true).open(folder.cache_file(ending)).unwrap().set_len(len).unwrap();
         assert_eq!(folder.open_counting(), (vec![0, 1, 2, 3], redone));
