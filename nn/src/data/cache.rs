@@ -2,7 +2,7 @@
 //!
 //! A folder's cache for one shape is two files that only grow: `.pixels` holds equal-sized slots, and `.index` holds a
 //! key and a CRC for each. A run locks the index while it adds to them, and a slot is written before its entry, so a
-//! killed run leaves a shorter cache. A read checks its CRC, so nothing that happens to the files can give wrong pixels.
+//! killed run leaves a shorter cache. A read checks its CRC, so damage to the files never gives wrong pixels.
 
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};

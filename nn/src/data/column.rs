@@ -18,6 +18,9 @@ pub(super) trait Store: Send + Sync {
     fn is_memory(&self) -> bool {
         false
     }
+    fn may_vary(&self) -> bool {
+        false
+    }
 }
 
 impl Store for Vec<u8> {
@@ -59,6 +62,10 @@ impl Store for Subset {
     fn is_memory(&self) -> bool {
         self.0.store.is_memory()
     }
+
+    fn may_vary(&self) -> bool {
+        self.0.may_vary()
+    }
 }
 
 /// Another column's samples, each passed through a function as it is read.
@@ -78,6 +85,10 @@ impl<F: Fn(&[u8], &mut [u8]) + Send + Sync> Store for Mapped<F> {
 
     fn checksum(&self) -> u64 {
         self.0.store.checksum()
+    }
+
+    fn may_vary(&self) -> bool {
+        self.0.may_vary()
     }
 }
 
@@ -114,6 +125,11 @@ impl Column {
     /// `U8` for pixels, which the device divides by 255; `U32` for labels and token ids; else `F32`.
     pub fn dtype(&self) -> DType {
         self.dtype
+    }
+
+    /// Whether a sample may differ from one read to the next, as a user's source may, so that no copy can stand for it.
+    pub fn may_vary(&self) -> bool {
+        self.store.may_vary()
     }
 
     /// The size of one sample. Never zero.

@@ -88,6 +88,14 @@ impl Dataset {
         self
     }
 
+    /// A stray label in a file, such as 77 among digits, makes a class of every number below it.
+    pub(super) fn noting_empty_classes(mut self) -> Result<Self> {
+        let used = HashSet::<u32>::from_iter(self.train.targets().map(Column::ids).transpose()?.unwrap_or_default());
+        let (empty, all) = (self.classes.len() - used.len(), self.classes.len());
+        self.notes.extend((empty > 0).then(|| format!("{empty} of the {all} classes have no training samples")));
+        Ok(self)
+    }
+
     /// The same training split, with the training split of `test` to test on. Classes are matched by name.
     pub fn with_test(self, test: Dataset) -> Result<Self> {
         ensure!(test.test.is_none(), Invalid, "the test data has a test split of its own, which would be lost");

@@ -110,8 +110,8 @@ fn decode_all(
     (kept, writer.ok().map(Writer::finish))
 }
 
-/// A rayon thread that waits takes up other jobs. If the caller's included opening the same folder, the thread that holds
-/// the cache's lock could end up waiting for it.
+/// A rayon thread that waits takes up other jobs. If the caller's included opening the same folder, the thread that
+/// holds the cache's lock could end up waiting for it.
 fn on_own_threads<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
     let pool = pool.map_err(|cause| error!(OutOfMemory, "threads to decode images cannot be started: {cause}"))?;

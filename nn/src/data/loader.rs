@@ -106,12 +106,12 @@ impl Loader {
 
     /// Reads a folder of IDX files, an image folder, a `.csv` or an `.npz`.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Dataset> {
-        self.read(path.as_ref(), true)
+        self.read(path.as_ref(), true)?.noting_empty_classes()
     }
 
     /// Reads data to train on and data to test on from two places, such as a pair of CSV files.
     pub fn open_with_test(&self, train: impl AsRef<Path>, test: impl AsRef<Path>) -> Result<Dataset> {
-        self.read(train.as_ref(), false)?.with_test(self.read(test.as_ref(), false)?)
+        self.read(train.as_ref(), false)?.with_test(self.read(test.as_ref(), false)?)?.noting_empty_classes()
     }
 
     /// All of MNIST, fetched into the cache folder unless it is there already, and checked against its SHA-256 sums.

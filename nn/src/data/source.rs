@@ -147,6 +147,10 @@ impl Store for Side {
     fn checksum(&self) -> u64 {
         0
     }
+
+    fn may_vary(&self) -> bool {
+        true
+    }
 }
 
 pub(super) fn split(source: Arc<dyn Source>) -> Result<Split> {

@@ -79,6 +79,14 @@ fn a_label_that_seems_to_be_last_needs_the_option() {
 }
 
 #[test]
+fn a_stray_label_is_pointed_out() {
+    assert_eq!(
+        open("label,a,b,c,d\n0,1,2,3,99\n77,1,2,3,4\n").unwrap().notes(),
+        ["76 of the 78 classes have no training samples"]
+    );
+}
+
+#[test]
 fn fractions_are_taken_as_they_are() {
     assert_eq!(floats(train_split(&open("1;0,5;0;1;0,125\n").unwrap())), [0.5, 0.0, 1.0, 0.125]);
     assert_eq!(floats(train_split(&open("1,0.0,1.0,1.0,0.0\n").unwrap())), [0.0, 1.0, 1.0, 0.0]);
@@ -129,12 +137,12 @@ proptest! {
         };
         text.extend(rows.iter().map(|(label, row)| line(label.to_string(), row.iter().map(u8::to_string).collect())));
         let data = open_with(text, Loader::new([1, 28, 28])).unwrap();
-        let (wanted_labels, wanted_pixels): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
-        prop_assert_eq!((pixels(train_split(&data)), labels(train_split(&data))), (wanted_pixels.concat(), wanted_labels));
+        let (classes, images): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+        prop_assert_eq!((pixels(train_split(&data)), labels(train_split(&data))), (images.concat(), classes));
     }
 
     #[test]
-    fn any_text_is_refused_or_gives_no_more_samples_than_lines(text in "(([0-9]{1,2}|[a\"é. ;-]|id|y)?(,[0-9a]?){0,5}\n){0,5}") {
+    fn no_text_gives_more_samples_than_lines(text in "(([0-9]{1,2}|[a\"é. ;-]|id|y)?(,[0-9a]?){0,5}\n){0,5}") {
         if let Ok(data) = open(&text) {
             prop_assert!(data.train_len() <= text.lines().count() && data.input_shape() == SHAPE);
         }

@@ -81,9 +81,10 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn what_is_written_is_read(n in 1..5usize, h in 1..6usize, w in 1..6usize, body in vec(any::<u8>(), 100), zip: bool) {
+    fn what_is_written_is_read([n, h, w] in [1..5usize, 1..6, 1..6], body in vec(any::<u8>(), 100), zip: bool) {
         let images = idx_file(&[n as u32, h as u32, w as u32], &body[..n * h * w]);
-        let data = open(&if zip { gzip(&images) } else { images }, &idx_file(&[n as u32], &body[..n]), &[1, h, w]).unwrap();
+        let images = if zip { gzip(&images) } else { images };
+        let data = open(&images, &idx_file(&[n as u32], &body[..n]), &[1, h, w]).unwrap();
         prop_assert_eq!(pixels(train_split(&data)), &body[..n * h * w]);
         prop_assert!(labels(train_split(&data)).into_iter().eq(body[..n].iter().map(|&label| u32::from(label))));
     }

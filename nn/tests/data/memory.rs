@@ -110,6 +110,8 @@ fn a_source_is_read_on_demand_and_checked() {
     let data = Dataset::from_source(Planes).unwrap();
     let inputs = train_split(&data).inputs();
     assert_eq!((bytes(inputs, 1), data.classes().len()), (vec![1, 3, 2, 4], 3));
+    let derived = data.clone().resized([2, 2, 4]).unwrap();
+    assert!(train_split(&derived).inputs().may_vary() && !train_split(&counting(vec![0])).inputs().may_vary());
     refused(inputs.fill(&[1], &mut [0; 4]), &["sample 1", "[4]", "[2, 1, 2]"]);
     refused(inputs.fill(&[2], &mut [0; 4]), &["sample 2: gone"]);
 }
