@@ -22,7 +22,7 @@ use crate::{Control, Conv, DType, Kernel, Linear, Norm, Pass, Pool, Processor, T
 /// The instruction set that [`run`] uses: `avx512`, `avx2`, `neon` or `portable`. It is the fastest that the machine
 /// has, unless the environment variable `TARE_SIMD`, which is read once, names another that it has.
 pub fn simd_name() -> &'static str {
-    Variant::chosen().name()
+    Variant::chosen().name
 }
 
 fn limits(target: &Target, threads: usize) -> Limits {
@@ -195,8 +195,8 @@ impl<'a> Arguments<'a> {
                 }
                 Kernel::Gather(ref gather) => {
                     let (len, row) = (product(gather.sample), step::current_row(gather.table, self.0[1].cast()));
-                    let (inputs, batch) =
-                        ((row, self.input(2, 2 * gather.sample[2])), self.output(3, gather.batch * len));
+                    let inputs = (row, self.input(2, 2 * gather.sample[2]));
+                    let batch = self.output(3, gather.batch * len);
                     // The data's length is not known, but it reaches at least to the last sample that is named.
                     let last = row[Control::WORDS..].iter().step_by(2).take(gather.batch).max();
                     let reach = last.map_or(0, |&last| (last as usize + 1) * len);

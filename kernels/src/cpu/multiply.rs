@@ -37,7 +37,7 @@ pub(super) fn panels(
     right: &mut [f32],
     [depth, columns]: [usize; 2],
 ) -> impl Iterator<Item = (Range<usize>, &mut [f32])> {
-    let width = simd.register_block()[1];
+    let width = simd.registers[1];
     right[..depth * padded(columns)].chunks_mut(depth * width).enumerate().map(move |(index, panel)| {
         let columns = block(index, width, columns);
         if columns.len() != padded(columns.len()) {
@@ -89,7 +89,7 @@ impl Product<'_> {
 
     /// Passes the rows over each piece of the right factor in turn. `run` has checked the bounds.
     fn sweep(self, variant: Variant, starts: &[usize], sums: &mut [f32]) {
-        let ([height, panel], Walk { runs, run_step, len, step }) = (variant.register_block(), self.walk);
+        let ([height, panel], Walk { runs, run_step, len, step }) = (variant.registers, self.walk);
         for column in (0..self.width).step_by(panel) {
             let width = panel.min(self.width - column);
             let piece_len = len.div_ceil(len.div_ceil(CACHED / width));
@@ -162,15 +162,12 @@ impl Product<'_> {
             for run in 0..self.walk.runs {
                 let mut at = run * self.walk.run_step;
                 for _ in 0..self.walk.len {
-                    let mut columns = [S::f32s::splat(simd, 0.0); V];
-                    for (index, column) in columns.iter_mut().enumerate() {
-                        *column =
-                            S::f32s::from_slice(simd, std::slice::from_raw_parts(right.add(index * lanes), lanes));
-                    }
+                    let columns = std::slice::from_raw_parts(right, V * lanes);
                     for row in 0..R {
                         let factor = S::f32s::splat(simd, *rows[row].add(at));
                         for column in 0..V {
-                            totals[row][column] = columns[column].mul_add(factor, totals[row][column]);
+                            let values = S::f32s::from_slice(simd, &columns[column * lanes..][..lanes]);
+                            totals[row][column] = values.mul_add(factor, totals[row][column]);
                         }
                     }
                     (at, right) = (at + self.walk.step, right.add(V * lanes));

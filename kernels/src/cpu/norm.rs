@@ -100,13 +100,10 @@ impl<'a> Layer<'a> {
             with_simd!(self.team.simd, |simd| {
                 let layer = self;
                 for row in rows.chunks_exact_mut(layer.norm.channels) {
-                    each_line!(
-                        row.len(),
-                        once | span | {
-                            let [_, y] = layer.apply(simd, span.load(simd, row), span);
-                            span.store(layer.gate(simd, y, y), row);
-                        }
-                    );
+                    each_line!(once, row.len(), |span| {
+                        let [_, y] = layer.apply(simd, span.load(simd, row), span);
+                        span.store(layer.gate(simd, y, y), row);
+                    });
                 }
             });
         });
@@ -139,17 +136,14 @@ impl<'a> Layer<'a> {
             with_simd!(self.team.simd, |simd| {
                 let (layer, slopes, offsets) = (self, &*slopes, &*offsets);
                 for (dx, x) in dx.chunks_exact_mut(channels).zip(x[first * channels..].chunks_exact(channels)) {
-                    each_line!(
-                        dx.len(),
-                        once | span | {
-                            let [centred, y] = layer.apply(simd, span.load(simd, x), span);
-                            let mut slope = layer.gate(simd, span.load(simd, dx), y);
-                            if layer.norm.batch_statistics {
-                                slope -= centred * span.load(simd, slopes) + span.load(simd, offsets);
-                            }
-                            span.store(slope * span.load(simd, layer.scale), dx);
+                    each_line!(once, dx.len(), |span| {
+                        let [centred, y] = layer.apply(simd, span.load(simd, x), span);
+                        let mut slope = layer.gate(simd, span.load(simd, dx), y);
+                        if layer.norm.batch_statistics {
+                            slope -= centred * span.load(simd, slopes) + span.load(simd, offsets);
                         }
-                    );
+                        span.store(slope * span.load(simd, layer.scale), dx);
+                    });
                 }
             });
         });

@@ -108,27 +108,24 @@ fn add_rows<S: Simd, const N: usize>(
     totals: &mut [[f64; N]],
 ) {
     for rows in (0..rows.div_ceil(16 * FEW)).map(|index| block(index, 16 * FEW, rows)) {
-        each_line!(
-            totals.len(),
-            once | span | {
-                let (columns, mut wide) = (span.after(first), [[0.0; LINE]; N]);
-                for few in rows.clone().step_by(FEW) {
-                    let mut narrow = [f32x16::splat(simd, 0.0); N];
-                    for row in few..rows.end.min(few + FEW) {
-                        let terms = terms.terms(simd, columns.after(start + row * width), columns);
-                        for index in 0..N {
-                            narrow[index] += terms[index];
-                        }
-                    }
-                    for (wide, narrow) in wide.iter_mut().zip(narrow) {
-                        wide.iter_mut().zip(*narrow).for_each(|(total, term)| *total += f64::from(term));
+        each_line!(once, totals.len(), |span| {
+            let (columns, mut wide) = (span.after(first), [[0.0; LINE]; N]);
+            for few in rows.clone().step_by(FEW) {
+                let mut narrow = [f32x16::splat(simd, 0.0); N];
+                for row in few..rows.end.min(few + FEW) {
+                    let terms = terms.terms(simd, columns.after(start + row * width), columns);
+                    for index in 0..N {
+                        narrow[index] += terms[index];
                     }
                 }
-                for (lane, total) in totals[span.start..][..span.len].iter_mut().enumerate() {
-                    *total = plus(*total, std::array::from_fn(|index| wide[index][lane]));
+                for (wide, narrow) in wide.iter_mut().zip(narrow) {
+                    wide.iter_mut().zip(*narrow).for_each(|(total, term)| *total += f64::from(term));
                 }
             }
-        );
+            for (lane, total) in totals[span.start..][..span.len].iter_mut().enumerate() {
+                *total = plus(*total, std::array::from_fn(|index| wide[index][lane]));
+            }
+        });
     }
 }
 

@@ -9,7 +9,13 @@ pub(super) const LINE: usize = 16;
 
 /// An instruction set that this machine can run.
 #[derive(Clone, Copy, Debug)]
-pub struct Variant(pub(super) Token);
+pub struct Variant {
+    pub(super) token: Token,
+    /// `avx512`, `avx2`, `neon` or `portable`.
+    pub name: &'static str,
+    /// The rows and columns of the block of sums that fits in registers.
+    pub(super) registers: [usize; 2],
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Token {
@@ -25,7 +31,7 @@ pub(super) enum Token {
 /// Compiles `$body` once for each instruction set, and runs one. Only what is inlined into it gets the instructions.
 macro_rules! with_simd {
     ($variant:expr, |$simd:pat_param| $body:expr) => {
-        match $variant.0 {
+        match $variant.token {
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Token::Avx512(token) => with_simd!(@ token, $simd, $body),
             #[cfg(target_arch = "x86_64")]
@@ -47,49 +53,26 @@ pub(super) use with_simd;
 impl Variant {
     /// All of them, the fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        let tokens = [
+        let variants = [
             #[cfg(target_arch = "x86_64")]
-            Level::new().as_avx512().map(Token::Avx512),
+            Level::new().as_avx512().map(|token| (Token::Avx512(token), "avx512", [6, 4 * LINE])),
             #[cfg(target_arch = "x86_64")]
-            Level::new().as_avx2().map(Token::Avx2),
+            Level::new().as_avx2().map(|token| (Token::Avx2(token), "avx2", [6, LINE])),
             #[cfg(target_arch = "aarch64")]
-            Level::new().as_neon().map(Token::Neon),
-            Some(Token::Portable(Fallback::new())),
+            Level::new().as_neon().map(|token| (Token::Neon(token), "neon", [6, LINE])),
+            Some((Token::Portable(Fallback::new()), "portable", [2, LINE])),
         ];
-        tokens.into_iter().flatten().map(Self)
+        variants.into_iter().flatten().map(|(token, name, registers)| Self { token, name, registers })
     }
 
     /// The one that the environment variable `TARE_SIMD` names, if it is available, or else the fastest.
     pub(super) fn chosen() -> Self {
         static CHOSEN: LazyLock<Variant> = LazyLock::new(|| {
             let wanted = std::env::var("TARE_SIMD").unwrap_or_default();
-            let named = Variant::available().find(|variant| variant.name().eq_ignore_ascii_case(&wanted));
+            let named = Variant::available().find(|variant| variant.name.eq_ignore_ascii_case(&wanted));
             named.or(Variant::available().next()).expect("the portable variant runs anywhere")
         });
         *CHOSEN
-    }
-
-    /// `avx512`, `avx2`, `neon` or `portable`.
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => "avx2",
-            #[cfg(target_arch = "aarch64")]
-            Token::Neon(_) => "neon",
-            Token::Portable(_) => "portable",
-        }
-    }
-
-    /// The rows and columns of the block of sums that fits in registers.
-    pub(super) fn register_block(self) -> [usize; 2] {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => [6, 4 * LINE],
-            Token::Portable(_) => [2, LINE],
-            _ => [6, LINE],
-        }
     }
 }
 
@@ -140,7 +123,7 @@ impl Span {
 /// Without `once`, the last span overlaps the one before it if that makes it whole, and the body must not mind being
 /// repeated.
 macro_rules! each_line {
-    ($len:expr, once |$span:ident| $body:expr) => {
+    (once, $len:expr, |$span:ident| $body:expr) => {
         each_line!(@ $len, false, $span, $body)
     };
     ($len:expr, |$span:ident| $body:expr) => {

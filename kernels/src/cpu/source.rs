@@ -87,8 +87,8 @@ impl<'a> Source<'a> {
                 let from = span.after(first + window * all);
                 let (value, winners) = (from.load(simd, values), from.load_bytes(simd, winners));
                 for side in 0..2 {
-                    let (pixel, won) =
-                        ((2 * window + side).wrapping_sub(x), winners.simd_eq((y % 2 * 2 + side) as u32));
+                    let pixel = (2 * window + side).wrapping_sub(x);
+                    let won = winners.simd_eq((y % 2 * 2 + side) as u32);
                     if pixel < count {
                         span.after(pixel * step).store(won.select(value, zero), to);
                     }

@@ -155,8 +155,8 @@ fn normalisation_with_a_large_mean() {
         let linear = |at: usize| standard(at) * f64::from(weight[at % channels]) + f64::from(bias[at % channels]);
         let gated = |at: usize, value: f64| if relu && linear(at) <= 0.0 { 0.0 } else { value };
         let y: Vec<_> = (0..x.len()).map(|at| gated(at, linear(at))).collect();
-        let (dweight, dbias) =
-            (sums(&|at| gated(at, dy[at].into()) * standard(at), 1), sums(&|at| gated(at, dy[at].into()), 1));
+        let dweight = sums(&|at| gated(at, dy[at].into()) * standard(at), 1);
+        let dbias = sums(&|at| gated(at, dy[at].into()), 1);
         let slope = |at: usize| {
             let shared =
                 if batch_statistics { dbias[at % channels] + standard(at) * dweight[at % channels] } else { 0.0 };

@@ -147,7 +147,7 @@ pub fn run(kernel: &Kernel, arguments: &[Argument], check: impl Fn(&[Vec<u8>], &
         let target = target(POOLS[pool].current_num_threads(), fast, tile_bytes);
         for variant in Variant::available() {
             let run = || POOLS[pool].install(|| run_once(variant, kernel, &target, arguments));
-            let (outputs, context) = (run(), format!("{kernel:?} with {} on {target:?}", variant.name()));
+            let (outputs, context) = (run(), format!("{kernel:?} with {} on {target:?}", variant.name));
             check(&outputs, &context);
             assert!(pool < 2 || outputs == run(), "unrepeatable: {context}");
         }

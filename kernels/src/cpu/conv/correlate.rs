@@ -4,12 +4,12 @@
 //! pixel, so each *phase* of the pixels (their place modulo the stride) is a correlation of its own. Every pixel is
 //! then written once, by one task.
 
-use super::gcd;
 use super::patches::{Axis, Patches, Tile, Tiling, size_of_tile};
+use super::{channels_of_group, gcd};
 use crate::cpu::multiply::{Product, ROWS};
 use crate::cpu::simd::{LINE, each_line, padded, with_simd};
 use crate::cpu::source::{Epilogue, Source};
-use crate::cpu::team::{GRAIN, Limits, Shared, Team, block, product, unravel};
+use crate::cpu::team::{Limits, Shared, Team, block, product, unravel};
 use crate::{Conv, Pass};
 
 /// How a pass is cut up. A *unit* is a block of one group's filters; as many are packed at once as there is room for.
@@ -26,28 +26,18 @@ struct Plan {
 
 impl Plan {
     fn new(limits: Limits, conv: &Conv, pass: Pass) -> Self {
-        let (mut axes, mut channels) = (Axis::of(conv), [conv.in_channels, conv.out_channels].map(|c| c / conv.groups));
+        let (mut axes, mut channels) = (Axis::of(conv), channels_of_group(conv));
         if pass == Pass::InputGradient {
             channels.reverse();
             axes = [0, 1].map(|axis| {
-                let Axis { taps, stride, dilation, .. } = axes[axis];
-                let (positions, common) = (conv.window.input[axis].div_ceil(stride), gcd(stride, dilation));
-                Axis {
-                    positions,
-                    taps: taps.div_ceil(stride / common),
-                    origin: 0,
-                    stride: 1,
-                    dilation: dilation / common,
-                }
+                let (Axis { taps, stride, dilation, .. }, pixels) = (axes[axis], conv.window.input[axis]);
+                let (period, dilation) = (stride / gcd(stride, dilation), dilation / gcd(stride, dilation));
+                Axis { positions: pixels.div_ceil(stride), taps: taps.div_ceil(period), origin: 0, stride: 1, dilation }
             });
         }
         let patches = Patches::new(axes, limits.fast);
         let room = limits.floats / 2 / product([patches.taps(), channels[0]]);
-        let width = padded(channels[1]).min(if room < 64 {
-            (room / LINE).max(1) * LINE
-        } else {
-            64.max(room.min(128) / 64 * 64)
-        });
+        let width = padded(channels[1]).min((room / LINE * LINE).clamp(LINE, 8 * LINE));
         let units_at_once = (room / width).clamp(1, product([conv.groups, channels[1].div_ceil(width)]));
         let unit = if conv.pool && pass == Pass::Forward { 2 } else { 1 };
         let tiling = Tiling::of(patches.whole(ROWS), unit).shrink(|size| {
@@ -158,7 +148,7 @@ impl Correlation<'_> {
             let unit =
                 |index| ((units.start + index) / blocks, block((units.start + index) % blocks, plan.width, outputs));
             let (shared, strips) = (Shared::new(packed), plan.width / LINE);
-            team.split(units.len() * strips, (unit_floats / strips).min(GRAIN), &|tasks| {
+            team.split(units.len() * strips, unit_floats / strips, &|tasks| {
                 for task in tasks {
                     let (group, filters) = unit(task / strips);
                     self.pack(group, filters, task % strips * LINE, shared, task / strips * unit_floats);
@@ -184,7 +174,7 @@ impl Correlation<'_> {
             return;
         }
         let (Filters { weight, tap_steps, channel_steps, .. }, [down, across]) = (self.filters, self.patches.axes);
-        let ([inputs, _], panel) = (self.plan.channels, self.team.simd.register_block()[1]);
+        let ([inputs, _], panel) = (self.plan.channels, self.team.simd.registers[1]);
         let (left, count) = (column / panel * panel, LINE.min(filters.len() - column));
         let step = panel.min(padded(filters.len()) - left);
         let start = start + left * self.patches.taps() * inputs + column - left;
@@ -211,8 +201,8 @@ impl Correlation<'_> {
             let Sink { values, winners, size, first: corner, spacing, epilogue } = self.sink;
             let (image, [y, x]) = (tile[0].start + index / rows, [tile[1].start + index % rows, tile[2].start]);
             let row = (image * size[0] + corner[0] + (y >> shift) * spacing[0]) * size[1];
-            let (start, step) =
-                ((row + corner[1] + (x >> shift) * spacing[1]) * channels + first, spacing[1] * channels);
+            let start = (row + corner[1] + (x >> shift) * spacing[1]) * channels + first;
+            let step = spacing[1] * channels;
             let (upper, lower) = sums[index * columns * width..].split_at(columns * width);
             // SAFETY: this task alone has these channels of this tile.
             unsafe {

@@ -35,6 +35,10 @@ pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32]
     path(team, conv, dy, weight, dx, scratch);
 }
 
+fn channels_of_group(conv: &Conv) -> [usize; 2] {
+    [conv.in_channels / conv.groups, conv.out_channels / conv.groups]
+}
+
 fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -75,7 +75,7 @@ unsafe fn add_patches<S: Simd, V: SimdFloat<S, Element = f32>>(
     }
 }
 
-/// Whether a tile suits [`add_weight_terms`]: a word covers its windows, and a line of its pixels stays in the L1 cache.
+/// Whether a word covers a tile's windows, and a line of its pixels stays in the L1 cache.
 pub(super) fn suits(patches: &Patches, size: [usize; 3]) -> bool {
     product(size) <= 4 * WORD && patches.floats(size, LINE) <= 400 * LINE
 }
@@ -114,30 +114,26 @@ pub(super) fn add_weight_terms(
 #[inline(always)]
 fn list_terms<S: Simd>(simd: S, dy: &Source, filters: Range<usize>, tile: &Tile, steps: [usize; 3], to: &mut [f32]) {
     let ([images, rows, columns], winners) = (size_of_tile(tile), winners(dy));
-    each_line!(
-        filters.len(),
-        once | span | {
-            let to = to[span.start * FLOATS_PER_FILTER..][..LINE * FLOATS_PER_FILTER].as_chunks_mut::<LINE>().0;
-            let (zero, values, mut window) = (u32x16::splat(simd, 0), dy.values, 0);
-            let (mut low, mut high) = (zero, zero);
-            for (image, row) in (0..images).flat_map(|image| (0..rows / 2).map(move |row| (image, row))) {
-                let start =
-                    ((tile[0].start + image) * dy.size[0] + tile[1].start / 2 + row) * dy.size[1] + tile[2].start / 2;
-                for column in 0..columns / 2 {
-                    let from = span.after((start + column) * dy.channels + filters.start);
-                    let (places, corner) =
-                        (from.load_bytes(simd, winners), image * steps[0] + 2 * (row * steps[1] + column * LINE));
-                    let offsets = ((places >> 1) & 1) * steps[1] as u32 + (places & 1) * LINE as u32 + corner as u32;
-                    (to[2 * window], to[2 * window + 1]) = (*from.load(simd, values), *f32x16::from_bits(offsets));
-                    let (passed, bit) = (places.simd_lt(u32::from(Conv::BLOCKED)), 1u64 << window);
-                    (low, high) =
-                        (passed.select(low | bit as u32, low), passed.select(high | (bit >> 32) as u32, high));
-                    window += 1;
-                }
+    each_line!(once, filters.len(), |span| {
+        let to = to[span.start * FLOATS_PER_FILTER..][..LINE * FLOATS_PER_FILTER].as_chunks_mut::<LINE>().0;
+        let (zero, values, mut window) = (u32x16::splat(simd, 0), dy.values, 0);
+        let (mut low, mut high) = (zero, zero);
+        for (image, row) in (0..images).flat_map(|image| (0..rows / 2).map(move |row| (image, row))) {
+            let start =
+                ((tile[0].start + image) * dy.size[0] + tile[1].start / 2 + row) * dy.size[1] + tile[2].start / 2;
+            for column in 0..columns / 2 {
+                let from = span.after((start + column) * dy.channels + filters.start);
+                let places = from.load_bytes(simd, winners);
+                let corner = image * steps[0] + 2 * (row * steps[1] + column * LINE);
+                let offsets = ((places >> 1) & 1) * steps[1] as u32 + (places & 1) * LINE as u32 + corner as u32;
+                (to[2 * window], to[2 * window + 1]) = (*from.load(simd, values), *f32x16::from_bits(offsets));
+                let (passed, bit) = (places.simd_lt(u32::from(Conv::BLOCKED)), 1u64 << window);
+                (low, high) = (passed.select(low | bit as u32, low), passed.select(high | (bit >> 32) as u32, high));
+                window += 1;
             }
-            (to[2 * WORD], to[2 * WORD + 1]) = (*f32x16::from_bits(low), *f32x16::from_bits(high));
         }
-    );
+        (to[2 * WORD], to[2 * WORD + 1]) = (*f32x16::from_bits(low), *f32x16::from_bits(high));
+    });
 }
 
 /// # Safety
@@ -217,18 +213,16 @@ pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32]
             planes.fill(0.0);
             let filters = &packed[line * line_floats..][..line_floats];
             with_vectors!(team.simd, add_input_terms(conv, &dy, filters, &tile, planes));
-            with_simd!(
-                team.simd,
-                |simd| for [image, row] in (0..images * rows).map(|at| unravel(at, [images, rows])) {
-                    let from = (image * (rows + 2 * MARGIN) + row + MARGIN) * (columns + 2 * MARGIN) + MARGIN;
-                    let to = ((tile[0].start + image) * whole[1] + tile[1].start + row) * whole[2] + tile[2].start;
-                    for (pixel, sums) in (to..to + columns).zip(planes[from * LINE..].as_chunks::<LINE>().0) {
-                        // SAFETY: this task alone has these channels of this tile.
-                        let dx = unsafe { dx.part(pixel * channels + own.start, own.len()) };
-                        each_line!(dx.len(), |span| span.store(span.load(simd, sums), dx));
-                    }
+            with_simd!(team.simd, |simd| for index in 0..images * rows {
+                let (image, row) = (index / rows, index % rows);
+                let from = (image * (rows + 2 * MARGIN) + row + MARGIN) * (columns + 2 * MARGIN) + MARGIN;
+                let to = ((tile[0].start + image) * whole[1] + tile[1].start + row) * whole[2] + tile[2].start;
+                for (pixel, sums) in (to..to + columns).zip(planes[from * LINE..].as_chunks::<LINE>().0) {
+                    // SAFETY: this task alone has these channels of this tile.
+                    let dx = unsafe { dx.part(pixel * channels + own.start, own.len()) };
+                    each_line!(dx.len(), |span| span.store(span.load(simd, sums), dx));
                 }
-            );
+            });
         });
     }
 }
@@ -262,10 +256,10 @@ fn add_input_terms<S: Simd, V: SimdFloat<S, Element = f32>>(
         start.saturating_sub(MARGIN).div_ceil(2)..all.min((start + len).div_ceil(2))
     };
     let row_step = (columns + 2 * MARGIN) * LINE;
+    let steps = [[3 * V::LEN, V::LEN], [row_step, LINE]];
     // A word's worth of filters stays in the L1 cache while the tile goes by.
-    for [vector, word] in
-        (0..LINE / V::LEN * filters.div_ceil(WORD)).map(|at| unravel(at, [LINE, filters.div_ceil(WORD)]))
-    {
+    let words = [LINE / V::LEN, filters.div_ceil(WORD)];
+    for [vector, word] in (0..product(words)).map(|index| unravel(index, words)) {
         let chosen = block(word, WORD, filters);
         let packed = &packed[(vector * filters + chosen.start) * 9 * V::LEN..][..chosen.len() * 9 * V::LEN];
         for image in 0..images {
@@ -277,21 +271,16 @@ fn add_input_terms<S: Simd, V: SimdFloat<S, Element = f32>>(
                         WORD => places.copy_from_slice(&winners[at..][..WORD]),
                         len => places[..len].copy_from_slice(&winners[at..][..len]),
                     }
-                    let (places, row) =
-                        (u8x64::load_array(simd, places), image * (rows + 2 * MARGIN) + 2 * y + MARGIN - top);
+                    let places = u8x64::load_array(simd, places);
+                    let row = image * (rows + 2 * MARGIN) + 2 * y + MARGIN - top;
                     let corner = row * row_step + (2 * x + MARGIN - left) * LINE + vector * V::LEN;
                     let sums = planes[corner..][..MARGIN * (row_step + LINE) + V::LEN].as_mut_ptr();
+                    let term = |filter| (packed.as_ptr().wrapping_add(filter * 9 * V::LEN), values[filter]);
                     for place in 0..4 {
+                        let bits = places.simd_eq(place as u8).to_bitmask();
+                        let sums = sums.wrapping_add(place / 2 * row_step + place % 2 * LINE);
                         // SAFETY: only the chosen filters have bits, and each patch is among the window's pixels.
-                        unsafe {
-                            let term =
-                                |filter| (packed.as_ptr().add(filter * 9 * V::LEN), *values.as_ptr().add(filter));
-                            let (bits, sums) = (
-                                places.simd_eq(place as u8).to_bitmask(),
-                                sums.add(place / 2 * row_step + place % 2 * LINE),
-                            );
-                            add_patches::<S, V>(simd, bits, term, sums, [[3 * V::LEN, V::LEN], [row_step, LINE]]);
-                        }
+                        unsafe { add_patches::<S, V>(simd, bits, term, sums, steps) };
                     }
                 }
             }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::patches::{Axis, Patches, Tile, Tiling, size_of_tile};
-use super::{gcd, sparse};
+use super::{channels_of_group, gcd, sparse};
 use crate::Conv;
 use crate::cpu::multiply::{Product, ROWS, Walk, panels};
 use crate::cpu::simd::{LINE, Variant, padded, with_simd};
@@ -78,8 +78,8 @@ impl Plan {
             let (first, step) = (job.outputs.start, padded(within.len()));
             with_simd!(simd, |simd| for (index, to) in panel.chunks_mut(columns * step).enumerate() {
                 let (image, y) = (tile[0].start + index / rows, tile[1].start + index % rows);
-                let (place, channels) =
-                    ([y as isize, tile[2].start as isize], first + within.start..first + within.end);
+                let place = [y as isize, tile[2].start as isize];
+                let channels = first + within.start..first + within.end;
                 job.dy.copy(simd, image, place, columns, channels, to, step);
             });
         }
@@ -141,7 +141,7 @@ pub(super) fn scratch_floats(limits: Limits, conv: &Conv) -> usize {
 
 pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], scratch: &mut [f32]) {
     let (plan, taps, dweight) = (Plan::new(team.limits, conv), conv.window.taps(), Shared::new(dweight));
-    let channels = [conv.in_channels, conv.out_channels].map(|channels| channels / conv.groups);
+    let channels = channels_of_group(conv);
     let grid = [conv.groups, channels[0].div_ceil(plan.block[0]), channels[1].div_ceil(plan.block[1])];
     let job = |index| {
         let [group, places @ ..] = unravel(index, grid);
@@ -164,9 +164,9 @@ pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], 
     for blocks in (0..blocks.div_ceil(at_once)).map(|round| block(round, at_once, blocks)) {
         let shared = Shared::new(slots);
         team.share(blocks.len() * parts, scratch, plan.floats_each(plan.tiling.size), &|task, scratch| {
+            let job = job(blocks.start + task / parts);
             // SAFETY: each task has its own slot.
-            let (job, sums) =
-                (job(blocks.start + task / parts), unsafe { shared.part(task * slot_floats, slot_floats) });
+            let sums = unsafe { shared.part(task * slot_floats, slot_floats) };
             sums.fill(0.0);
             for index in part(task % parts, parts, tiles) {
                 plan.add_tile(team.simd, &job, &tiling.tile(index, whole), sums, scratch);
@@ -175,8 +175,8 @@ pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], 
         let strips = [blocks.len(), plan.block[1] / LINE];
         team.split(product(strips), slot_floats / strips[1] * parts, &|tasks| {
             for [index, strip] in tasks.map(|task| unravel(task, strips)) {
-                let (job, slots) =
-                    (job(blocks.start + index), &slots[index * parts * slot_floats..][..parts * slot_floats]);
+                let job = job(blocks.start + index);
+                let slots = &slots[index * parts * slot_floats..][..parts * slot_floats];
                 let mut filters: [&mut [f32]; LINE] = Default::default();
                 let indices = job.outputs.clone().skip(strip * LINE).take(LINE);
                 for (filter, index) in filters.iter_mut().zip(indices.clone()) {
