@@ -84,7 +84,8 @@ pub(super) fn run(
                 Source::matrix(a, k, mask).copy_block(team.simd, rows.clone(), terms.clone(), staged, terms.len());
                 (staged, terms.len(), 1)
             };
-            let product = Product { left, walk: Walk::straight(terms.len(), step), right, width, add: terms.start > 0 };
+            let walk = Walk::straight(terms.len(), step);
+            let product = Product { left, walk, right, width, add: terms.start > 0, lanewise: false };
             product.run(team.simd, [1, 1, rows.len()], [0, 0, row_step], sums);
         }
         with_simd!(team.simd, |simd| for (row, sums) in rows.zip(sums.chunks(width)) {

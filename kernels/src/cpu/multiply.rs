@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, prelude::*};
 
-use super::simd::{Variant, padded, with_simd};
+use super::simd::{LINE, Span, Variant, padded, with_simd};
 use super::team::block;
 
 /// The floats of the right factor that stay in the L1 cache while the left one's rows go by.
@@ -57,6 +57,8 @@ pub(super) struct Product<'a> {
     pub width: usize,
     /// Whether to add to the sums rather than set them.
     pub add: bool,
+    /// Whether each term of `left` is a line, with a value for each column. `width` is then one line.
+    pub lanewise: bool,
 }
 
 impl Product<'_> {
@@ -90,6 +92,9 @@ impl Product<'_> {
     /// Passes the rows over each piece of the right factor in turn. `run` has checked the bounds.
     fn sweep(self, variant: Variant, starts: &[usize], sums: &mut [f32]) {
         let ([height, panel], Walk { runs, run_step, len, step }) = (variant.registers, self.walk);
+        if self.lanewise {
+            return with_simd!(variant, |simd| self.lanes(simd, starts, sums));
+        }
         for column in (0..self.width).step_by(panel) {
             let width = panel.min(self.width - column);
             let piece_len = len.div_ceil(len.div_ceil(CACHED / width));
@@ -109,6 +114,21 @@ impl Product<'_> {
                     });
                 }
             }
+        }
+    }
+
+    #[inline(always)]
+    fn lanes<S: Simd>(self, simd: S, starts: &[usize], sums: &mut [f32]) {
+        let (Walk { runs, run_step, len, step }, line) = (self.walk, Span { start: 0, len: LINE });
+        for (start, sums) in starts.iter().zip(sums.chunks_exact_mut(LINE)) {
+            let mut total = f32x16::splat(simd, 0.0);
+            for run in 0..runs {
+                for term in 0..len {
+                    let left = line.after(start + run * run_step + term * step).load(simd, self.left);
+                    total = left.mul_add(line.after((run * len + term) * LINE).load(simd, self.right), total);
+                }
+            }
+            line.store(if self.add { total + line.load(simd, sums) } else { total }, sums);
         }
     }
 

@@ -196,6 +196,19 @@ fn pooled_convolution_with_many_channels() {
 }
 
 #[test]
+fn depthwise_convolution() {
+    let random = &mut Random::new(7);
+    for _ in 0..24 {
+        let mut pair = |choices: &[usize]| [random.pick(choices), random.pick(choices)];
+        let (size, stride, dilation) = (pair(&[1, 3, 3, 5]), pair(&[1, 1, 2]), pair(&[1, 1, 1, 2]));
+        let (groups, window) = (random.pick(&[1, 3, 16, 40]), random_window(random, size, stride, dilation, 22));
+        let conv = block(random.size(1, 3), [groups; 2], [1, 1], 1);
+        let conv = Conv { groups, window, relu: random.flag(), pool: random.flag(), ..conv };
+        Reference::new(&conv, |len| random.integers(len)).check(&conv, 0.0);
+    }
+}
+
+#[test]
 fn convolution_rounds_little() {
     let (random, conv) = (&mut Random::new(5), block(5, [48, 40], [18, 14], 3));
     Reference::new(&conv, |len| random.reals(len)).check(&conv, 3e-5);

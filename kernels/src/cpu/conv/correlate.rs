@@ -5,7 +5,7 @@
 //! then written once, by one task.
 
 use super::patches::{Axis, Patches, Tile, Tiling, size_of_tile};
-use super::{channels_of_group, gcd};
+use super::{Groups, gcd};
 use crate::cpu::multiply::{Product, ROWS};
 use crate::cpu::simd::{LINE, each_line, padded, with_simd};
 use crate::cpu::source::{Epilogue, Source};
@@ -16,6 +16,7 @@ use crate::{Conv, Pass};
 struct Plan {
     /// For the input gradient, those of a phase that is as large as any.
     patches: Patches,
+    groups: usize,
     /// The channels that one group reads and writes.
     channels: [usize; 2],
     /// The filters in a unit, in whole lines.
@@ -26,25 +27,25 @@ struct Plan {
 
 impl Plan {
     fn new(limits: Limits, conv: &Conv, pass: Pass) -> Self {
-        let (mut axes, mut channels) = (Axis::of(conv), channels_of_group(conv));
+        let (mut axes, Groups { count: groups, mut channels, lanewise }) = (Axis::of(conv), Groups::of(limits, conv));
         if pass == Pass::InputGradient {
-            channels.reverse();
+            channels.rotate_left(usize::from(!lanewise));
             axes = [0, 1].map(|axis| {
                 let (Axis { taps, stride, dilation, .. }, pixels) = (axes[axis], conv.window.input[axis]);
                 let (period, dilation) = (stride / gcd(stride, dilation), dilation / gcd(stride, dilation));
                 Axis { positions: pixels.div_ceil(stride), taps: taps.div_ceil(period), origin: 0, stride: 1, dilation }
             });
         }
-        let patches = Patches::new(axes, limits.fast);
+        let patches = Patches::new(axes, limits.fast, lanewise);
         let room = limits.floats / 2 / product([patches.taps(), channels[0]]);
-        let width = padded(channels[1]).min((room / LINE * LINE).clamp(LINE, 8 * LINE));
-        let units_at_once = (room / width).clamp(1, product([conv.groups, channels[1].div_ceil(width)]));
+        let width = padded(channels[1]).min((room / LINE * LINE).clamp(LINE, if lanewise { LINE } else { 8 * LINE }));
+        let units_at_once = (room / width).clamp(1, product([groups, channels[1].div_ceil(width)]));
         let unit = if conv.pool && pass == Pass::Forward { 2 } else { 1 };
         let tiling = Tiling::of(patches.whole(ROWS), unit).shrink(|size| {
             product(size) <= ROWS
                 && patches.floats(size, channels[0]).saturating_add(product(size) * width) <= limits.floats_each()
         });
-        Self { patches, channels, width, units_at_once, tiling }
+        Self { patches, groups, channels, width, units_at_once, tiling }
     }
 
     fn packed_floats(&self) -> usize {
@@ -143,7 +144,7 @@ impl Correlation<'_> {
         let (Self { team, plan, patches, .. }, [inputs, outputs]) = (self, self.plan.channels);
         let (packed, scratch) = scratch.split_at_mut(plan.packed_floats());
         let (blocks, whole) = (outputs.div_ceil(plan.width), patches.whole(self.conv.batch));
-        let (all_units, unit_floats) = (self.conv.groups * blocks, patches.taps() * inputs * plan.width);
+        let (all_units, unit_floats) = (plan.groups * blocks, patches.taps() * inputs * plan.width);
         for units in (0..all_units.div_ceil(plan.units_at_once)).map(|at| block(at, plan.units_at_once, all_units)) {
             let unit =
                 |index| ((units.start + index) / blocks, block((units.start + index) % blocks, plan.width, outputs));
@@ -159,10 +160,11 @@ impl Correlation<'_> {
             team.share(units.len() * tiles, scratch, plan.floats_each(), &|task, scratch| {
                 let ((group, filters), tile) = (unit(task / tiles), tiling.tile(task % tiles, whole));
                 let (left, sums) = scratch.split_at_mut(plan.staged_floats());
-                let (steps, walk) =
-                    patches.stage(team.simd, &self.source, &tile, block(group, inputs, usize::MAX), left);
+                let read = if patches.lanewise { filters.clone() } else { group * inputs..(group + 1) * inputs };
+                let (steps, walk) = patches.stage(team.simd, &self.source, &tile, read, left);
                 let (right, width) = (&packed[task / tiles * unit_floats..], padded(filters.len()));
-                Product { left, walk, right, width, add: false }.run(team.simd, size_of_tile(&tile), steps, sums);
+                let product = Product { left, walk, right, width, add: false, lanewise: patches.lanewise };
+                product.run(team.simd, size_of_tile(&tile), steps, sums);
                 self.finish(&tile, group * outputs + filters.start, filters.len(), sums);
             });
         }
@@ -178,7 +180,7 @@ impl Correlation<'_> {
         let (left, count) = (column / panel * panel, LINE.min(filters.len() - column));
         let step = panel.min(padded(filters.len()) - left);
         let start = start + left * self.patches.taps() * inputs + column - left;
-        let first = group * (weight.len() / self.conv.groups) + (filters.start + column) * channel_steps[1];
+        let first = group * (weight.len() / self.plan.groups) + (filters.start + column) * channel_steps[1];
         for channel in 0..inputs {
             for (row, tap) in (0..down.taps).flat_map(|row| (0..across.taps).map(move |tap| (row, tap))) {
                 let offset = row as isize * tap_steps[0] + tap as isize * tap_steps[1];
@@ -196,7 +198,7 @@ impl Correlation<'_> {
     /// Writes `len` channels of a tile, from channel `first` on.
     fn finish(&self, tile: &Tile, first: usize, len: usize, sums: &[f32]) {
         let ([images, rows, columns], width) = (size_of_tile(tile), padded(len));
-        let (channels, shift) = (self.conv.groups * self.plan.channels[1], usize::from(self.sink.winners.is_some()));
+        let (channels, shift) = (self.plan.groups * self.plan.channels[1], usize::from(self.sink.winners.is_some()));
         with_simd!(self.team.simd, |simd| for index in (0..images * rows).step_by(1 << shift) {
             let Sink { values, winners, size, first: corner, spacing, epilogue } = self.sink;
             let (image, [y, x]) = (tile[0].start + index / rows, [tile[1].start + index % rows, tile[2].start]);

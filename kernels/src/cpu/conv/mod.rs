@@ -35,8 +35,23 @@ pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32]
     path(team, conv, dy, weight, dx, scratch);
 }
 
-fn channels_of_group(conv: &Conv) -> [usize; 2] {
-    [conv.in_channels / conv.groups, conv.out_channels / conv.groups]
+/// A convolution's groups, as the dense products see them.
+#[derive(Clone, Copy)]
+struct Groups {
+    count: usize,
+    /// The input and output channels of each.
+    channels: [usize; 2],
+    /// A depthwise layer counts as one group with one input, of which each vector lane reads its own channel.
+    lanewise: bool,
+}
+
+impl Groups {
+    fn of(limits: Limits, conv: &Conv) -> Self {
+        match [conv.in_channels / conv.groups, conv.out_channels / conv.groups] {
+            [1, 1] if limits.fast => Self { count: 1, channels: [1, conv.groups], lanewise: true },
+            channels => Self { count: conv.groups, channels, lanewise: false },
+        }
+    }
 }
 
 fn gcd(a: usize, b: usize) -> usize {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::Conv;
 use crate::cpu::multiply::Walk;
-use crate::cpu::simd::{Variant, padded, with_simd};
+use crate::cpu::simd::{LINE, Variant, padded, with_simd};
 use crate::cpu::source::Source;
 use crate::cpu::team::{block, product, unravel};
 
@@ -101,11 +101,14 @@ pub(super) struct Patches {
     pub axes: [Axis; 2],
     /// Whether patches overlap in a padded copy of the pixels, rather than each being written out as im2col does.
     pub overlap: bool,
+    /// Whether a patch has a line of channels in place of each element.
+    pub lanewise: bool,
 }
 
 impl Patches {
-    pub fn new(axes: [Axis; 2], fast: bool) -> Self {
-        Self { axes, overlap: fast && axes.iter().all(|axis| axis.dilation == 1 && axis.stride <= axis.taps) }
+    pub fn new(axes: [Axis; 2], fast: bool, lanewise: bool) -> Self {
+        let overlap = fast && axes.iter().all(|axis| axis.dilation == 1 && axis.stride <= axis.taps);
+        Self { axes, overlap, lanewise }
     }
 
     pub fn whole(&self, batch: usize) -> [usize; 3] {
@@ -118,6 +121,7 @@ impl Patches {
 
     /// The floats that a tile of this size is staged in.
     pub fn floats(&self, [images, rows, columns]: [usize; 3], channels: usize) -> usize {
+        let channels = if self.lanewise { LINE } else { channels };
         padded(match self.overlap {
             true => product([images, self.axes[0].extent(rows), self.axes[1].extent(columns), channels]),
             false => product([images, rows, columns, self.taps(), channels]),
@@ -154,14 +158,15 @@ impl Patches {
         channels: Range<usize>,
         to: &mut [f32],
     ) -> ([usize; 3], Walk) {
-        let ([down, across], [_, rows, columns], depth) = (self.axes, size_of_tile(tile), channels.len());
-        let (len, patch) = (across.taps * depth, self.taps() * depth);
+        let ([down, across], [_, rows, columns]) = (self.axes, size_of_tile(tile));
+        let (depth, step) = if self.lanewise { (LINE, LINE) } else { (channels.len(), 1) };
+        let patch = self.taps() * depth;
         if patch == 0 {
             return ([0; 3], Walk::straight(0, 0));
         }
         if self.overlap {
             let steps = self.stage_pixels(simd, source, tile, channels, depth, to);
-            let walk = Walk { runs: down.taps, run_step: steps[1], len, step: 1 };
+            let walk = Walk { runs: down.taps, run_step: steps[1], len: across.taps * depth / step, step };
             return ([steps[0], down.stride * steps[1], across.stride * steps[2]], walk);
         }
         let (together, mut at) = (if across.dilation == 1 { across.taps } else { 1 }, 0);
@@ -177,6 +182,6 @@ impl Patches {
                 }
             }
         });
-        ([rows * columns * patch, columns * patch, patch], Walk::straight(patch, 1))
+        ([rows * columns * patch, columns * patch, patch], Walk::straight(patch / step, step))
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::patches::{Axis, Patches, Tile, Tiling, size_of_tile};
-use super::{channels_of_group, gcd, sparse};
+use super::{Groups, gcd, sparse};
 use crate::Conv;
 use crate::cpu::multiply::{Product, ROWS, Walk, panels};
 use crate::cpu::simd::{LINE, Variant, padded, with_simd};
@@ -25,11 +25,12 @@ struct Plan {
 impl Plan {
     fn new(limits: Limits, conv: &Conv) -> Self {
         let (axes, sparse) = (Axis::of(conv), sparse::applies(limits, conv));
+        let Groups { channels: [inputs, outputs], lanewise, .. } = Groups::of(limits, conv);
         // Dense sums over overlapping patches go an image at a time, which needs images of some size.
-        let patches = Patches::new(axes, sparse || limits.fast && product(axes.map(|axis| axis.positions)) >= 48);
-        let inputs = (conv.in_channels / conv.groups).min(64);
-        let mut block =
-            [if sparse { padded(inputs) } else { inputs }, padded((conv.out_channels / conv.groups).min(128))];
+        let overlap = sparse || limits.fast && product(axes.map(|axis| axis.positions)) >= 48;
+        let patches = Patches::new(axes, overlap, lanewise);
+        let inputs = if sparse { padded(inputs) } else { inputs };
+        let mut block = [inputs.min(64), padded(outputs).min(if lanewise { LINE } else { 128 })];
         let room = |block: [usize; 2]| limits.floats / 2 / product([patches.taps(), block[0], block[1]]);
         let crowded = |block: [usize; 2]| sparse && block[1] * sparse::FLOATS_PER_FILTER > limits.floats_each() / 2;
         while crowded(block) && block[1] > LINE {
@@ -72,7 +73,9 @@ impl Plan {
         if self.sparse {
             return sparse::add_weight_terms(simd, &self.patches, job, tile, sums, [left, right]);
         }
-        let (steps, patch) = self.patches.stage(simd, &job.x, tile, job.inputs.clone(), left);
+        let lanewise = self.patches.lanewise;
+        let read = if lanewise { &job.outputs } else { &job.inputs };
+        let (steps, patch) = self.patches.stage(simd, &job.x, tile, read.clone(), left);
         let [images, rows, columns] = size_of_tile(tile);
         for (within, panel) in panels(simd, right, [images * rows * columns, job.outputs.len()]) {
             let (first, step) = (job.outputs.start, padded(within.len()));
@@ -88,8 +91,8 @@ impl Plan {
             true => Walk { runs: rows, run_step: steps[1], len: columns, step: steps[2] },
             false => Walk::straight(images * rows * columns, steps[2]),
         };
-        let product = Product { left, walk, right, width: padded(job.outputs.len()), add: true };
-        product.run(simd, [1, patch.runs, patch.len], [0, patch.run_step, 1], sums);
+        let product = Product { left, walk, right, width: padded(job.outputs.len()), add: true, lanewise };
+        product.run(simd, [1, patch.runs, patch.len], [0, patch.run_step, patch.step], sums);
     }
 
     /// Adds up a block's slots for up to a line of its filters, from `first` on. Each is ordered by channel and tap.
@@ -141,8 +144,8 @@ pub(super) fn scratch_floats(limits: Limits, conv: &Conv) -> usize {
 
 pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], scratch: &mut [f32]) {
     let (plan, taps, dweight) = (Plan::new(team.limits, conv), conv.window.taps(), Shared::new(dweight));
-    let channels = channels_of_group(conv);
-    let grid = [conv.groups, channels[0].div_ceil(plan.block[0]), channels[1].div_ceil(plan.block[1])];
+    let Groups { count, channels, .. } = Groups::of(team.limits, conv);
+    let grid = [count, channels[0].div_ceil(plan.block[0]), channels[1].div_ceil(plan.block[1])];
     let job = |index| {
         let [group, places @ ..] = unravel(index, grid);
         let [inputs, outputs] = [0, 1].map(|side| {
