@@ -18,9 +18,9 @@ pub use tare_nn::{
 /// What most programs need, for `use tare::prelude::*`. It leaves out [`Result`] and [`Error`].
 pub mod prelude {
     pub use crate::{
-        Adam, AdamW, Architecture, AvgPool2d, BatchNorm, Bytes, Conv2d, Dataset, Device, Dropout, Embedding, Flatten, Gelu,
-        GlobalAvgPool2d, Init, LayerNorm, LeakyRelu, Linear, Loss, MaxPool2d, Mnist, Model, Module, Padding, Param,
-        Precision, Predictor, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Tensor, Trainer, Values, no_grad,
-        parts,
+        Adam, AdamW, Architecture, AvgPool2d, BatchNorm, Bytes, Conv2d, Dataset, Device, Dropout, Embedding, Flatten,
+        Gelu, GlobalAvgPool2d, Init, LayerNorm, LeakyRelu, Linear, Loss, MaxPool2d, Mnist, Model, Module, Padding,
+        Param, Precision, Predictor, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Tensor, Trainer, Values,
+        no_grad, parts,
     };
 }

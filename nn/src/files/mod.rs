@@ -9,9 +9,11 @@ mod atomic;
 mod model_file;
 mod onnx;
 mod resnet;
+mod state;
 mod weights;
 
 pub use architecture::{Architecture, BUILT_IN, describe, head, layer_names, rebuild};
 pub use archive::{Archive, Array};
 pub use atomic::write_atomically;
+pub use state::{read_state, state_archive};
 pub use weights::{model_archive, restore};

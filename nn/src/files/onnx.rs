@@ -189,6 +189,6 @@ pub(super) fn encode(
     let graph = message().each(1, &graph.nodes).bytes(2, "model").each(5, &graph.initializers);
     let graph = graph.bytes(11, batch_of("input", &model.input)).bytes(12, batch_of("logits", &[outputs]));
     let classes = message().bytes(1, "classes").bytes(2, serde_json::json!(classes).to_string());
-    let head = message().ints(1, &[IR_VERSION]).bytes(2, "tare").bytes(3, env!("CARGO_PKG_VERSION"));
+    let head = message().ints(1, &[IR_VERSION]).bytes(2, "tare");
     head.bytes(7, graph).bytes(8, message().ints(2, &[OPSET])).bytes(14, classes).0
 }

@@ -1,0 +1,120 @@
+//! Saving and loading all that a run needs to go on.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tare_core::{Result, error};
+
+use super::{Archive, Array};
+use crate::{Epoch, Metrics, TrainingState};
+
+const KEY: &str = "tare.state";
+
+/// What a state holds besides tensors. These names and their order are the stored format.
+#[derive(Deserialize, Serialize)]
+struct Record {
+    steps: usize,
+    /// The bits of the running sums.
+    totals: [u64; 3],
+    history: Vec<EpochRecord>,
+    settings: Vec<(String, String)>,
+    /// Each weight's name and the number of its moments, in the model's order.
+    tensors: Vec<(String, usize)>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct EpochRecord {
+    number: usize,
+    steps: usize,
+    complete: bool,
+    train: Scores,
+    test: Option<Scores>,
+    learning_rate: f64,
+    seconds: f64,
+}
+
+/// Loss, accuracy and samples.
+type Scores = (f64, Option<f64>, usize);
+
+impl TrainingState {
+    /// Writes it as one safetensors file. If the save fails, or the process dies meanwhile, an older file stays whole.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        state_archive(self).write(path.as_ref())
+    }
+
+    /// Reads a file that [`save`](Self::save) wrote, or a run folder's `resume.safetensors`.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        read_state(Archive::read(path.as_ref())?).map_err(|error| error.context(path.as_ref().display()))
+    }
+}
+
+/// Slot 0 is the weight itself, and the later ones are its optimizer's moments.
+fn slot_name(slot: usize, name: &str) -> String {
+    format!("{slot}/{name}")
+}
+
+/// What [`TrainingState::save`] writes.
+pub fn state_archive(state: &TrainingState) -> Archive {
+    let (mut archive, mut tensors) = (Archive::default(), Vec::new());
+    for (name, weight) in &state.weights {
+        let moments = state.moments.iter().find(|(owner, _)| owner == name).map_or(&[][..], |(_, moments)| moments);
+        for (slot, values) in [weight].into_iter().chain(moments).enumerate() {
+            archive.arrays.insert(slot_name(slot, name), Array { shape: vec![values.len()], values: values.clone() });
+        }
+        tensors.push((name.clone(), moments.len()));
+    }
+    let scores = |Metrics { loss, accuracy, samples }| (loss, accuracy, samples);
+    let history =
+        state.history.iter().map(|&Epoch { number, steps, complete, train, test, learning_rate, seconds }| {
+            EpochRecord {
+                number,
+                steps,
+                complete,
+                train: scores(train),
+                test: test.map(scores),
+                learning_rate,
+                seconds,
+            }
+        });
+    let (totals, settings) = (state.totals.map(f64::to_bits), state.settings.clone());
+    archive.set(KEY, Record { steps: state.steps, totals, history: history.collect(), settings, tensors });
+    archive
+}
+
+/// What [`TrainingState::load`] does with a file's contents.
+pub fn read_state(mut archive: Archive) -> Result<TrainingState> {
+    let record = archive.get(KEY)?.ok_or_else(|| error!(Data, "it holds weights alone, and no state of training"))?;
+    let Record { steps, totals, history, settings, tensors } = record;
+    let metrics = |(loss, accuracy, samples)| Metrics { loss, accuracy, samples };
+    let history =
+        history.into_iter().map(|EpochRecord { number, steps, complete, train, test, learning_rate, seconds }| Epoch {
+            number,
+            steps,
+            complete,
+            train: metrics(train),
+            test: test.map(metrics),
+            learning_rate,
+            seconds,
+        });
+    let (mut weights, mut moments) = (Vec::new(), Vec::new());
+    for (name, count) in tensors {
+        let mut take = |slot| {
+            let array = archive.arrays.remove(&slot_name(slot, &name));
+            array
+                .map(|array| array.values)
+                .ok_or_else(|| error!(Data, "the tensor {} is missing", slot_name(slot, &name)))
+        };
+        weights.push((name.clone(), take(0)?));
+        if count > 0 {
+            moments.push((name.clone(), (1..=count).map(take).collect::<Result<_>>()?));
+        }
+    }
+    Ok(TrainingState {
+        steps,
+        totals: totals.map(f64::from_bits),
+        history: history.collect(),
+        settings,
+        weights,
+        moments,
+    })
+}

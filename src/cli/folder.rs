@@ -1,0 +1,135 @@
+//! The run folder.
+//!
+//! `resume.safetensors` alone is the checkpoint: it has the weights, the optimizer's state, the history and the options,
+//! and is replaced in one rename. The other files are written from the same state after it, and again on resuming.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread::JoinHandle;
+
+use serde_json::{Value, json};
+use tare::{Epoch, Error, Result};
+use tare_core::{ensure, error};
+use tare_nn::files::{Archive, write_atomically};
+
+pub const MODEL: &str = "model.safetensors";
+pub const STATE: &str = "resume.safetensors";
+pub const REPORT: &str = "report.html";
+const METRICS: &str = "metrics.jsonl";
+
+/// A folder that this process alone writes to.
+pub struct Folder {
+    pub path: PathBuf,
+    is_new: bool,
+    _lock: Option<File>,
+}
+
+impl Folder {
+    /// The next folder such as `runs/lenet-3`.
+    pub fn numbered(model: &str) -> Result<Self> {
+        let stem = Path::new(model).file_stem().unwrap_or_default().to_string_lossy();
+        fs::create_dir_all("runs").map_err(|cause| Error::io("runs", cause))?;
+        let mut number = 0;
+        loop {
+            number += 1;
+            let path = Path::new("runs").join(format!("{stem}-{number}"));
+            match fs::create_dir(&path) {
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                Err(cause) => return Err(Error::io(path, cause)),
+                Ok(()) => return Self::lock(&path, true),
+            }
+        }
+    }
+
+    /// Makes the folder if need be. It may already hold a run only if `reuse`.
+    pub fn named(path: &Path, reuse: bool) -> Result<Self> {
+        let is_new = !path.exists();
+        ensure!(is_new || path.is_dir(), Io, "{}: this is a file, and --out names a folder", path.display());
+        fs::create_dir_all(path).map_err(|cause| Error::io(path, cause))?;
+        let folder = Self::lock(path, is_new)?;
+        let taken = [STATE, MODEL, METRICS, REPORT].iter().any(|name| path.join(name).exists());
+        let choices = "add --resume to go on with it or --overwrite to replace it, or choose another --out";
+        ensure!(reuse || !taken, Io, "{} already holds a run: {choices}", path.display());
+        Ok(folder)
+    }
+
+    fn lock(path: &Path, is_new: bool) -> Result<Self> {
+        // Where folders cannot be locked, the run goes on without.
+        let lock = File::open(path).ok();
+        let in_use = matches!(lock.as_ref().map(File::try_lock), Some(Err(TryLockError::WouldBlock)));
+        ensure!(!in_use, Io, "{}: another run is writing to this folder", path.display());
+        // This also clears away what a killed save left, and finds out before training whether saving can work.
+        let probe = path.join(".tare-probe.partial");
+        File::create(&probe).map_err(|cause| Error::io(path, cause))?;
+        for entry in fs::read_dir(path).into_iter().flatten().flatten() {
+            if entry.file_name().to_str().is_some_and(|name| name.starts_with(".tare-") && name.ends_with(".partial")) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        Ok(Self { path: path.into(), is_new, _lock: lock })
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        // This succeeds only while it is empty, as after a refusal.
+        let _ = self.is_new.then(|| fs::remove_dir(&self.path));
+    }
+}
+
+pub fn epoch_line(epoch: &Epoch) -> Value {
+    json!({
+        "epoch": epoch.number,
+        "complete": epoch.complete,
+        "steps": epoch.steps,
+        "train_loss": epoch.train.loss,
+        "train_accuracy": epoch.train.accuracy,
+        "test_loss": epoch.test.as_ref().map(|test| test.loss),
+        "test_accuracy": epoch.test.as_ref().and_then(|test| test.accuracy),
+        "learning_rate": epoch.learning_rate,
+        "seconds": epoch.seconds,
+    })
+}
+
+pub struct Checkpoint {
+    pub state: Archive,
+    pub model: Archive,
+    pub history: Vec<Epoch>,
+}
+
+/// Writes checkpoints on a thread of its own, since a disk can take longer over one than a GPU over an epoch.
+pub struct Saver(Option<(SyncSender<Checkpoint>, JoinHandle<Result<()>>)>);
+
+impl Saver {
+    pub fn start(folder: PathBuf) -> Self {
+        let (sender, queue) = sync_channel(2);
+        Self(Some((sender, std::thread::spawn(move || write_newest(&folder, &queue)))))
+    }
+
+    /// The error is that of an earlier checkpoint.
+    pub fn save(&mut self, checkpoint: Checkpoint) -> Result<()> {
+        if self.0.as_ref().is_some_and(|(sender, _)| sender.send(checkpoint).is_ok()) { Ok(()) } else { self.finish() }
+    }
+
+    /// Waits until all is on the disk.
+    pub fn finish(&mut self) -> Result<()> {
+        let Some((sender, writer)) = self.0.take() else { return Ok(()) };
+        drop(sender);
+        writer.join().unwrap_or_else(|_| Err(error!(Io, "the checkpoint could not be written")))
+    }
+}
+
+fn write_newest(folder: &Path, queue: &Receiver<Checkpoint>) -> Result<()> {
+    for (index, oldest) in queue.iter().enumerate() {
+        let Checkpoint { state, model, history } = queue.try_iter().last().unwrap_or(oldest);
+        state.write(&folder.join(STATE))?;
+        model.write(&folder.join(MODEL))?;
+        let lines: String = history.iter().map(|epoch| format!("{}\n", epoch_line(epoch))).collect();
+        write_atomically(&folder.join(METRICS), |file| file.write_all(lines.as_bytes()))?;
+        // A report that is there already describes other weights.
+        let _ = (index == 0).then(|| fs::remove_file(folder.join(REPORT)));
+    }
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! A plan's memory as a part of a web page.
+
+use tare::{Bytes, LayerMemory, MemoryReport, MemoryRow};
+
+use super::chart::{Axis, COLOURS, GREYS, escape, figures, legend, rectangle, svg, table, text};
+
+const ROLES: [&str; 5] = ["parameters", "gradients", "optimizer", "activations", "scratch"];
+
+fn by_role(layer: &LayerMemory) -> [usize; 5] {
+    [layer.parameter_bytes, layer.gradient_bytes, layer.optimizer_bytes, layer.activation_bytes, layer.workspace_bytes]
+}
+
+pub fn section(report: &MemoryReport) -> String {
+    let size = |bytes| Bytes(bytes).to_string();
+    let measured = report.measured.as_ref();
+    let headline = figures(&[
+        ("predicted peak", Some(size(report.peak_bytes))),
+        ("measured peak", measured.map(|measured| size(measured.peak_bytes))),
+        ("allocations after step 1", measured.map(|measured| measured.allocations_after_first_step.to_string())),
+        (
+            "micro-batch size",
+            (report.micro_batch_size < report.batch_size).then(|| report.micro_batch_size.to_string()),
+        ),
+    ]);
+    let arguments: Vec<_> = report.arguments.iter().map(|(name, value)| format!("{name} {value}")).collect();
+    let outside =
+        |place: &str, row: &MemoryRow| format!("Outside the plan, {place}: {} for {}", size(row.bytes), row.name);
+    let notes = [format!("Planned for {}", arguments.join(", "))].into_iter().chain(report.notes.iter().cloned());
+    let notes = notes.chain(measured.iter().flat_map(|run| &run.driver).map(|row| outside("taken by the driver", row)));
+    let notes = notes.chain(report.host.iter().map(|row| outside("on the host", row)));
+    let notes: String = notes.map(|note| format!("<p>{}</p>", escape(&note))).collect();
+    format!(
+        "<h2>Memory at batch size {}</h2>{headline}{notes}\n<h3>Through one step</h3>\n{}\
+         <h3>Held at the peak, by layer</h3>\n{}<details><summary>As a table</summary>{}</details>\n",
+        report.batch_size,
+        timeline(report),
+        bars(report),
+        rows(report)
+    )
+}
+
+/// The owners of memory, joined where there are too many to tell apart by colour.
+fn bands(report: &MemoryReport) -> Vec<(String, &'static str, Vec<usize>)> {
+    let rows =
+        || report.timeline.iter().enumerate().flat_map(|(at, moment)| moment.live.iter().map(move |row| (at, row)));
+    let layers: Vec<_> = report.layers.iter().filter(|layer| rows().any(|(_, row)| row.name == layer.name)).collect();
+    let block = |layer: &LayerMemory| layer.name.splitn(3, '.').take(2).collect::<Vec<_>>().join(".");
+    let mut groups: Vec<_> =
+        layers.chunk_by(|a, b| layers.len() > COLOURS.len() && block(a) == block(b)).map(<[_]>::to_vec).collect();
+    if groups.len() > 16 {
+        groups = groups.chunks(groups.len().div_ceil(COLOURS.len())).map(<[_]>::concat).collect();
+    }
+    let band = |owns: &dyn Fn(&str) -> bool| {
+        let mut sizes = vec![0; report.timeline.len()];
+        rows().filter(|(_, row)| owns(&row.name)).for_each(|(at, row)| sizes[at] += row.bytes);
+        sizes
+    };
+    let mut others: Vec<_> =
+        rows().map(|(_, row)| &row.name).filter(|&name| layers.iter().all(|layer| layer.name != *name)).collect();
+    others.sort();
+    others.dedup();
+    let others = others.into_iter().map(|name| (name.clone(), band(&|owner| owner == name)));
+    // What is too thin to see shares one band.
+    let (thin, others): (Vec<_>, Vec<_>) =
+        others.partition(|(_, sizes)| sizes.iter().all(|&size| size < report.peak_bytes / 200));
+    let rest = (!thin.is_empty()).then(|| ("other".into(), band(&|owner| thin.iter().any(|(name, _)| name == owner))));
+    let others = rest.into_iter().chain(others).zip(GREYS.into_iter().cycle());
+    let layers = groups.iter().map(|group| {
+        let (first, last) = (group[0], group[group.len() - 1]);
+        let name = match group.len() {
+            1 => format!("{} {}", first.name, first.kind),
+            _ if block(first) == block(last) => block(first),
+            _ => format!("{} to {}", first.name, last.name),
+        };
+        (name, band(&|owner| group.iter().any(|layer| layer.name == owner)))
+    });
+    others.chain(layers.zip(COLOURS.into_iter().cycle())).map(|((name, sizes), colour)| (name, colour, sizes)).collect()
+}
+
+fn timeline(report: &MemoryReport) -> String {
+    let Some(peak) = report.timeline.get(report.peak_moment) else { return String::new() };
+    let (left, right, bottom, top) = (70.0, 810.0, 360.0, 36.0);
+    let power = (report.peak_bytes.max(1).ilog2() / 10).min(4);
+    let (unit, scale) = ([" B", " KiB", " MiB", " GiB", " TiB"][power as usize], 1024f64.powi(power as i32));
+    let axis = Axis::new(0.0, report.peak_bytes as f64 / scale, bottom, top);
+    let across = |at: usize| left + (right - left) * at as f64 / report.timeline.len() as f64;
+    let up = |bytes: usize| axis.place(bytes as f64 / scale);
+    let (mut body, mut stack, mut areas) = (axis.grid(left, right, unit), vec![0; report.timeline.len()], Vec::new());
+    for (index, (name, colour, sizes)) in bands(report).iter().enumerate() {
+        stack.iter_mut().zip(sizes).for_each(|(total, size)| *total += size);
+        let edge: String =
+            stack.iter().enumerate().map(|(at, &total)| format!("V{:.1}H{:.1}", up(total), across(at + 1))).collect();
+        let tip = escape(&format!("{name}: {} at the peak", Bytes(sizes[report.peak_moment])));
+        areas.push(format!("<path d='M{left} {bottom}{edge}V{bottom}Z' fill='{colour}'><title>{tip}</title></path>\n"));
+        body += &legend(right + 16.0, bottom - 17.0 * index as f64, colour, name);
+    }
+    // Each area reaches down to the axis, so the tallest is painted first.
+    body.extend(areas.into_iter().rev());
+    let start = |word: &str| report.timeline.iter().position(|moment| moment.name.starts_with(word));
+    let last_of =
+        |word: &str| report.timeline.iter().rposition(|moment| moment.name.starts_with(word)).map(|at| at + 1);
+    let ends = [Some(0), start("backward"), last_of("backward"), Some(report.timeline.len())];
+    for (phase, ends) in ["forward", "backward", "update"].into_iter().zip(ends.windows(2)) {
+        if let [Some(from), Some(to)] = *ends
+            && from < to
+        {
+            let (from, to) = (across(from), across(to));
+            body += &format!(
+                "<path d='M{:.1} {}v5H{:.1}v-5' fill='none' stroke='#7b8794'/>",
+                from + 1.0,
+                bottom + 4.0,
+                to - 1.0
+            );
+            body += &text((from + to) / 2.0, bottom + 24.0, "middle", phase);
+        }
+    }
+    let (x, y) = ((across(report.peak_moment) + across(report.peak_moment + 1)) / 2.0, up(report.peak_bytes));
+    body +=
+        &format!("<path d='M{left} {y:.1}H{right}M{x:.1} {y:.1}V{bottom}' stroke='#1f2933' stroke-dasharray='4 4'/>");
+    body += &format!("<circle cx='{x:.1}' cy='{y:.1}' r='4' fill='#1f2933'/>");
+    let label = format!("peak: {}, in the {}", Bytes(report.peak_bytes), peak.name);
+    body += &format!("<g font-weight='600'>{}</g>", text(x, y - 10.0, if x > 440.0 { "end" } else { "start" }, &label));
+    svg(1000.0, 394.0, "Memory through one training step", body)
+}
+
+fn bars(report: &MemoryReport) -> String {
+    let layers = report.layers.iter().filter(|layer| layer.total_bytes() > 0);
+    let layers = layers.map(|layer| {
+        (format!("{} {}", layer.name, layer.kind), by_role(layer).into_iter().zip(COLOURS).zip(ROLES).collect())
+    });
+    let others = report.other.iter().filter(|row| row.bytes > 0);
+    let rows: Vec<(String, Vec<_>)> =
+        layers.chain(others.map(|row| (row.name.clone(), vec![((row.bytes, GREYS[1]), "shared")]))).collect();
+    let total = |parts: &[((usize, &str), &str)]| parts.iter().map(|((bytes, _), _)| bytes).sum::<usize>();
+    let scale = 660.0 / rows.iter().map(|(_, parts)| total(parts)).max().unwrap_or(1) as f64;
+    let mut body: String =
+        (0..ROLES.len()).map(|role| legend(250.0 + 110.0 * role as f64, 14.0, COLOURS[role], ROLES[role])).collect();
+    for (index, (name, parts)) in rows.iter().enumerate() {
+        let (mut x, y) = (250.0, 28.0 + 20.0 * index as f64);
+        for &((bytes, colour), role) in parts.iter().filter(|((bytes, _), _)| *bytes > 0) {
+            body += &rectangle([x, y, bytes as f64 * scale, 15.0], colour, &format!("{role}: {}", Bytes(bytes)));
+            x += bytes as f64 * scale;
+        }
+        body += &(text(242.0, y + 12.0, "end", name)
+            + &text(x + 6.0, y + 12.0, "start", &Bytes(total(parts)).to_string())
+            + "\n");
+    }
+    svg(1000.0, 32.0 + 20.0 * rows.len() as f64, "Memory held at the peak", body)
+}
+
+fn rows(report: &MemoryReport) -> String {
+    let size = |bytes: usize| if bytes == 0 { String::new() } else { Bytes(bytes).to_string() };
+    let row = |labels: [String; 3], roles: [usize; 5], sums: [usize; 2]| {
+        labels.into_iter().chain(roles.into_iter().chain(sums).map(size)).collect()
+    };
+    let layers = report.layers.iter().map(|layer| {
+        let fused = layer.fused_into.as_ref().map(|host| format!(" (fused into {host})")).unwrap_or_default();
+        let shape = layer.output_shape.iter().map(usize::to_string).collect::<Vec<_>>().join("×");
+        row(
+            [layer.name.clone(), layer.kind.clone() + &fused, shape],
+            by_role(layer),
+            [layer.total_bytes(), layer.saved_for_backward],
+        )
+    });
+    let others =
+        report.other.iter().map(|other| (other.name.as_str(), other.bytes)).chain([("total", report.peak_bytes)]);
+    let others = others.map(|(name, bytes)| row([name, "", ""].map(String::from), [0; 5], [bytes, 0]));
+    table("named", &format!("layer,type,output,{},at peak,saved for backward", ROLES.join(",")), layers.chain(others))
+}

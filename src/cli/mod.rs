@@ -1,0 +1,91 @@
+//! The commands, and what they return to the shell.
+
+mod chart;
+mod doctor;
+mod folder;
+mod memory;
+mod options;
+mod output;
+mod plan;
+mod predict;
+mod progress;
+mod recipe;
+mod report;
+mod setup;
+mod train;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+/// Trains small neural networks, and knows their memory to the byte before they run.
+#[derive(Parser)]
+#[command(
+    name = "tare",
+    version,
+    max_term_width = 120,
+    after_help = "To begin, run `tare train`: it needs no data and no set-up."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON, one object a line. Progress and notes always go to standard error
+    #[arg(long, global = true, help_heading = "Output")]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a training step's memory, layer by layer, without allocating it or opening a device
+    Plan(plan::Plan),
+    /// Train, and write a run folder
+    Train(train::Train),
+    /// Time training steps on random data that is already on the device
+    Bench(plan::Bench),
+    /// Classify image files, folders or data files
+    Predict(predict::Predict),
+    /// Write a trained model as ONNX
+    Export(predict::Export),
+    /// Say which devices and libraries were found, which were not, and the remedy
+    Doctor,
+}
+
+/// Why a command ended early.
+enum Failure {
+    WrongCall(String),
+    Failed(String),
+    Interrupted,
+}
+
+impl From<tare::Error> for Failure {
+    fn from(error: tare::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+/// What shells report for a program that Ctrl-C ended.
+const INTERRUPTED: u8 = 130;
+
+pub fn run(started: Instant) -> ExitCode {
+    let matches = Cli::command().get_matches();
+    let Cli { command, json } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let outcome = match command {
+        Command::Plan(plan) => plan.run(json),
+        Command::Train(train) => train.run(matches.subcommand().map_or(&matches, |(_, given)| given), json),
+        Command::Bench(bench) => bench.run(started, json),
+        Command::Predict(predict) => predict.run(json),
+        Command::Export(export) => export.run(json),
+        Command::Doctor => doctor::run(json),
+    };
+    let (status, message) = match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Interrupted) => return INTERRUPTED.into(),
+        Err(Failure::WrongCall(message)) => (2, message),
+        Err(Failure::Failed(message)) => (1, message),
+    };
+    output::note(format!("error: {message}"));
+    status.into()
+}

@@ -1,0 +1,169 @@
+//! The options that several commands share. A run folder stores them under the names of these fields.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize, Serializer};
+use tare::{Bytes, Device};
+
+#[derive(Args, Clone, Deserialize, Serialize)]
+#[command(next_help_heading = "Device and memory")]
+pub struct Hardware {
+    /// auto, cpu, cuda, or cuda:N for card N
+    #[arg(long, default_value = "auto", value_parser = device)]
+    pub device: String,
+    /// The GPU's arithmetic; the CPU always works in f32 [default: tf32]
+    #[arg(long)]
+    pub precision: Option<Precision>,
+    /// A hard limit on the device's memory, such as 128MiB or 1.5GB
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| text.parse().map(|Bytes(bytes)| bytes))]
+    pub memory_budget: Option<usize>,
+    /// im2col forces the general path for convolutions
+    #[arg(long, default_value = "auto")]
+    pub conv: Conv,
+    /// CPU threads [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+}
+
+/// What decides the work of one step.
+#[derive(Args, Clone, Deserialize, Serialize)]
+#[command(next_help_heading = "Model and optimizer", allow_negative_numbers = true)]
+pub struct Learning {
+    /// mlp, lenet, cnn5, resnet18, or the path of a model file
+    #[arg(long, default_value = "lenet")]
+    pub model: String,
+    /// [default: adam; sgd for bench, and for plan without data]
+    #[arg(long)]
+    pub optimizer: Option<Optimizer>,
+    /// The learning rate [default: 0.001; 0.01 for bench]
+    #[arg(long, value_name = "RATE", value_parser = not_negative)]
+    pub lr: Option<f64>,
+    /// For sgd [default: 0; 0.9 for bench]
+    #[arg(long, value_name = "M", value_parser = not_negative)]
+    pub momentum: Option<f64>,
+    /// An L2 penalty, or decoupled decay for adamw
+    #[arg(long, value_name = "W", default_value_t = 0.0, value_parser = not_negative)]
+    pub weight_decay: f64,
+    /// Scale the gradients down to this norm when they exceed it
+    #[arg(long, value_name = "NORM", value_parser = |text: &str| number(text, |norm| norm > 0.0, "above 0"))]
+    pub clip_grad_norm: Option<f64>,
+    /// The share of each label that is spread over all classes
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = share)]
+    pub label_smoothing: f64,
+    /// Layers to leave as they are, by name, such as conv1,layer1; `body` is all but the last with weights
+    #[arg(long, value_name = "LAYERS", value_delimiter = ',')]
+    pub freeze: Vec<String>,
+    /// Decides the starting weights, the order of samples, augmentation, dropout and any split
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+/// Where a run starts, and how it goes through the data.
+#[derive(Args, Clone, Deserialize, Serialize)]
+#[command(next_help_heading = "Training")]
+pub struct Course {
+    /// Stop after this many passes over the data
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    pub epochs: usize,
+    /// Stop sooner, after this many steps in all
+    #[arg(long, value_name = "N")]
+    pub steps: Option<usize>,
+    /// How the learning rate changes. It spans --epochs, whatever --steps says
+    #[arg(long, default_value = "constant")]
+    pub schedule: Schedule,
+    /// Random changes to the training images, such as flip,crop
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub augment: Vec<Augment>,
+    /// Take the samples in their own order
+    #[arg(long)]
+    pub no_shuffle: bool,
+    /// A safetensors file of starting weights, from tare or PyTorch
+    #[arg(long, value_name = "FILE")]
+    #[serde(serialize_with = "lossy")]
+    pub init: Option<PathBuf>,
+    /// Start the last layer with weights afresh, whatever --init has for it
+    #[arg(long, requires = "init")]
+    pub new_head: bool,
+}
+
+#[derive(Args, Clone, Deserialize, Serialize)]
+#[command(next_help_heading = "Data")]
+pub struct Data {
+    /// A folder of IDX files, an image folder, a .csv or an .npz [default for train: the bundled MNIST sample]
+    #[arg(long, value_name = "PATH")]
+    #[serde(serialize_with = "lossy")]
+    pub data: Option<PathBuf>,
+    /// Test samples that are kept apart from --data
+    #[arg(long, value_name = "PATH", requires = "data")]
+    #[serde(serialize_with = "lossy")]
+    pub test_data: Option<PathBuf>,
+    /// Fetch all of MNIST into the cache folder and use it. Nothing else touches the network
+    #[arg(long, conflicts_with = "data")]
+    pub download: bool,
+    /// A folder's address to download from, in place of the public mirrors. May be repeated
+    #[arg(long, value_name = "URL", requires = "download")]
+    #[serde(skip)]
+    pub mirror: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Args, Clone, Deserialize, Serialize)]
+#[command(next_help_heading = "Data")]
+pub struct Reading {
+    /// Leave out images that cannot be decoded
+    #[arg(long)]
+    pub skip_damaged: bool,
+    /// The labels' column in a CSV file: its name, its number from 1, first or last
+    #[arg(long, value_name = "COLUMN")]
+    pub label_column: Option<String>,
+    /// Where an array or a CSV row has its channels, if its shape cannot tell
+    #[arg(long, value_name = "PLACE")]
+    pub channels: Option<Channels>,
+}
+
+macro_rules! choices {
+    ($($name:ident { $($choice:ident),* })*) => {$(
+        #[derive(Clone, Copy, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize, ValueEnum)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum $name { $($choice),* }
+    )*};
+}
+
+choices! {
+    Precision { F32, Tf32, Bf16 }
+    Conv { Auto, Im2col }
+    Optimizer { Sgd, Adam, Adamw }
+    Schedule { Constant, Cosine, OneCycle }
+    Augment { Flip, Crop }
+    Channels { First, Last }
+}
+
+fn device(text: &str) -> Result<String, &'static str> {
+    let named = text.parse::<Device>().map(|device| device.to_string());
+    if text == "auto" { Ok(text.into()) } else { named.map_err(|_| "write auto, cpu, cuda, or cuda:N for card N") }
+}
+
+pub fn count(text: &str) -> Result<usize, &'static str> {
+    text.trim().parse().ok().filter(|&count| count > 0).ok_or("it must be a whole number from 1 to 2^64 - 1")
+}
+
+fn number(text: &str, allowed: fn(f64) -> bool, range: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|&number: &f64| (number as f32).is_finite() && allowed(number));
+    number.ok_or_else(|| format!("it must be a number {range}"))
+}
+
+fn not_negative(text: &str) -> Result<f64, String> {
+    number(text, |number| number >= 0.0, "of 0 or more")
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    number(text, |share| (0.0..=1.0).contains(&share), "from 0 to 1")
+}
+
+/// JSON cannot hold every path. One that it garbles can be given again on resuming.
+fn lossy<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(|path| path.to_string_lossy()).serialize(serializer)
+}

@@ -1,0 +1,37 @@
+//! Writing to the terminal. Results go to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write, stderr, stdout};
+
+use tare::{Error, Result};
+
+/// Prints a line of results, and returns whether anyone still reads them.
+pub fn say(line: impl Display) -> Result<bool> {
+    match writeln!(stdout(), "{line}") {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::io("standard output", cause)),
+        written => Ok(written.is_ok()),
+    }
+}
+
+pub fn note(text: impl Display) {
+    let lines: String = text.to_string().lines().map(|line| printable(line) + "\n").collect();
+    let _ = stderr().write_all(lines.as_bytes());
+}
+
+/// Names come from files, and must not steer the terminal or break a line.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.2}%", 100.0 * share)
+}
+
+pub fn duration(seconds: f64) -> String {
+    match seconds as u64 {
+        0..10 => format!("{seconds:.2} s"),
+        10..100 => format!("{seconds:.0} s"),
+        whole @ 100..3600 => format!("{} min {} s", whole / 60, whole % 60),
+        whole => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+    }
+}

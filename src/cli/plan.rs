@@ -1,0 +1,154 @@
+//! `tare plan`, and `tare bench`, which runs the plan that has no data.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::Args;
+use serde_json::{Value, json};
+use tare::{MemoryReport, MemoryRow};
+use tare_core::plan::side_by_side;
+
+use super::options::{Course, Data, Hardware, Learning, count};
+use super::output::{note, say};
+use super::{Outcome, memory, report, setup};
+
+#[derive(Args)]
+pub struct Plan {
+    /// The samples in a step, or a list such as 20,100 to show side by side
+    #[arg(long, value_name = "N", default_value = "100", value_delimiter = ',', value_parser = count)]
+    batch_size: Vec<usize>,
+    /// Plan `tare train` on the bundled MNIST sample. With no data at all, the plan is that of `tare bench`
+    #[arg(long, conflicts_with_all = ["data", "download"])]
+    sample: bool,
+    /// Also write the plan as a web page, with charts
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    data: Data,
+    #[command(flatten)]
+    learning: Learning,
+    #[command(flatten)]
+    course: Course,
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+impl Plan {
+    pub fn run(mut self, json: bool) -> Outcome {
+        let has_data = self.sample || self.data.download || self.data.data.is_some();
+        self.learning.settle(!has_data)?;
+        let mut architecture = setup::architecture(&self.learning.model)?;
+        let (input, device) = (architecture.input_shape().to_vec(), self.hardware.choose()?);
+        // Only decoding tells which images would be left out.
+        let lazy = !self.data.reading.skip_damaged;
+        let data = has_data.then(|| self.data.open(&input, self.learning.seed, lazy)).transpose()?;
+        if let Some(data) = &data {
+            data.notes().iter().for_each(note);
+            architecture = self.learning.widen(architecture, data)?;
+        }
+        let model = self.learning.build(&architecture)?;
+        let plan = |&batch_size: &usize| {
+            let trainer = self.learning.trainer(&model, &self.hardware, device, batch_size);
+            match &data {
+                Some(data) => self.course.apply(trainer, &input).plan(data),
+                None => trainer.plan_benchmark(&input, architecture.outputs()?),
+            }
+        };
+        let reports = self.batch_size.iter().map(plan).collect::<Result<Vec<_>, _>>()?;
+        if let Some(path) = &self.html {
+            let sections: String = reports.iter().map(memory::section).collect();
+            report::write_page(path, &format!("Memory of {}", self.learning.model), &sections)?;
+        }
+        match (json, reports.as_slice()) {
+            (true, _) => say(reports.iter().map(|report| plan_line(report).to_string()).collect::<Vec<_>>().join("\n")),
+            (false, [report]) => say(report),
+            (false, _) => say(side_by_side(&reports)),
+        }?;
+        Ok(())
+    }
+}
+
+fn rows(rows: &[MemoryRow]) -> Value {
+    rows.iter().map(|row| json!({ "name": row.name, "bytes": row.bytes })).collect()
+}
+
+fn plan_line(report: &MemoryReport) -> Value {
+    let layers = report.layers.iter().map(|layer| {
+        json!({
+            "name": layer.name,
+            "type": layer.kind,
+            "fused_into": layer.fused_into,
+            "output_shape": layer.output_shape,
+            "parameter_bytes": layer.parameter_bytes,
+            "gradient_bytes": layer.gradient_bytes,
+            "optimizer_bytes": layer.optimizer_bytes,
+            "activation_bytes": layer.activation_bytes,
+            "workspace_bytes": layer.workspace_bytes,
+            "saved_for_backward": layer.saved_for_backward,
+        })
+    });
+    json!({
+        "batch_size": report.batch_size,
+        "micro_batch_size": report.micro_batch_size,
+        "largest_batch_size": report.largest_batch_size,
+        "peak_bytes": report.peak_bytes,
+        "peak_at": report.timeline.get(report.peak_moment).map(|moment| &moment.name),
+        "layers": layers.collect::<Value>(),
+        "other": rows(&report.other),
+        "host": rows(&report.host),
+        "notes": report.notes,
+    })
+}
+
+/// `line` with the keys that `train` and `bench` share.
+pub fn with_memory(mut line: Value, report: &MemoryReport) -> Value {
+    line["batch_size"] = json!(report.batch_size);
+    line["micro_batch_size"] = json!(report.micro_batch_size);
+    line["predicted_peak_bytes"] = json!(report.peak_bytes);
+    if let Some(measured) = &report.measured {
+        line["measured_peak_bytes"] = json!(measured.peak_bytes);
+        line["allocations_after_first_step"] = json!(measured.allocations_after_first_step);
+        line["driver"] = rows(&measured.driver);
+    }
+    line
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// The samples in a step
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = count)]
+    batch_size: usize,
+    #[command(flatten)]
+    learning: Learning,
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+impl Bench {
+    pub fn run(mut self, started: Instant, json: bool) -> Outcome {
+        self.learning.settle(true)?;
+        let architecture = setup::architecture(&self.learning.model)?;
+        let (model, device) = (self.learning.build(&architecture)?, self.hardware.choose()?);
+        let trainer = self.learning.trainer(&model, &self.hardware, device, self.batch_size);
+        let timed = trainer.benchmark(architecture.input_shape(), architecture.outputs()?)?;
+        let (step_ms, first_step_s) = (timed.step_ms, (timed.first_step - started).as_secs_f64());
+        let rate = 1e3 * self.batch_size as f64 / step_ms;
+        if json {
+            timed.report.notes.iter().for_each(note);
+            let line = json!({
+                "model": self.learning.model,
+                "device": device.to_string(),
+                "precision": if device.is_cuda() { self.hardware.precision().to_string() } else { "f32".into() },
+                "step_ms": step_ms,
+                "samples_per_second": rate,
+                "first_step_s": first_step_s,
+            });
+            say(with_memory(line, &timed.report))?;
+        } else {
+            say(&timed.report)?;
+            say(format!("\nMedian step: {step_ms:.3} ms, or {rate:.0} samples a second, on {device:?}"))?;
+            say(format!("First step:  {first_step_s:.2} s after the program started"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! A run's options as they are stored, and how they meet those given on resuming.
+
+use std::path::Path;
+
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tare_nn::files::Archive;
+
+use super::options::{Course, Data, Hardware, Learning, count};
+use super::{Failure, Outcome};
+
+pub const KEY: &str = "tare.options";
+
+#[derive(Args, Clone, Deserialize, Serialize)]
+pub struct Recipe {
+    /// The samples in a step
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = count)]
+    pub batch_size: usize,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub data: Data,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub learning: Learning,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub course: Course,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub hardware: Hardware,
+}
+
+impl Recipe {
+    /// The same options, spelt in one way and with no regard to the working folder.
+    pub fn canonical(mut self) -> Self {
+        for path in [&mut self.data.data, &mut self.data.test_data, &mut self.course.init].into_iter().flatten() {
+            *path = std::path::absolute(&path).unwrap_or(path.clone());
+        }
+        self.course.augment.sort();
+        self.course.augment.dedup();
+        self.learning.freeze.sort();
+        self
+    }
+
+    /// The options that `state` has stored, with those from the command line that may differ. The caller compares the
+    /// model and the data by their contents, so that their files may move.
+    pub fn resumed(self, given: &ArgMatches, state: &Archive, path: &Path) -> Outcome<Self> {
+        let foreign = || Failure::Failed(format!("{}: `tare train` did not write this file", path.display()));
+        let mut stored: Self = state.get(KEY)?.ok_or_else(foreign)?;
+        let is_given = |name: &str| given.value_source(name) == Some(ValueSource::CommandLine);
+        let (old, new) = (json!(stored), json!(self.clone().canonical()));
+        let conflicts = new.as_object().into_iter().flatten().filter(|&(name, value)| {
+            let free = ["epochs", "steps", "model", "data", "test_data"].contains(&name.as_str());
+            !free && is_given(name) && *value != old[name] && (name != "device" || value != "auto")
+        });
+        let conflicts = conflicts.map(|(name, value)| match (name.replace('_', "-"), &old[name]) {
+            (flag, Value::Null | Value::Bool(false)) => format!("the run began without --{flag}"),
+            (flag, old) => format!("the run began with --{flag} {old}, not {value}").replace('"', ""),
+        });
+        let conflicts: Vec<_> = conflicts.collect();
+        if !conflicts.is_empty() {
+            let advice = "Only --epochs and --steps may change; to change more, start a new run with --init";
+            return Err(Failure::WrongCall(format!("cannot resume: {}. {advice}", conflicts.join("; "))));
+        }
+        if is_given("epochs") {
+            stored.course.epochs = self.course.epochs;
+        }
+        stored.course.steps = self.course.steps.or(stored.course.steps);
+        stored.data.data = self.data.data.or(stored.data.data);
+        stored.data.test_data = self.data.test_data.or(stored.data.test_data);
+        stored.data.mirror = self.data.mirror;
+        Ok(stored)
+    }
+}
