@@ -1,13 +1,14 @@
 //! Threads, drops, shutdown and the end of the process.
 
 use std::cell::RefCell;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 
-use tare::{Bytes, ErrorKind, Tensor};
+use tare::{Adam, Bytes, ErrorKind, Predictor, Tensor, Values};
 
 use crate::fake;
 use crate::machine::{Backend, isolate, role};
+use crate::planned::{images, small_network, step, trainer};
 
 /// Shuts the device down, and finds nothing left.
 pub fn assert_clean(backend: Backend) {
@@ -16,6 +17,33 @@ pub fn assert_clean(backend: Backend) {
     device.shutdown().unwrap();
     assert_eq!(device.memory().unwrap().held, Bytes(0));
     assert!(backend != Backend::Fake || fake::objects() == 0);
+}
+
+isolate!(drop_order on cpu, fake, gpu);
+fn drop_order(backend: Backend) {
+    let device = backend.device();
+    let things = || -> [Option<Box<dyn Send>>; 4] {
+        let (model, mut optimizer) = (small_network(), Adam::new(0.01));
+        let loss = step(&model, &mut optimizer, 2, device).unwrap();
+        [Some(Box::new(device)), Some(Box::new(model)), Some(Box::new(optimizer)), Some(Box::new(loss))]
+    };
+    let orders = (0..256).map(|digits: usize| [0, 2, 4, 6].map(|shift| digits >> shift & 3));
+    let orders: Vec<_> = orders.filter(|order| (0..4).all(|thing| order.contains(&thing))).collect();
+    assert_eq!(orders.len(), 24);
+    for order in orders {
+        let mut things = things();
+        order.into_iter().for_each(|thing| things[thing] = None);
+        device.synchronize().unwrap();
+        assert_eq!(device.memory().unwrap().live, Bytes(0), "{order:?}");
+    }
+    // This unwinds as a panic does, through an open plan too, but prints nothing.
+    let unwound = std::panic::catch_unwind(|| {
+        let _things = things();
+        let trainer = trainer(&small_network(), device).on_epoch(|_| std::panic::resume_unwind(Box::new(())));
+        trainer.fit(&images(10, [1, 8]), 1).map(drop)
+    });
+    assert!(unwound.is_err_and(|payload| payload.is::<()>()));
+    assert_clean(backend);
 }
 
 isolate!(wrong_thread on cpu, fake, gpu);
@@ -85,4 +113,21 @@ fn work_in_flight_at_exit_on_the_fake() {
 #[ignore = "needs a GPU"]
 fn work_in_flight_at_exit_on_the_gpu() {
     work_in_flight_at_exit(Backend::Gpu);
+}
+
+isolate!(a_plan_dropped_by_an_exit_handler on cpu, fake, gpu);
+fn a_plan_dropped_by_an_exit_handler(backend: Backend) {
+    static KEPT: Mutex<Option<Predictor>> = Mutex::new(None);
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> i32;
+    }
+    extern "C" fn drop_it() {
+        *KEPT.lock().unwrap() = None;
+    }
+    // Registered before the driver's own handler, and so run after it.
+    atexit(drop_it);
+    let predictor = Predictor::new(small_network()).device(backend.device());
+    predictor.predict(Values::from(vec![0u8; 64]).with_shape([1, 1, 8, 8])).unwrap();
+    assert_eq!(backend.device().shutdown().unwrap_err().kind(), ErrorKind::Invalid, "the plan is still open");
+    *KEPT.lock().unwrap() = Some(predictor);
 }

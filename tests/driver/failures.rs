@@ -7,6 +7,7 @@ use tare::{Bytes, Device, Result, Tensor};
 use crate::fake;
 use crate::libraries::cache_folder;
 use crate::machine::{Backend, isolate};
+use crate::planned::{images, small_network, trainer};
 
 /// Runs `work` from a closed device to a closed device, once for each call that this makes, failing that call. Returns
 /// the names of the calls.
@@ -52,4 +53,14 @@ fn in_work_run_at_once(_: Backend) {
     });
     assert_reached(&names, "cuInit cuMemAlloc_v2 nvrtcCompileProgram cuModuleLoadData cuLaunchKernelEx cuMemFree_v2");
     assert_reached(&names, "cublasCreate_v2 cublasGemmStridedBatchedEx cublasDestroy_v2 cuDevicePrimaryCtxRelease_v2");
+}
+
+isolate!(in_a_planned_run on fake);
+fn in_a_planned_run(_: Backend) {
+    let names = fail_each_call(|device| {
+        let data = images(4, [1, 8]).with_test(images(4, [1, 8]))?;
+        trainer(&small_network(), device).fit(&data, 1).map(drop)
+    });
+    assert_reached(&names, "cuMemHostAlloc cuEventRecord cublasGemmEx cuStreamEndCapture cuGraphInstantiateWithFlags");
+    assert_reached(&names, "cuGraphUpload cuGraphLaunch cuGraphExecDestroy cuMemFreeHost cuMemFree_v2");
 }

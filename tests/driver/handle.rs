@@ -25,11 +25,14 @@ fn square(device: Device) -> Result<Vec<f32>> {
 isolate!(late_handle on fake, gpu);
 fn late_handle(backend: Backend) {
     let device = backend.device();
+    // Made first, so that the handle is the first to find the card full.
+    let x = Tensor::new(&[1.0, 2.0, 3.0, 4.0], &[2, 2], device).unwrap();
     drop(fill(device));
     let cached = device.memory().unwrap().cached;
-    let product = std::thread::spawn(move || square(device)).join().unwrap();
+    let product = std::thread::spawn(move || x.matmul(&x)?.to_vec()).join().unwrap();
     assert_eq!(product.unwrap(), [7.0, 10.0, 15.0, 22.0]);
     assert!(device.memory().unwrap().cached < cached);
+    assert!(backend != Backend::Fake || fake::calls().iter().filter(|call| *call == "cublasCreate_v2").count() == 2);
 }
 
 #[test]

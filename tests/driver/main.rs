@@ -2,8 +2,6 @@
 
 #![cfg(target_os = "linux")]
 
-extern crate tare_core as tare;
-
 mod exit;
 mod failures;
 mod fake;
@@ -11,3 +9,4 @@ mod handle;
 mod libraries;
 mod machine;
 mod memory;
+mod planned;

@@ -32,7 +32,7 @@ pub struct MemoryUse {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LayerUse {
-    /// The layer's name; empty for tensors made outside any layer.
+    /// The layer's name, or what the memory is for if no layer asked for it.
     pub name: String,
     /// What it holds now.
     pub live: Bytes,
@@ -48,7 +48,6 @@ impl fmt::Display for MemoryUse {
         let width = layers.iter().map(|layer| layer.name.chars().count()).fold(7, usize::max);
         writeln!(f, "{:width$} {:>12} {:>12} {:>12}", "layer", "live", "at the peak", "own peak")?;
         for LayerUse { name, live, peak, at_peak } in layers {
-            let name = if name.is_empty() { "(other)" } else { name };
             writeln!(f, "{name:width$} {live:>12} {at_peak:>12} {peak:>12}")?;
         }
         writeln!(f, "{:width$} {live:>12} {peak:>12}", "total")?;
@@ -79,7 +78,7 @@ impl Device {
 
     /// Releases the cache and makes one raw allocation of exactly `bytes`, which goes back to the system on drop.
     pub(crate) fn allocate_arena(self, bytes: usize) -> Result<Block> {
-        let address = lock(self.pool()).allocate_alone(bytes, &"(plans)".into())?;
+        let address = lock(self.pool()).allocate_alone(bytes, &"plans".into())?;
         Ok(Block { device: self, address, arena: true })
     }
 

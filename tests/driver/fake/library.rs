@@ -324,7 +324,8 @@ export! { true, state;
         state.not_captured(stream)?;
         *state.capture(stream)? = Some(Capture::default());
     }
-    fn cuStreamGetCaptureInfo_v2(stream: usize, status: *mut u32, _: usize, _: usize, nodes: *mut usize, count: *mut usize) {
+    fn cuStreamGetCaptureInfo_v2(stream: usize, status: *mut u32, _: usize, _: usize,
+        nodes: *mut usize, count: *mut usize) {
         let last = &state.capture(stream)?.as_ref().ok_or(401)?.last;
         (*status, *nodes, *count) = (1, last.as_ptr() as usize, last.len());
     }

@@ -59,7 +59,7 @@ pub fn is_product(launch: &Launch) -> bool {
 
 impl Gpu {
     pub fn run(&self, call: &Call, target: &Target) -> Result<()> {
-        static OWNER: LazyLock<Arc<str>> = LazyLock::new(|| "(cuBLAS workspace)".into());
+        static OWNER: LazyLock<Arc<str>> = LazyLock::new(|| "cuBLAS workspace".into());
         let launches = lower(&call.kernel, target, &self.identity.card, &call.arguments, call.scratch).launches;
         self.load(&launches.iter().collect::<Vec<_>>())?;
         // It can go back to the pool at once: whoever takes it next is behind us on the stream.
