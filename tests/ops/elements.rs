@@ -54,7 +54,7 @@ fn viewed(
     random: &mut Random,
     name: &str,
     shapes: &[&[usize]],
-    domain: fn(usize, f64) -> f64,
+    domain: Domain,
     code: impl Fn(&[Tensor]) -> Result<Tensor> + 'static,
     reference: impl Fn(&[Array]) -> Array,
 ) -> Case {
@@ -86,10 +86,12 @@ fn erf(x: f64) -> f64 {
 type Domain = fn(usize, f64) -> f64;
 type Unary = fn(&Tensor) -> Result<Tensor>;
 type Binary = fn(&Tensor, &Tensor) -> Result<Tensor>;
+type PlainUnary = fn(f64) -> f64;
+type PlainBinary = fn(f64, f64) -> f64;
 type Named<F, R> = (&'static str, Domain, F, R);
 
 fn unary(device: Device) {
-    let functions: &[Named<Unary, fn(f64) -> f64>] = &[
+    let functions: &[Named<Unary, PlainUnary>] = &[
         ("abs", any, Tensor::abs, f64::abs),
         ("exp", any, Tensor::exp, f64::exp),
         ("log", positive, Tensor::log, f64::ln),
@@ -123,7 +125,7 @@ fn unary(device: Device) {
     check(device, cases);
 }
 
-fn broadcast(a: &Array, b: &Array, function: fn(f64, f64) -> f64) -> Array {
+fn broadcast(a: &Array, b: &Array, function: PlainBinary) -> Array {
     let mut result = a + b;
     Zip::from(&mut result).and_broadcast(a).and_broadcast(b).for_each(|result, &a, &b| *result = function(a, b));
     result
@@ -131,7 +133,7 @@ fn broadcast(a: &Array, b: &Array, function: fn(f64, f64) -> f64) -> Array {
 
 fn binary(device: Device) {
     let apart: Domain = |input, x| if input == 0 { x } else { x.signum() * positive(input, x) };
-    let functions: &[Named<Binary, fn(f64, f64) -> f64>] = &[
+    let functions: &[Named<Binary, PlainBinary>] = &[
         ("add", any, |a, b| a + b, |a, b| a + b),
         ("sub", any, |a, b| a - b, |a, b| a - b),
         ("mul", any, |a, b| a * b, |a, b| a * b),
@@ -278,7 +280,7 @@ fn large_copies(device: Device) {
     check(device, permutations.map(case));
 }
 
-fn fold(x: &Array, axes: &[usize], keepdim: bool, start: f64, function: fn(f64, f64) -> f64) -> Array {
+fn fold(x: &Array, axes: &[usize], keepdim: bool, start: f64, function: PlainBinary) -> Array {
     axes.iter().rev().fold(x.clone(), |x, &axis| {
         let folded = x.fold_axis(Axis(axis), start, |&a, &b| function(a, b));
         if keepdim { folded.insert_axis(Axis(axis)) } else { folded }

@@ -3,6 +3,9 @@
 
 constexpr int MOST_THREADS = 1024;
 
+// For loops that are short or read what is already in the cache: unrolled, they would only be more code to fetch.
+#define ROLLED _Pragma("unroll 1") for
+
 // `lanes` neighbouring threads, a power of two up to 32, share a row.
 struct Rows {
     const Element* logits;
@@ -14,7 +17,7 @@ struct Rows {
     template <class Visit>
     __device__ void each(Visit visit) const {
         Index slot = threadIdx.x, lane = lanes.peel(slot), slots = lanes.quotient(blockDim.x);
-        for (Index first = Index(blockIdx.x) * slots; first < rows; first += Index(gridDim.x) * slots) {
+        ROLLED (Index first = Index(blockIdx.x) * slots; first < rows; first += Index(gridDim.x) * slots) {
             visit(min(first + slot, rows - 1), lane, first + slot < rows);
         }
     }
@@ -49,13 +52,13 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) cross_entropy(CrossEn
         long long label = a.labels[row];
         float top = -infinity(), total = 0;
         for (Index c = lane; c < a.classes; c += a.lanes) top = fmaxf(top, widen(logits[c]));
-        for (int gap = a.lanes / 2; gap > 0; gap /= 2) top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, gap));
-        for (Index c = lane; c < a.classes; c += a.lanes) total += expf(widen(logits[c]) - top);
+        ROLLED (int gap = a.lanes / 2; gap > 0; gap /= 2) top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, gap));
+        ROLLED (Index c = lane; c < a.classes; c += a.lanes) total += expf(widen(logits[c]) - top);
         total = lane_sum(total, a.lanes);
         if (!real) return;
         if (label >= a.classes) loss = not_a_number();
         float log_total = logf(total), scale = 1 / total;
-        for (Index c = lane; c < a.classes; c += a.lanes) {
+        ROLLED (Index c = lane; c < a.classes; c += a.lanes) {
             float shifted = widen(logits[c]) - top, target = c == label ? kept + spread : spread;
             // A class that is ruled out with an infinite logit costs nothing unless it is wanted.
             if (target != 0) loss += target * (log_total - shifted);
@@ -86,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) tally(Tally a) {
         const Element* logits = a.logits + row * a.classes;
         Best best = Best::none();
         for (Index c = lane; c < a.classes; c += a.lanes) best = best.merge({widen(logits[c]), u32(c)});
-        for (int gap = a.lanes / 2; gap > 0; gap /= 2) {
+        ROLLED (int gap = a.lanes / 2; gap > 0; gap /= 2) {
             float value = __shfl_xor_sync(WHOLE_WARP, best.value, gap);
             best = best.merge({value, __shfl_xor_sync(WHOLE_WARP, best.place, gap)});
         }
@@ -95,6 +98,6 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) tally(Tally a) {
     double all_right = block_sum(right), rows = Index(a.rows);
     if (!a.totals && threadIdx.x == 0) a.counts[blockIdx.x] = all_right;
     if (!writer) return;
-    for (Index block = 0; block < a.counted; block++) all_right += a.counts[block];
+    ROLLED (Index block = 0; block < a.counted; block++) all_right += a.counts[block];
     a.totals[threadIdx.x] = before + (threadIdx.x == 0 ? loss * rows : threadIdx.x == 1 ? all_right : rows);
 }

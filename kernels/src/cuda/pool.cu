@@ -63,11 +63,13 @@ __device__ void backward(const Pool& a) {
     Covering across(a.across, a.across.input.peel(image)), down(a.down, a.down.input.peel(image));
     Floats sum = {};
     for (Index y = down.first; y < down.end; y++) {
+#pragma unroll 2
         for (Index x = across.first; x < across.end; x++) {
             Index offset = (((image * a.down.output + y) * a.across.output + x) * a.columns + column) * V;
             Place place = (down.padded - y * a.down.stride) * a.across.size + across.padded - x * a.across.stride;
             Floats dy = load(a.from + offset);
-            Pack<Place> winners = MAXIMUM ? pack_at(a.places + offset) : Pack<Place>{};
+            Pack<Place> winners = {};
+            if (MAXIMUM) winners = pack_at(a.places + offset);
             UNROLLED(i, V) if (!MAXIMUM || winners[i] == place) sum[i] += dy[i];
         }
     }
