@@ -14,7 +14,6 @@ struct Columns {
 
 // A thread writes four neighbours.
 KERNEL im2col(Columns a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Index image = thread_index() * 4, start = a.pitch.peel(image), group = a.groups.peel(image);
     image += a.first_row;
@@ -37,7 +36,6 @@ KERNEL im2col(Columns a) {
 
 // A thread sums all that the tile holds for V channels of one pixel.
 KERNEL col2im(Columns a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Index offset = a.first_pixel * a.groups * a.group_channels + thread_index() * V, image = offset;
     Index channel = a.group_channels.peel(image), group = a.groups.peel(image);
@@ -76,12 +74,10 @@ struct Filters {
 };
 
 KERNEL order_filters(Filters a) {
-    begin_kernel();
     if (thread_index() < a.count) a.ordered[thread_index()] = a.twin() ? *a.twin() : 0;
 }
 
 KERNEL sum_filters(Filters a) {
-    begin_kernel();
     if (thread_index() >= a.count || !a.twin()) return;
     float sum = 0;
 #pragma unroll 8

@@ -34,7 +34,6 @@ struct Tile : Output {
 
 // A thread makes V channels of one stored pixel. Without pooling, the tile may be the output itself.
 KERNEL finish(Tile a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Index pixel = thread_index() * V, channel = a.channels.peel(pixel);
     const float* products = a.tile + (pixel << 2 * a.pool) * a.channels + channel;
@@ -56,7 +55,6 @@ KERNEL finish(Tile a) {
 
 // A thread makes V channels of one row of the gradient before ReLU and pooling.
 KERNEL expand(Tile a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Index pixel = thread_index() * V, channel = a.channels.peel(pixel), corner = 0;
     pixel += a.first_row;
@@ -79,7 +77,6 @@ struct BiasGradient : Output {
 };
 
 KERNEL bias_gradient(BiasGradient a) {
-    begin_kernel();
     auto read = [&](Index offset, Index, Total* totals) {
         Floats dy = a.masked(offset, [](u8 winner) { return winner != BLOCKED; });
         UNROLLED(i, V) totals[i] = {dy[i]};

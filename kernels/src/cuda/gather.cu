@@ -12,7 +12,6 @@ struct Gather {
 };
 
 KERNEL gather(Gather a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Index slot = thread_index() * V, offset = a.sample_len.peel(slot);
     const u32* words = a.table + 1 + u64(a.table[0]) * a.row_words + sizeof(Control) / 4 + 2 * slot;

@@ -12,7 +12,6 @@ struct Lookup {
 };
 
 KERNEL lookup(Lookup a) {
-    begin_kernel();
     Index pick = thread_index();
     if (pick >= a.count) return;
     Index column = a.row_threads.peel(pick) * V;
@@ -25,7 +24,6 @@ KERNEL lookup(Lookup a) {
 
 // A warp owns a piece of one entry. It looks through the indices 32 at a time, and adds its rows in their order.
 KERNEL lookup_gradient(Lookup a) {
-    begin_kernel();
     Index entry = thread_index();
     if (entry >= a.count) return;
     Index column = a.row_threads.peel(entry) * V;

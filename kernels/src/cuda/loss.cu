@@ -45,7 +45,6 @@ struct CrossEntropy : Rows {
 };
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) cross_entropy(CrossEntropy a) {
-    begin_kernel();
     float loss = 0, share = 1 / float(a.rows), spread = a.smoothing / float(a.classes), kept = 1 - a.smoothing;
     a.each([&](Index row, Index lane, bool real) {
         const Element* logits = a.logits + row * a.classes;
@@ -79,7 +78,6 @@ struct Tally : Rows {
 };
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) tally(Tally a) {
-    begin_kernel();
     // Read early, to wait for it and the logits at once.
     bool writer = a.totals && threadIdx.x < 3;
     double before = writer ? a.totals[threadIdx.x] : 0, loss = writer ? *a.loss : 0;

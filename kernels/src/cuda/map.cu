@@ -97,7 +97,6 @@ struct Map {
 };
 
 KERNEL map(Map a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Index rest = thread_index() * V, offsets[3] = {};
     UNROLLED(axis, MAX_RANK) {

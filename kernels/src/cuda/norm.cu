@@ -49,7 +49,6 @@ struct Statistics : Norm {
 
 // Values are measured from the first row, so that a large mean costs the running means no digits.
 KERNEL moments(Statistics a) {
-    begin_kernel();
     auto reader = [&](Index channel) {
         return [&, origin = load(a.x + channel)](Index offset, Index, Spread* spreads) {
             Floats x = load(a.x + offset);
@@ -63,7 +62,6 @@ KERNEL moments(Statistics a) {
 }
 
 KERNEL weight_gradient(Statistics a) {
-    begin_kernel();
     auto reader = [&](Index channel) {
         return [&, channels = Channels(a, channel)](Index offset, Index, TwoTotals* totals) {
             Floats x = load(a.x + offset), dy = load(a.dy + offset);
@@ -95,7 +93,6 @@ struct Sweep : Norm {
 };
 
 KERNEL normalize(Sweep a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Floats x[ROWS] = {};
     UNROLLED(k, ROWS) if (a.has(k)) x[k] = load(a.x + a.offset(k));
@@ -107,7 +104,6 @@ KERNEL normalize(Sweep a) {
 }
 
 KERNEL input_gradient(Sweep a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     Floats x[ROWS] = {}, dy[ROWS] = {}, dweight = {}, dbias = {};
     UNROLLED(k, ROWS) if (a.has(k)) x[k] = load(a.x + a.offset(k)), dy[k] = load(a.dy + a.offset(k));

@@ -31,7 +31,6 @@ struct Covering {
 
 template <bool MAXIMUM>
 __device__ void forward(const Pool& a) {
-    begin_kernel();
     Index image = thread_index();
     if (image >= a.count) return;
     Index column = a.columns.peel(image);
@@ -56,7 +55,6 @@ __device__ void forward(const Pool& a) {
 
 template <bool MAXIMUM>
 __device__ void backward(const Pool& a) {
-    begin_kernel();
     Index image = thread_index();
     if (image >= a.count) return;
     Index column = a.columns.peel(image);

@@ -7,9 +7,6 @@ using u64 = unsigned long long;
 // The upper half of a float.
 using bf16 = unsigned short;
 
-// Every kernel calls this before it touches memory.
-__device__ __forceinline__ void begin_kernel() {}
-
 __device__ __forceinline__ u8* dynamic_shared() {
     extern __shared__ __align__(1024) u8 shared_bytes[];
     return shared_bytes;

@@ -11,7 +11,6 @@ struct Reduce {
 };
 
 KERNEL sum(Reduce a) {
-    begin_kernel();
     auto read = [&](Index offset, Index, Total* totals) {
         Floats x = load(a.x + offset);
         UNROLLED(i, V) totals[i] = {a.variant ? x[i] * x[i] : x[i]};
@@ -21,7 +20,6 @@ KERNEL sum(Reduce a) {
 }
 
 KERNEL search(Reduce a) {
-    begin_kernel();
     auto read = [&](Index offset, Index row, Best* candidates) {
         Floats x = load(a.x + offset);
         UNROLLED(i, V) candidates[i] = {x[i], u32(row)};

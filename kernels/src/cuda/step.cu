@@ -8,7 +8,6 @@ struct NextRow {
 };
 
 KERNEL next_row(NextRow a) {
-    begin_kernel();
     u32 row = a.table[0];
     *a.control = *(Control*)(a.table + 1 + u64(row) * a.row_words);
     a.table[0] = row + 1;
@@ -31,7 +30,6 @@ __device__ u64 mix(u64 z) {
 
 // Draws the same bits as `random_bits`.
 KERNEL dropout(Dropout a) {
-    begin_kernel();
     if (thread_index() >= a.count) return;
     constexpr u64 GOLDEN = 0x9e3779b97f4a7c15;
     Index offset = thread_index() * V;
@@ -81,7 +79,6 @@ __device__ void update_run(const Update& a, Index offset) {
 
 // Threads take four parameters each, and the last few one each.
 KERNEL update(Update a) {
-    begin_kernel();
     Index thread = thread_index(), packs = a.len / 4;
     if (thread < packs) update_run<4>(a, thread * 4);
     else if (thread < a.count) update_run<1>(a, packs * 3 + thread);

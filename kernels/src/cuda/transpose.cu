@@ -11,7 +11,6 @@ struct Transpose {
 };
 
 KERNEL transpose(Transpose a) {
-    begin_kernel();
     __shared__ float tile[TILE][TILE + 1];
     Index matrix = blockIdx.x;
     Index left = a.column_tiles.peel(matrix) * TILE, top = a.row_tiles.peel(matrix) * TILE;

@@ -22,7 +22,6 @@ struct Packing {
 
 // Packed weights are [block of filters][chunk][step][tile][unit of the step][filter of the tile] units.
 extern "C" __global__ void __launch_bounds__(THREADS) pack(const Packing a) {
-    begin_kernel();
     u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= BLOCKS_N * CHUNKS * WEIGHT_UNITS) return;
     int column = index % 8, tile = index / 16 % (BLOCK_N / 8), unit = index / (2 * BLOCK_N) % STEPS * 2 + index / 8 % 2;
@@ -127,7 +126,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) convolve(const Con
     UNROLLED(m, TILES_M) UNROLLED(i, 2) {
         rows[m][i] = TENSOR_CORES ? row_offset(first_site, m, lane / 8 % 2, lane % 8) : row_offset(first_site, m, i, lane / 4);
     }
-    begin_kernel();
 
     Halo halo;
     auto start = [&](u8* stage, u32 item, int chunk) {

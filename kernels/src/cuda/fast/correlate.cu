@@ -98,7 +98,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) correlate(const Co
     int warp_filter = warp % WARPS_M * TILES_M * 16, warp_channel = warp / WARPS_M % WARPS_N * TILES_N * 8;
     int block_filter = blockIdx.x % BLOCKS_M * BLOCK_M, block_channel = blockIdx.x / BLOCKS_M % BLOCKS_N * BLOCK_N;
     int band = BANDS == 1 ? 0 : blockIdx.x / (BLOCKS_M * BLOCKS_N);
-    begin_kernel();
 
     Halo halo;
     auto start = [&](u8* stage, u32 index) {
@@ -173,7 +172,6 @@ struct Shares {
 extern "C" __global__ void __launch_bounds__(THREADS) add_shares(const Shares a) {
     constexpr int ACROSS = THREADS / ADDERS;
     __shared__ Pack<float, 4> partial[THREADS];
-    begin_kernel();
     u32 at = (blockIdx.x * ACROSS + threadIdx.x % ACROSS) * 4;
     bool real = at < (BIAS ? SHARE_LEN : WEIGHTS);
     Pack<float, 4> sum{};

@@ -45,7 +45,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK) dense(const Product a) {
     int lane = threadIdx.x % 32, group = lane / 4, member = lane % 4, warp = threadIdx.x / 32, warp_k = warp % WARPS_K;
     int block_row = blockIdx.x / BLOCKS_N * BLOCK_M, block_column = blockIdx.x % BLOCKS_N * BLOCK_N;
     int row = warp / (WARPS_K * WARPS_N) * TILES_M * 16 + group * OWN_M, column = warp / WARPS_K % WARPS_N * TILES_N * 8;
-    begin_kernel();
 
     float sums[TILES_M][TILES_N][4] = {}, row_sums[OWN_M] = {};
     // Each warp's steps are neighbours, so that it uses whole cache lines.
