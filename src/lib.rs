@@ -1,4 +1,30 @@
 //! A small deep-learning framework that knows a model's memory to the byte before it runs.
+//!
+//! ```
+//! use tare::prelude::*;
+//!
+//! let data = Mnist::sample()?;
+//! let model = Sequential::new()
+//!     .push(Conv2d::new(1, 8, 3).padding(1))
+//!     .push(Relu)
+//!     .push(MaxPool2d::new(2))
+//!     .push(Flatten)
+//!     .push(Linear::new(8 * 14 * 14, 10));
+//!
+//! let trainer = Trainer::new(model, Adam::new(1e-2)).batch_size(100).memory_budget("64MiB".parse()?);
+//! println!("{}", trainer.plan(&data)?); // layer by layer, before anything is allocated
+//! let trained = trainer.fit(&data, 1)?;
+//! assert!(trained.test.unwrap().accuracy > Some(0.85));
+//! # Ok::<(), tare::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Build a model | [`Sequential`], or [`Module`] for a struct of your own; [`Architecture`] for a model file |
+//! | Train it | [`Trainer`], or [`Model::forward`], [`Tensor::backward`] and [`Optimizer::step`] by hand |
+//! | Read data | [`Dataset`], [`Loader`], [`Source`] |
+//! | See its memory | [`Trainer::plan`], [`MemoryReport`], [`Device::memory`] |
+//! | Use it | [`Predictor`], [`Model::save`], [`Model::load`] |
 
 #![forbid(unsafe_code)]
 

@@ -64,7 +64,7 @@ impl Model {
     /// Sets the seed of the weights that have yet to be drawn. Each is drawn from this and its name.
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
-        self.values().for_each(|(name, value)| param::christen(value, name, seed));
+        self.christen(seed);
         self
     }
 
@@ -146,6 +146,10 @@ impl Model {
     /// Frees the parameters' gradients.
     pub fn zero_grad(&self) {
         self.parameters().iter().for_each(Param::zero_grad);
+    }
+
+    pub(crate) fn christen(&self, seed: u64) {
+        self.values().for_each(|(name, value)| param::christen(value, name, seed));
     }
 
     /// Parameters and buffers, each once.

@@ -17,7 +17,7 @@ pub struct MemoryReport {
     pub batch_size: usize,
     /// The samples that are worked on at once; less than `batch_size` only to meet a budget.
     pub micro_batch_size: usize,
-    /// With a budget, the largest batch that fits it without micro-batches, if any does.
+    /// In a plan with a budget, the largest batch that fits it without micro-batches. A run does not look for it.
     pub largest_batch_size: Option<usize>,
     /// All that the run allocates on its device.
     pub peak_bytes: usize,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tare_kernels::{Kernel, Target, Unary};
+use tare_kernels::{Function, Kernel, Target, Unary};
 
 use crate::context::Phase;
 use crate::tensor::Storage;
@@ -120,7 +120,17 @@ impl Graph {
     /// Whether the first programs of two graphs, traced at different batch sizes, use the same constants. Code that
     /// divides by the batch size does not, and cannot be split into micro-batches either.
     pub fn same_formula(&self, other: &Self) -> bool {
-        self.formula == other.formula
+        let fills = |graph: &Self| {
+            let steps = graph.programs.iter().take(1).flatten().filter(|step| step.phase == Phase::Forward);
+            let fill = |step: &Step| match step.kernel {
+                Kernel::Map { function: Function::Fill(value), .. } => Some(value),
+                _ => None,
+            };
+            steps.filter_map(fill).collect::<Vec<_>>()
+        };
+        let same_constants =
+            self.constants.iter().map(|(_, bytes)| bytes).eq(other.constants.iter().map(|(_, bytes)| bytes));
+        self.formula == other.formula && fills(self) == fills(other) && same_constants
     }
 
     /// The number that the labels or indices in an [`input`](super::input) must stay below, and the reason.

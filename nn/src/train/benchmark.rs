@@ -30,10 +30,11 @@ impl Trainer<'_> {
     pub fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport> {
         let data = self.noise(sample, classes)?;
         let job = self.job(data::train_split(&data), 0, true)?;
-        job.report(&job.plan()?)
+        job.survey(job.report(&job.plan()?)?)
     }
 
-    /// Times the very step that [`fit`](Self::fit) runs, and leaves the model's weights as they were.
+    /// Times the very step that [`fit`](Self::fit) runs, and leaves the model's weights as they were. A step
+    /// limit shortens the timed blocks.
     pub fn benchmark(&self, sample: &[usize], classes: usize) -> Result<Benchmark> {
         let data = self.noise(sample, classes)?;
         let split = data::train_split(&data);
@@ -53,7 +54,7 @@ impl Trainer<'_> {
         };
         let first_step = seconds_a_step(1).map(|_| Instant::now())?;
         seconds_a_step(2)?;
-        let count = ((BLOCK_SECONDS / seconds_a_step(2)?) as usize).clamp(1, 100_000);
+        let count = ((BLOCK_SECONDS / seconds_a_step(2)?) as usize).min(self.max_steps / BLOCKS).max(1);
         let mut times = (0..BLOCKS).map(|_| seconds_a_step(count)).collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
         runner.measure(&mut report);

@@ -86,7 +86,7 @@ impl Job<'_> {
         let mut larger = halvings.take_while(|&bytes| bytes > planned.choice.tile_bytes);
         let wider = larger.find_map(|tile_bytes| within(Choice { tile_bytes, ..planned.choice }));
         let planned = wider.unwrap_or(planned);
-        within(Choice { strategy: Strategy::Fastest, ..planned.choice }).unwrap_or(planned)
+        within(Choice { strategy: self.fastest().strategy, ..planned.choice }).unwrap_or(planned)
     }
 
     /// The least that the whole batch takes without recomputation.
@@ -146,7 +146,9 @@ impl Job<'_> {
         report.notes.extend(self.unusable_leftover().map(|cause| {
             format!("The one sample that is left after each epoch's full batches is skipped, because of {cause}.")
         }));
-        let Some(Bytes(budget)) = self.options.budget else { return Ok(report) };
+        if self.options.budget.is_none() {
+            return Ok(report);
+        }
 
         let (choice, fastest, coupling) = (planned.choice, self.fastest(), self.coupling()?);
         let mut note =
@@ -164,11 +166,17 @@ impl Job<'_> {
             coupling.as_ref().map(|reason| format!("; {reason}, which rules out micro-batches")).unwrap_or_default();
         let recomputes = matches!(choice.strategy, Strategy::Recompute(_));
         note(recomputes, format!("some activations are dropped and computed again for the backward pass{since}"));
+        Ok(report)
+    }
 
+    /// Adds the largest batch that fits the budget. Finding it takes many plans, so a run does not wait for it.
+    pub fn survey(&self, mut report: MemoryReport) -> Result<MemoryReport> {
+        let Some(Bytes(budget)) = self.options.budget else { return Ok(report) };
+        let (coupling, is_split) = (self.coupling()?, report.micro_batch_size < report.batch_size);
         report.largest_batch_size = self.largest_whole_batch(budget, coupling.is_some());
         let two = self.with_batch(2);
         let splits =
-            coupling.is_none() && (parts > 1 || two.fits(Choice { micro_batch: 1, ..two.lean(SMALLEST_TILE) }, budget));
+            coupling.is_none() && (is_split || two.fits(Choice { micro_batch: 1, ..two.lean(SMALLEST_TILE) }, budget));
         report.notes.extend(report.largest_batch_size.map(|largest| {
             let larger = match splits {
                 _ if largest == self.largest_useful_batch() => ", which is all of the data",

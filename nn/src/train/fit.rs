@@ -70,6 +70,9 @@ impl Trainer<'_> {
             evaluation = test.map(|test| fit.runner.evaluate(test, true)).transpose()?;
         }
         fit.runner.measure(&mut report);
+        // The rest was trained around the frozen weights, so no later seed may draw them anew.
+        let mut frozen = self.model.parameters().iter().filter(|parameter| !parameter.is_trainable());
+        frozen.try_for_each(|parameter| parameter.set(parameter.to_vec()?))?;
         let mut model = self.model.clone();
         (model.about.input, model.about.classes) = (Some(data.input_shape().to_vec()), data.classes().to_vec());
         let ((test, test_outputs), options) = (evaluation.unzip(), self.options.clone());
@@ -84,7 +87,7 @@ impl Trainer<'_> {
         })
     }
 
-    /// The state to resume, if it suits this run, or else a fresh one. Either way, every weight then has its values.
+    /// The state to resume, if it suits this run, or else a fresh one.
     fn starting_state(&self, samples: usize, batch: usize) -> Result<TrainingState> {
         let settings = [
             ("number of training samples", samples.to_string()),
@@ -95,8 +98,7 @@ impl Trainer<'_> {
         ];
         let settings = Vec::from(settings.map(|(name, value)| (name.to_owned(), value)));
         let Some(state) = &self.resume else {
-            let model = self.seed.map_or(self.model.clone(), |seed| self.model.clone().seed(seed));
-            model.values().try_for_each(|(_, value)| value.set(value.to_vec()?))?;
+            self.seed.into_iter().for_each(|seed| self.model.christen(seed));
             return Ok(TrainingState { settings, ..TrainingState::default() });
         };
         for ((name, now), (_, then)) in settings.iter().zip(&state.settings) {

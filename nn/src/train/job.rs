@@ -7,7 +7,7 @@ use tare_core::{Bytes, DType, Device, Precision, Result, Table, Tensor, Update, 
 use crate::data::{Column, Split};
 use crate::{Loss, Model};
 
-/// Data up to this size stays on the device. All of MNIST does.
+/// Data up to this size stays on the device, unless a user's source makes it. All of MNIST does.
 const RESIDENT_BYTES: usize = 64 << 20;
 /// The runs that one upload of the table prepares, unless their rows would pass [`TABLE_SAMPLES`].
 const TABLE_ROWS: usize = 32;
@@ -140,13 +140,11 @@ impl<'a> Job<'a> {
         let sample_bytes: usize = columns(self.form).map(Column::sample_bytes).sum();
         let is_small =
             |training: Training| (training.len + self.test_len).saturating_mul(sample_bytes) <= RESIDENT_BYTES;
-        let resident = self.is_benchmark() || self.training.is_some_and(is_small);
-        Choice {
-            strategy: Strategy::Fastest,
-            tile_bytes: Settings::default().tile_bytes,
-            resident,
-            micro_batch: self.batch,
-        }
+        let is_fixed = !columns(self.form).any(Column::may_vary);
+        let resident = self.is_benchmark() || is_fixed && self.training.is_some_and(is_small);
+        // Products through cuBLAS take turns with its workspace, so keeping their tiles apart would gain nothing.
+        let strategy = if self.options.im2col { Strategy::Tight } else { Strategy::Fastest };
+        Choice { strategy, tile_bytes: Settings::default().tile_bytes, resident, micro_batch: self.batch }
     }
 
     pub fn place(&self, choice: Choice) -> Result<Planned> {

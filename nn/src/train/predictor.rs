@@ -60,7 +60,7 @@ impl Predictor {
     /// The memory that [`evaluate`](Self::evaluate) will take.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
         let job = self.job(evaluated(data))?;
-        job.report(&job.plan()?)
+        job.survey(job.report(&job.plan()?)?)
     }
 
     fn job<'j>(&'j self, split: &'j Split) -> Result<Job<'j>> {

@@ -139,7 +139,7 @@ impl<'a> Trainer<'a> {
 
     /// The memory that [`fit`](Self::fit) will take, layer by layer. It allocates no tensor and reads no sample.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        Ok(self.prepare(data)?.2)
+        self.prepare(data).and_then(|(job, _, report)| job.survey(report))
     }
 
     pub(super) fn prepare<'j>(&'j self, data: &'j Dataset) -> Result<(Job<'j>, Planned, MemoryReport)> {
