@@ -7,6 +7,8 @@ use tare_kernels::cuda::{Card, Launch, Module, lower};
 use tare_kernels::*;
 
 const PASSES: [Pass; 3] = [Pass::Forward, Pass::InputGradient, Pass::WeightGradient];
+const PRECISIONS: [(Precision, DType); 3] =
+    [(Precision::F32, DType::F32), (Precision::Tf32, DType::F32), (Precision::Bf16, DType::Bf16)];
 
 fn target(precision: Precision, fast: bool, tile_bytes: usize) -> Target {
     Target { processor: Processor::Cuda, precision, fast, tile_bytes }
@@ -66,7 +68,7 @@ fn others(rows: usize, width: usize, dtype: DType) -> Vec<(Kernel, usize)> {
 
 fn modules(card: &Card) -> HashSet<Module> {
     let mut modules = HashSet::new();
-    for (precision, dtype) in [(Precision::Tf32, DType::F32), (Precision::Bf16, DType::Bf16)] {
+    for (precision, dtype) in PRECISIONS {
         for target in [true, false].map(|fast| target(precision, fast, Target::TILE_BYTES)) {
             let mut kernels = [layers(dtype, &target), others(101, 8, dtype), others(101, 3, dtype)].concat();
             if dtype == DType::F32 {
@@ -89,6 +91,16 @@ const CARDS: [Card; 3] = [
     Card { capability: 80, multiprocessors: 108, shared_bytes: 163 << 10 },
     Card { capability: 90, multiprocessors: 132, shared_bytes: 227 << 10 },
 ];
+
+#[test]
+fn fast_paths_serve_the_cards_that_have_the_instructions() {
+    for card in CARDS {
+        let names: HashSet<_> = modules(&card).iter().map(|module| module.name).collect();
+        for name in ["convolve.cu", "correlate.cu", "dense.cu"] {
+            assert_eq!(names.contains(name), card.capability >= 80, "{name} on {card:?}");
+        }
+    }
+}
 
 #[test]
 #[ignore = "needs NVRTC"]
@@ -129,9 +141,7 @@ fn general_scratch_is_bounded_by_the_tile_and_by_the_problem() {
 
 #[test]
 fn no_card_uses_more_scratch_than_the_plan_holds() {
-    for (precision, dtype) in
-        [(Precision::F32, DType::F32), (Precision::Tf32, DType::F32), (Precision::Bf16, DType::Bf16)]
-    {
+    for (precision, dtype) in PRECISIONS {
         for target in [1 << 20, Target::TILE_BYTES].map(|tile_bytes| target(precision, true, tile_bytes)) {
             for (kernel, count) in [layers(dtype, &target), others(100_000, 8, dtype)].concat() {
                 let used =
