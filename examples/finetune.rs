@@ -28,13 +28,12 @@ fn main() -> tare::Result<()> {
     println!("The last layer, on {data:?}");
     model.freeze("")?;
     model.unfreeze("fc")?;
-    model.keep_in_eval("")?;
     Trainer::new(&model, Adam::new(1e-2)).batch_size(32).schedule(Schedule::Cosine).on_epoch(print).fit(&data, 2)?;
 
-    println!("All layers, with batch norm's statistics still ImageNet's");
+    println!("All layers");
     model.unfreeze("")?;
-    let trainer = Trainer::new(&model, AdamW::new(1e-4)).batch_size(32).schedule(Schedule::OneCycle);
-    let trained = trainer.random_flip(true).random_crop(16).on_epoch(print).fit(&data, 3)?;
+    let trainer = Trainer::new(&model, AdamW::new(3e-4)).batch_size(32).schedule(Schedule::OneCycle);
+    let trained = trainer.random_flip(true).random_crop(16).on_epoch(print).fit(&data, 4)?;
     println!("Saving finetuned.safetensors, for `tare predict --checkpoint`");
     trained.save("finetuned.safetensors")
 }

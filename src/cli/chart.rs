@@ -6,7 +6,7 @@ pub const COLOURS: [&str; 12] = [
     "#3b6fb6", "#e8833a", "#3f9d6b", "#cf4f5a", "#8a6bbf", "#45aec4", "#d9b33c", "#d47fb4", "#9a7150", "#93b84c",
     "#27476e", "#f0a9a0",
 ];
-pub const GREYS: [&str; 3] = ["#7b8794", "#a5afb9", "#cbd2d9"];
+pub const GREYS: [&str; 6] = ["#3e4c59", "#a5afb9", "#dde2e7", "#7b8794", "#c3cad2", "#59666f"];
 
 /// Any text as HTML or SVG text, safe between tags and in quoted attributes.
 pub fn escape(text: &str) -> String {
@@ -67,7 +67,7 @@ pub struct Axis {
 
 impl Axis {
     pub fn new(low: f64, high: f64, bottom: f64, top: f64) -> Self {
-        let rough = (high - low).max(high.abs() * 1e-3).max(1e-6) / 5.0;
+        let rough = (high - low).max(1e-6) / 5.0;
         let power = 10f64.powf(rough.log10().floor());
         let step = power * [1.0, 2.0, 5.0].into_iter().find(|&factor| factor * power >= rough).unwrap_or(10.0);
         let low = (low / step).floor() * step;
@@ -99,7 +99,7 @@ pub fn curves(title: &str, unit: &str, lines: &[(&str, Vec<(usize, f64)>)]) -> S
     let Some(last) = all.iter().map(|&(epoch, _)| epoch).max() else { return String::new() };
     let (low, high) =
         all.iter().fold((f64::MAX, f64::MIN), |(low, high), &(_, value)| (low.min(value), high.max(value)));
-    let axis = Axis::new(low, high, 240.0, 28.0);
+    let axis = Axis::new(low.min(0.99 * high), high, 240.0, 28.0);
     let across = |epoch: usize| 72.0 + 408.0 * if last > 1 { (epoch as f64 - 1.0) / (last - 1) as f64 } else { 0.5 };
     let mut body = axis.grid(60.0, 492.0, unit) + &text(276.0, 276.0, "middle", "epoch");
     body.extend(

@@ -68,7 +68,8 @@ fn bands(report: &MemoryReport) -> Vec<(String, &'static str, Vec<usize>)> {
     let layers = groups.iter().map(|group| {
         let (first, last) = (group[0], group[group.len() - 1]);
         let name = match group.len() {
-            1 => format!("{} {}", first.name, first.kind),
+            1 if first.name.starts_with(char::is_numeric) => format!("{} {}", first.name, first.kind),
+            1 => first.name.clone(),
             _ if block(first) == block(last) => block(first),
             _ => format!("{} to {}", first.name, last.name),
         };
@@ -96,10 +97,9 @@ fn timeline(report: &MemoryReport) -> String {
     }
     // Each area reaches down to the axis, so the tallest is painted first.
     body.extend(areas.into_iter().rev());
-    let start = |word: &str| report.timeline.iter().position(|moment| moment.name.starts_with(word));
     let last_of =
         |word: &str| report.timeline.iter().rposition(|moment| moment.name.starts_with(word)).map(|at| at + 1);
-    let ends = [Some(0), start("backward"), last_of("backward"), Some(report.timeline.len())];
+    let ends = [Some(0), last_of("forward"), last_of("backward"), Some(report.timeline.len())];
     for (phase, ends) in ["forward", "backward", "update"].into_iter().zip(ends.windows(2)) {
         if let [Some(from), Some(to)] = *ends
             && from < to

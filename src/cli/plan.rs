@@ -49,12 +49,16 @@ impl Plan {
         let model = self.learning.build(&architecture)?;
         let plan = |&batch_size: &usize| {
             let trainer = self.learning.trainer(&model, &self.hardware, device, batch_size);
-            match &data {
+            let report = match &data {
                 Some(data) => self.course.apply(trainer, &input).plan(data),
                 None => trainer.plan_benchmark(&input, architecture.outputs()?),
-            }
+            };
+            report.map(|report| self.learning.label(report))
         };
         let reports = self.batch_size.iter().map(plan).collect::<Result<Vec<_>, _>>()?;
+        if !has_data && !json {
+            note("With no data, this is the plan of `tare bench`. For that of `tare train`, add --data or --sample");
+        }
         if let Some(path) = &self.html {
             let sections: String = reports.iter().map(memory::section).collect();
             report::write_page(path, &format!("Memory of {}", self.learning.model), &sections)?;
@@ -138,15 +142,18 @@ impl Bench {
             let line = json!({
                 "model": self.learning.model,
                 "device": device.to_string(),
-                "precision": if device.is_cuda() { self.hardware.precision().to_string() } else { "f32".into() },
+                "precision": self.hardware.arithmetic(device).to_string(),
                 "step_ms": step_ms,
                 "samples_per_second": rate,
                 "first_step_s": first_step_s,
             });
             say(with_memory(line, &timed.report))?;
         } else {
-            say(&timed.report)?;
-            say(format!("\nMedian step: {step_ms:.3} ms, or {rate:.0} samples a second, on {device:?}"))?;
+            say(self.learning.label(timed.report))?;
+            say(format!(
+                "\nMedian step: {step_ms:.3} ms, or {rate:.0} samples a second, on {}",
+                self.hardware.describe(device)
+            ))?;
             say(format!("First step:  {first_step_s:.2} s after the program started"))?;
         }
         Ok(())

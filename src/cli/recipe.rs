@@ -50,7 +50,8 @@ impl Recipe {
         let foreign = || Failure::Failed(format!("{}: `tare train` did not write this file", path.display()));
         let mut stored: Self = state.get(KEY)?.ok_or_else(foreign)?;
         let is_given = |name: &str| given.value_source(name) == Some(ValueSource::CommandLine);
-        let (old, new) = (json!(stored), json!(self.clone().canonical()));
+        let (mut old, new) = (json!(stored), json!(self.clone().canonical()));
+        old["precision"] = json!(stored.hardware.precision().to_string());
         let conflicts = new.as_object().into_iter().flatten().filter(|&(name, value)| {
             let free = ["epochs", "steps", "model", "data", "test_data"].contains(&name.as_str());
             !free && is_given(name) && *value != old[name] && (name != "device" || value != "auto")

@@ -6,6 +6,7 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::codecs::png::PngEncoder;
 use image::{ExtendedColorType, ImageEncoder};
+use serde_json::json;
 use tare::{DType, Dataset, Epoch, Metrics, Result, Trained};
 use tare_nn::data::{Split, test_split};
 use tare_nn::files::write_atomically;
@@ -66,11 +67,16 @@ pub fn run(trained: &Trained, data: &Dataset, recipe: &Recipe) -> Result<String>
         let answers: Vec<_> = answers.collect();
         page += &(confusion(&answers, classes) + &mistakes(answers, split, classes));
     }
-    let options = serde_json::json!(recipe);
-    let options = options.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    let options =
-        options.map(|(name, value)| vec![format!("--{}", name.replace('_', "-")), value.to_string().replace('"', "")]);
-    Ok(page + &memory::section(&trained.report) + "<h2>Options</h2>" + &table("options", "option,value", options))
+    let options = json!(recipe);
+    let options = options
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|&(_, value)| ![json!(null), json!(false), json!([])].contains(value));
+    let options = options.map(|(name, value)| {
+        vec![format!("--{}", name.replace('_', "-")), value.to_string().replace(['"', '[', ']'], "")]
+    });
+    Ok(page + &memory::section(&trained.report) + "<h2>Options</h2>" + &table("narrow", "option,value", options))
 }
 
 fn learning(history: &[Epoch]) -> String {
@@ -129,7 +135,7 @@ fn confusion(answers: &[Answer], classes: &[String]) -> String {
         };
         page += &format!("<p>Of {} classes, these {} are in the most mistakes.</p>", errors.len(), shown.len());
         page += &("<h3>The commonest mistakes</h3>".to_owned()
-            + &table("options", "true class,answer,samples", pairs.iter().take(15).map(row)));
+            + &table("narrow", "true class,answer,samples", pairs.iter().take(15).map(row)));
     }
     page
 }
@@ -142,7 +148,7 @@ fn mistakes(mut answers: Vec<Answer>, split: &Split, classes: &[String]) -> Stri
         let (picture, name) = (picture(split, answer.index).unwrap_or_default(), split.name(answer.index));
         let file = escape(name.rsplit(['/', '\\']).next().unwrap_or_default());
         let caption = format!(
-            "<b>{label}</b>, taken for <b>{guess}</b> ({:.0}%)<small>{file}</small>",
+            "<b>{label}</b>, taken for <b>{guess}</b><small>{:.0}% sure<br>{file}</small>",
             100.0 * answer.confidence
         );
         format!("<figure title='{}'>{picture}<figcaption>{caption}</figcaption></figure>\n", escape(&name))

@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use tare::{Adam, AdamW, Architecture, Bytes, Dataset, Device, Loader, Loss, Mnist, Model, Result, Sgd, Trainer};
+use tare::{
+    Adam, AdamW, Architecture, Bytes, Dataset, Device, Loader, Loss, MemoryReport, Mnist, Model, Result, Sgd, Trainer,
+};
 use tare_nn::files::{BUILT_IN, head, layer_names};
 
 use super::options::*;
-use super::output::note;
+use super::output::{note, printable};
 use super::{Failure, Outcome, progress};
 
 pub fn cores() -> u16 {
@@ -27,6 +29,14 @@ impl Hardware {
             note(format!("The CPU works in f32: --precision {} applies only to a GPU", self.precision()));
         }
         self.threads.map_or(Ok(device), |threads| Device::cpu_with_threads(threads.into()))
+    }
+
+    pub fn arithmetic(&self, device: Device) -> tare::Precision {
+        if device.is_cuda() { self.precision() } else { tare::Precision::F32 }
+    }
+
+    pub fn describe(&self, device: Device) -> String {
+        format!("{device:?} at {}", self.arithmetic(device))
     }
 
     pub fn precision(&self) -> tare::Precision {
@@ -56,7 +66,7 @@ impl Data {
     pub fn open(&self, shape: &[usize], seed: u64, lazy: bool) -> Result<Dataset> {
         let loader = self.mirror.iter().fold(self.reading.loader(shape).seed(seed).lazy(lazy), Loader::mirror);
         match (&self.data, &self.test_data) {
-            (Some(train), Some(test)) => loader.open(train)?.with_test(loader.open(test)?),
+            (Some(train), Some(test)) => loader.open_with_test(train, test),
             (Some(path), None) => loader.open(path),
             _ if self.download => loader.download_mnist(),
             _ => Mnist::sample()?.resized(shape),
@@ -92,6 +102,14 @@ impl Learning {
             classes if BUILT_IN.contains(&self.model.as_str()) => Ok(architecture.with_outputs(classes)?),
             _ => Ok(architecture),
         }
+    }
+
+    /// The report with the model's name, which the library does not know.
+    pub fn label(&self, mut report: MemoryReport) -> MemoryReport {
+        if let Some((_, size)) = report.arguments.iter_mut().find(|(name, _)| name == "model") {
+            size.insert_str(0, &format!("{} ", printable(&self.model)));
+        }
+        report
     }
 
     pub fn build(&self, architecture: &Architecture) -> Outcome<Model> {

@@ -16,7 +16,6 @@ use tare_nn::data::fingerprint;
 use tare_nn::files::{Archive, describe, model_archive, read_state, rebuild, state_archive};
 
 use super::folder::{Checkpoint, Folder, MODEL, REPORT, STATE, Saver, epoch_line};
-use super::options::Precision;
 use super::output::{duration, note, percent, printable, say};
 use super::plan::with_memory;
 use super::progress::Status;
@@ -87,7 +86,6 @@ impl Run {
         // The same bits come only from the same device and thread count, so what was chosen is stored.
         recipe.hardware.device = device.to_string();
         recipe.hardware.threads.get_or_insert(setup::cores());
-        recipe.hardware.precision.get_or_insert(Precision::Tf32);
         Ok(Self { folder, recipe, architecture, device, data, earlier: None })
     }
 
@@ -141,7 +139,8 @@ impl Run {
         let title = format!("{} on {source}", learning.model);
         let counts = format!("{train} training and {test} test samples in {} classes", classes.len());
         let status = Status::new();
-        let trainer = narrate(trainer, format!("Training {title}: {counts}"), self.device, &status, json);
+        let trainer =
+            narrate(trainer, format!("Training {title}: {counts}"), hardware.describe(self.device), &status, json);
 
         let mut extras = Archive::default();
         describe(&self.architecture, &mut extras)?;
@@ -154,9 +153,10 @@ impl Run {
             state.metadata.extend(extras.metadata.clone());
             saver.save(Checkpoint { state, model, history })
         });
-        let trained = trainer.fit(data, course.epochs);
+        let mut trained = trainer.fit(data, course.epochs);
         drop(trainer);
         status.clear();
+        trained.iter_mut().for_each(|trained| trained.report = learning.label(std::mem::take(&mut trained.report)));
         let page = trained.as_ref().ok().map(|trained| report::run(trained, data, &self.recipe));
         saver.finish()?;
         let trained = trained.map_err(|error| match error.kind() {
@@ -213,10 +213,10 @@ fn stop_on_signals() -> Arc<AtomicBool> {
 }
 
 /// Has the trainer tell how it is getting on.
-fn narrate<'a>(trainer: Trainer<'a>, opening: String, device: Device, status: &'a Status, json: bool) -> Trainer<'a> {
+fn narrate<'a>(trainer: Trainer<'a>, opening: String, place: String, status: &'a Status, json: bool) -> Trainer<'a> {
     let mut first = None;
     let trainer = trainer.on_start(move |plan| {
-        note(format!("{opening}\nOn {device:?}, in {} of memory", Bytes(plan.peak_bytes)));
+        note(format!("{opening}\nOn {place}, in {} of memory", Bytes(plan.peak_bytes)));
         plan.notes.iter().for_each(note);
     });
     let trainer = trainer.on_progress(move |now| {

@@ -99,11 +99,8 @@ pub fn restore(architecture: &Architecture, archive: Archive) -> Result<Model> {
 fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
     let mut parameters = model.state_dict();
     for part in kept {
-        ensure!(
-            parameters.iter().any(|(name, _)| is_under(name, part)),
-            Invalid,
-            "the model has no weights in '{part}'"
-        );
+        let mut names = parameters.iter().map(|(name, _)| name).chain(archive.arrays.keys());
+        ensure!(names.any(|name| is_under(name, part)), Invalid, "neither it nor the model has weights in '{part}'");
         parameters.retain(|(name, _)| !is_under(name, part));
         archive.arrays.retain(|name, _| !is_under(name, part));
     }

@@ -1,0 +1,129 @@
+//! Model files and weights, through the library.
+
+use std::fs;
+
+use serde_json::Value;
+use tare::{Architecture, Device, ErrorKind, Model, Tensor};
+
+use crate::{Desk, TINY, assert_mentions, fixture};
+
+fn build(text: &str) -> Model {
+    text.parse::<Architecture>().unwrap().build().unwrap()
+}
+
+fn values(model: &Model) -> Vec<Vec<f32>> {
+    model.state_dict().iter().map(|(_, value)| value.to_vec().unwrap()).collect()
+}
+
+#[test]
+fn a_bad_model_file_names_the_line_and_the_cause() {
+    for (old, new, causes) in [
+        ("out_channels", "out_chanels", ["line 5", "'out_chanels'", "out_channels, kernel_size"]),
+        ("std =", "sdt =", ["line 3", "'sdt'", "mean, std"]),
+        ("\"relu\"", "\"rellu\"", ["line 7", "'rellu'", "leaky_relu"]),
+        ("type = \"relu\"", "", ["line 7", "type", "conv2d"]),
+        ("\"relu\"", "\"relu\", p = 1", ["line 7", "'p'", "relu takes"]),
+        (", kernel_size = 2", "", ["line 8", "kernel_size", "missing"]),
+        ("kernel_size = 2", "kernel_size = 0", ["line 8", "kernel_size", "not 0"]),
+        ("kernel_size = 2", "kernel_size = [2, 2, 2]", ["line 8", "[height, width]", "not [2, 2, 2]"]),
+        ("kernel_size = 3", "kernel_size = -3", ["line 5", "kernel_size", "not -3"]),
+        ("\"same\"", "\"same\", stride = 2", ["line 5", "layer 0", "stride"]),
+        ("\"same\"", "1, groups = 2", ["line 5", "layer 0", "groups"]),
+        ("p = 0.2", "p = 1.5", ["line 10", "0 to 1", "1.5"]),
+        ("[0.3]", "[0]", ["line 3", "std", "above 0"]),
+        ("[0.4]", "[0.4, 0.5]", ["line 2", "2 values", "1 channels"]),
+        ("[1, 6, 6]", "[1, 6, 6", ["line ", ": ", ""]),
+        ("[1, 6, 6]", "[1, 4000000000, 4000000000]", ["line 5", "layer 0", "4000000000"]),
+        ("\"flatten\"", "\"tanh\"", ["line 11: layer 6", "[N, 4, 3, 3]", "flatten"]),
+        ("\"batch_norm\"", "\"flatten\"", ["line 8: layer 3", "[N, C, H, W]", "144]"]),
+    ] {
+        assert_mentions(&TINY.replace(old, new).parse::<Architecture>().unwrap_err().to_string(), &causes);
+    }
+}
+
+#[test]
+fn built_in_models_have_the_parameters_of_their_pytorch_twins() {
+    for (name, count) in [("mlp", 1_796_010), ("lenet", 421_642), ("cnn5", 2_029_898), ("resnet18", 11_689_512)] {
+        let model = Architecture::built_in(name).unwrap().build().unwrap();
+        assert_eq!(model.parameters().iter().map(|one| one.shape().iter().product::<usize>()).sum::<usize>(), count);
+    }
+    let resnet = Architecture::built_in("resnet18").unwrap().with_outputs(5).unwrap().build().unwrap();
+    let tensors = resnet.state_dict();
+    let shape = |wanted: &str| tensors.iter().find(|(name, _)| name == wanted).unwrap().1.shape();
+    assert_eq!(tensors.len(), 122);
+    assert_eq!(shape("layer2.0.downsample.0.weight"), [128, 64, 1, 1]);
+    assert_eq!(shape("layer4.1.bn2.running_var"), [512]);
+    assert_eq!(shape("fc.weight"), [5, 512]);
+}
+
+/// scripts/check_interop.py made these files with PyTorch.
+#[test]
+fn pytorch_weights_of_each_type_give_pytorch_logits() {
+    let expected: Value = serde_json::from_slice(&fs::read(fixture("pytorch/logits.json")).unwrap()).unwrap();
+    let numbers = |key: &str| serde_json::from_value::<Vec<f32>>(expected[key].clone()).unwrap();
+    let architecture = Architecture::open(fixture("every_layer.toml")).unwrap();
+    let input = Tensor::new(&numbers("input"), &[&[1], architecture.input_shape()].concat(), Device::cpu()).unwrap();
+    for kind in ["float32", "float16", "bfloat16"] {
+        let model = architecture.build().unwrap();
+        model.load(fixture(&format!("pytorch/{kind}.safetensors"))).unwrap();
+        model.eval();
+        let logits = model.forward(&input).unwrap().to_vec().unwrap();
+        assert_eq!(logits.len(), numbers(kind).len());
+        assert!(
+            logits.iter().zip(numbers(kind)).all(|(ours, theirs)| (ours - theirs).abs() < 1e-5),
+            "{kind}: {logits:?}"
+        );
+    }
+}
+
+/// That script also had ONNX Runtime run this file.
+#[test]
+fn onnx_export_is_the_graph_that_was_checked() {
+    let (desk, model) = (Desk::new(), Architecture::open(fixture("every_layer.toml")).unwrap().build().unwrap());
+    model.load(fixture("pytorch/float32.safetensors")).unwrap();
+    model.export_onnx(desk.path("model.onnx")).unwrap();
+    assert!(desk.read("model.onnx") == fs::read(fixture("pytorch/float32.onnx")).unwrap());
+    assert_eq!(Model::new(tare::Relu).export_onnx(desk.path("none.onnx")).unwrap_err().kind(), ErrorKind::Invalid);
+}
+
+#[test]
+fn a_mismatch_lists_every_fault_and_changes_nothing() {
+    let desk = Desk::new();
+    build(TINY).seed(1).save(desk.path("tiny")).unwrap();
+    let other = TINY.replace("\"batch_norm\"", "\"tanh\"").replace("\"relu\"", "\"layer_norm\"");
+    let model = build(&other.replace("out_features = 3", "out_features = 4"));
+    let before = values(&model);
+    let faults = [
+        "misshapen: 6.weight is [3, 36] in the file, [4, 36] in the model",
+        "misshapen: 6.bias",
+        "missing: 2.weight [6]",
+        "missing: 2.bias",
+        "extra: 1.weight [4]",
+        "extra: 1.running_var",
+    ];
+    assert_mentions(&model.load(desk.path("tiny")).unwrap_err().to_string(), &faults);
+    assert_mentions(&model.load_except(desk.path("tiny"), &["fc"]).unwrap_err().to_string(), &["'fc'"]);
+    assert_eq!(values(&model), before);
+    model.load_except(desk.path("tiny"), &["1", "2", "6"]).unwrap();
+    assert!(values(&model)[..2] == values(&build(TINY).seed(1))[..2] && values(&model)[2..] == before[2..]);
+}
+
+#[test]
+fn a_short_or_newer_file_is_an_error_and_changes_nothing() {
+    let desk = Desk::new();
+    build(TINY).seed(1).save(desk.path("whole")).unwrap();
+    let (whole, model) = (desk.read("whole"), build(TINY));
+    let before = values(&model);
+    for len in [0, 7, 100, whole.len() - 1] {
+        desk.write("short", &whole[..len]);
+        assert_eq!(model.load(desk.path("short")).unwrap_err().kind(), ErrorKind::Data);
+    }
+    let (mut newer, mark) = (whole.clone(), b"\"tare.version\":\"");
+    newer[whole.windows(mark.len()).position(|bytes| bytes == mark).unwrap() + mark.len()] = b'9';
+    desk.write("newer", newer);
+    assert_mentions(&model.load(desk.path("newer")).unwrap_err().to_string(), &["version 9", "upgrade"]);
+    assert_eq!(values(&model), before);
+
+    Model::open(desk.path("whole")).unwrap().save(desk.path("again")).unwrap();
+    assert!(desk.read("again") == whole);
+}
