@@ -50,3 +50,9 @@ pub mod prelude {
         no_grad, parts,
     };
 }
+
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/adding-an-operation.md")]
+struct Manual;

@@ -160,6 +160,8 @@ impl Plan {
         let has_parts = |name: &str| graph.layers.iter().any(|part| part.name.starts_with(&format!("{name}.")));
         let works = |name: &str| graph.programs.iter().flatten().any(|step| *step.layer == *name);
         report.layers.retain(|layer| layer.total_bytes() > 0 || works(&layer.name) || !has_parts(&layer.name));
+        // One that had only some of its operations fused away still stands on its own.
+        report.layers.iter_mut().filter(|layer| works(&layer.name)).for_each(|layer| layer.fused_into = None);
         report
     }
 
