@@ -100,7 +100,7 @@ pub struct Checkpoint {
 }
 
 /// Writes checkpoints on a thread of its own, since a disk can take longer over one than a GPU over an epoch.
-pub struct Saver(Option<(SyncSender<Checkpoint>, JoinHandle<Result<()>>)>);
+pub struct Saver(Option<(SyncSender<Checkpoint>, JoinHandle<Result<bool>>)>);
 
 impl Saver {
     pub fn start(folder: PathBuf) -> Self {
@@ -110,26 +110,32 @@ impl Saver {
 
     /// The error is that of an earlier checkpoint.
     pub fn save(&mut self, checkpoint: Checkpoint) -> Result<()> {
-        if self.0.as_ref().is_some_and(|(sender, _)| sender.send(checkpoint).is_ok()) { Ok(()) } else { self.finish() }
+        if self.0.as_ref().is_some_and(|(sender, _)| sender.send(checkpoint).is_ok()) {
+            Ok(())
+        } else {
+            self.finish().map(drop)
+        }
     }
 
-    /// Waits until all is on the disk.
-    pub fn finish(&mut self) -> Result<()> {
-        let Some((sender, writer)) = self.0.take() else { return Ok(()) };
+    /// Waits until all is on the disk, and tells whether there was anything to save.
+    pub fn finish(&mut self) -> Result<bool> {
+        let Some((sender, writer)) = self.0.take() else { return Ok(false) };
         drop(sender);
         writer.join().unwrap_or_else(|_| Err(error!(Io, "the checkpoint could not be written")))
     }
 }
 
-fn write_newest(folder: &Path, queue: &Receiver<Checkpoint>) -> Result<()> {
-    for (index, oldest) in queue.iter().enumerate() {
+fn write_newest(folder: &Path, queue: &Receiver<Checkpoint>) -> Result<bool> {
+    let mut has_saved = false;
+    for oldest in queue {
         let Checkpoint { state, model, history } = queue.try_iter().last().unwrap_or(oldest);
         state.write(&folder.join(STATE))?;
         model.write(&folder.join(MODEL))?;
         let lines: String = history.iter().map(|epoch| format!("{}\n", epoch_line(epoch))).collect();
         write_atomically(&folder.join(METRICS), |file| file.write_all(lines.as_bytes()))?;
         // A report that is there already describes other weights.
-        let _ = (index == 0).then(|| fs::remove_file(folder.join(REPORT)));
+        let _ = (!has_saved).then(|| fs::remove_file(folder.join(REPORT)));
+        has_saved = true;
     }
-    Ok(())
+    Ok(has_saved)
 }

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::io::{ErrorKind, Write, stderr, stdout};
 
-use tare::{Error, Result};
+use tare::{Error, MemoryReport, Result};
+use tare_core::plan::side_by_side;
 
 /// Prints a line of results, and returns whether anyone still reads them.
 pub fn say(line: impl Display) -> Result<bool> {
@@ -23,13 +24,21 @@ pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
+/// One report's full table; or only totals, for several reports or a terminal that would fold the full one.
+pub fn memory_table(reports: &[MemoryReport]) -> String {
+    let columns = console::Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into());
+    let fits = |table: &String| table.lines().any(|line| line.starts_with("total") && line.len() <= columns);
+    let full = if let [report] = reports { Some(report.to_string()) } else { None };
+    full.filter(fits).unwrap_or_else(|| side_by_side(reports))
+}
+
 pub fn percent(share: f64) -> String {
     format!("{:.2}%", 100.0 * share)
 }
 
 pub fn duration(seconds: f64) -> String {
     match seconds as u64 {
-        0..10 => format!("{seconds:.2} s"),
+        0..10 => format!("{seconds:.1} s"),
         10..100 => format!("{seconds:.0} s"),
         whole @ 100..3600 => format!("{} min {} s", whole / 60, whole % 60),
         whole => format!("{} h {} min", whole / 3600, whole / 60 % 60),

@@ -6,10 +6,9 @@ use std::time::Instant;
 use clap::Args;
 use serde_json::{Value, json};
 use tare::{MemoryReport, MemoryRow};
-use tare_core::plan::side_by_side;
 
 use super::options::{Course, Data, Hardware, Learning, count};
-use super::output::{note, say};
+use super::output::{memory_table, note, say};
 use super::{Outcome, memory, report, setup};
 
 #[derive(Args)]
@@ -63,11 +62,8 @@ impl Plan {
             let sections: String = reports.iter().map(memory::section).collect();
             report::write_page(path, &format!("Memory of {}", self.learning.model), &sections)?;
         }
-        match (json, reports.as_slice()) {
-            (true, _) => say(reports.iter().map(|report| plan_line(report).to_string()).collect::<Vec<_>>().join("\n")),
-            (false, [report]) => say(report),
-            (false, _) => say(side_by_side(&reports)),
-        }?;
+        let lines = || reports.iter().map(|report| plan_line(report).to_string()).collect::<Vec<_>>().join("\n");
+        say(if json { lines() } else { memory_table(&reports) })?;
         Ok(())
     }
 }
@@ -122,6 +118,9 @@ pub struct Bench {
     /// The samples in a step
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = count)]
     batch_size: usize,
+    /// Time about this many steps at most [default: as many as give a steady median]
+    #[arg(long, value_name = "N", value_parser = count)]
+    steps: Option<usize>,
     #[command(flatten)]
     learning: Learning,
     #[command(flatten)]
@@ -134,6 +133,7 @@ impl Bench {
         let architecture = setup::architecture(&self.learning.model)?;
         let (model, device) = (self.learning.build(&architecture)?, self.hardware.choose()?);
         let trainer = self.learning.trainer(&model, &self.hardware, device, self.batch_size);
+        let trainer = trainer.max_steps(self.steps.unwrap_or(usize::MAX));
         let timed = trainer.benchmark(architecture.input_shape(), architecture.outputs()?)?;
         let (step_ms, first_step_s) = (timed.step_ms, (timed.first_step - started).as_secs_f64());
         let rate = 1e3 * self.batch_size as f64 / step_ms;
@@ -149,7 +149,7 @@ impl Bench {
             });
             say(with_memory(line, &timed.report))?;
         } else {
-            say(self.learning.label(timed.report))?;
+            say(memory_table(&[self.learning.label(timed.report)]))?;
             say(format!(
                 "\nMedian step: {step_ms:.3} ms, or {rate:.0} samples a second, on {}",
                 self.hardware.describe(device)

@@ -92,7 +92,7 @@ impl Predict {
         let names = inputs.splits.iter().flat_map(|split| (0..split.len()).map(|index| split.name(index)));
         let (left, middle) =
             (widest(names.chain(["input".into()])), widest((0..outputs).map(class).chain(["class".into()])));
-        let mut header = (!json).then(|| format!("{:left$}  {:middle$}  probability  then\n", "input", "class"));
+        let mut header = (!json).then(|| format!("{:left$}  {:middle$}  probability  second\n", "input", "class"));
         for split in &inputs.splits {
             for (index, logits) in predict_split(&predictor, split)?.to_vec()?.chunks(outputs).enumerate() {
                 let (input, probabilities) = (split.name(index), &softmax(logits));
@@ -104,16 +104,9 @@ impl Predict {
                         .unwrap_or_default()
                 } else {
                     let (best, chance) = shown(ranks[0]);
-                    let next = ranks[1..]
-                        .iter()
-                        .take(2)
-                        .map(|&rank| shown(rank))
-                        .map(|(name, chance)| format!("{name} ({chance})"));
-                    format!(
-                        "{:left$}  {best:middle$}  {chance:>11}  {}",
-                        printable(&input),
-                        next.collect::<Vec<_>>().join(", ")
-                    )
+                    let next =
+                        ranks.get(1).map(|&rank| shown(rank)).map(|(name, chance)| format!("  {name} ({chance})"));
+                    format!("{:left$}  {best:middle$}  {chance:>11}{}", printable(&input), next.unwrap_or_default())
                 };
                 if !say(header.take().unwrap_or_default() + &line)? {
                     return Ok(());

@@ -40,6 +40,10 @@ struct Answer {
     margin: f32,
 }
 
+pub fn counts(data: &Dataset) -> String {
+    format!("{} training and {} test samples in {} classes", data.train_len(), data.test_len(), data.classes().len())
+}
+
 /// The body of a run's page.
 pub fn run(trained: &Trained, data: &Dataset, recipe: &Recipe) -> Result<String> {
     let history = trained.history();
@@ -50,8 +54,7 @@ pub fn run(trained: &Trained, data: &Dataset, recipe: &Recipe) -> Result<String>
         ("of training", Some(duration(history.iter().map(|epoch| epoch.seconds).sum()))),
         ("peak memory", Some(tare::Bytes(trained.report.peak_bytes).to_string())),
     ]);
-    let (train, test, classes) = (data.train_len(), data.test_len(), data.classes());
-    page += &format!("<p>{train} training and {test} test samples in {} classes.</p>\n", classes.len());
+    page += &format!("<p>{}.</p>\n", counts(data));
     page +=
         if trained.interrupted { "<p>The run was interrupted, so its last weights were not tested.</p>" } else { "" };
     page += &learning(history);
@@ -65,7 +68,7 @@ pub fn run(trained: &Trained, data: &Dataset, recipe: &Recipe) -> Result<String>
                 Answer { index, label, guess, confidence, margin: logits[guess] - logits[label] }
             });
         let answers: Vec<_> = answers.collect();
-        page += &(confusion(&answers, classes) + &mistakes(answers, split, classes));
+        page += &(confusion(&answers, data.classes()) + &mistakes(answers, split, data.classes()));
     }
     let options = json!(recipe);
     let options = options

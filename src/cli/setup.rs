@@ -159,12 +159,12 @@ impl Course {
         };
         // An eighth of the shorter side, as in the usual recipe of 4 pixels in 32.
         let shift = (input.iter().skip(1).min().unwrap_or(&0) / 8).clamp(1, 127);
-        let trainer = trainer
+        trainer
+            .max_steps(self.steps.unwrap_or(usize::MAX))
             .schedule(schedule)
             .shuffle(!self.no_shuffle)
             .random_flip(self.augment.contains(&Augment::Flip))
-            .random_crop(if self.augment.contains(&Augment::Crop) { shift } else { 0 });
-        if let Some(steps) = self.steps { trainer.max_steps(steps) } else { trainer }
+            .random_crop(if self.augment.contains(&Augment::Crop) { shift } else { 0 })
     }
 
     pub fn initialize(&self, model: &Model) -> Outcome {

@@ -16,7 +16,7 @@ use tare_nn::data::fingerprint;
 use tare_nn::files::{Archive, describe, model_archive, read_state, rebuild, state_archive};
 
 use super::folder::{Checkpoint, Folder, MODEL, REPORT, STATE, Saver, epoch_line};
-use super::output::{duration, note, percent, printable, say};
+use super::output::{duration, memory_table, note, percent, printable, say};
 use super::plan::with_memory;
 use super::progress::Status;
 use super::recipe::{self, Recipe};
@@ -123,50 +123,59 @@ impl Run {
     }
 
     fn train(mut self, json: bool) -> Outcome {
-        let (Recipe { learning, course, hardware, batch_size, .. }, data) = (&self.recipe, &self.data);
-        let model = learning.build(&self.architecture)?;
-        let trainer = learning.trainer(&model, hardware, self.device, *batch_size);
-        let trainer = course.apply(trainer, data.input_shape());
-        let trainer = match self.earlier.take() {
-            Some(state) => trainer.resume(state),
-            None => course.initialize(&model).map(|()| trainer)?,
-        };
-        let (train, test, classes) = (data.train_len(), data.test_len(), data.classes());
         let source = match &self.recipe.data.data {
             Some(path) => path.display().to_string(),
             None => if self.recipe.data.download { "MNIST" } else { "the bundled MNIST sample" }.into(),
         };
-        let title = format!("{} on {source}", learning.model);
-        let counts = format!("{train} training and {test} test samples in {} classes", classes.len());
-        let status = Status::new();
-        let trainer =
-            narrate(trainer, format!("Training {title}: {counts}"), hardware.describe(self.device), &status, json);
-
-        let mut extras = Archive::default();
-        describe(&self.architecture, &mut extras)?;
-        extras.set(recipe::KEY, self.recipe.clone().canonical());
-        extras.set(DATA_KEY, identity(data));
-        let mut saver = Saver::start(self.folder.path.clone());
-        let trainer = trainer.stop_flag(stop_on_signals()).on_checkpoint(|state| {
-            let (model, history) = (model_archive(&model, classes)?, state.history().to_vec());
-            let mut state = state_archive(state);
-            state.metadata.extend(extras.metadata.clone());
-            saver.save(Checkpoint { state, model, history })
-        });
-        let mut trained = trainer.fit(data, course.epochs);
-        drop(trainer);
+        let title = format!("{} on {source}", self.recipe.learning.model);
+        let (mut saver, status, earlier) = (Saver::start(self.folder.path.clone()), Status::new(), self.earlier.take());
+        let resumed_at = earlier.as_ref().map(TrainingState::steps);
+        let trained = self.trainer(earlier, &mut saver).map(|trainer| {
+            let (data, place) = (&self.data, self.recipe.hardware.describe(self.device));
+            let opening = format!("Training {title}: {}", report::counts(data));
+            narrate(trainer, opening, place, &status, json)
+                .stop_flag(stop_on_signals())
+                .fit(data, self.recipe.course.epochs)
+        })?;
         status.clear();
-        trained.iter_mut().for_each(|trained| trained.report = learning.label(std::mem::take(&mut trained.report)));
-        let page = trained.as_ref().ok().map(|trained| report::run(trained, data, &self.recipe));
-        saver.finish()?;
-        let trained = trained.map_err(|error| match error.kind() {
-            ErrorKind::Diverged if self.folder.path.join(MODEL).exists() => {
+        // The page is made while the last checkpoint is being written.
+        let finished = trained.and_then(|mut trained| {
+            trained.report = self.recipe.learning.label(trained.report);
+            Ok((report::run(&trained, &self.data, &self.recipe)?, trained))
+        });
+        let has_checkpoint = saver.finish()? || resumed_at.is_some();
+        let (page, trained) = finished.map_err(|error| match error.kind() {
+            ErrorKind::Diverged if has_checkpoint => {
                 Failure::Failed(format!("{error}\nThe last good checkpoint is kept in {}", self.folder.path.display()))
             }
             _ => error.into(),
         })?;
-        report::write_page(&self.folder.path.join(REPORT), &title, &page.transpose()?.unwrap_or_default())?;
+        if resumed_at == Some(trained.steps()) {
+            note("There was nothing left to train: give more --epochs or --steps to go further");
+        }
+        report::write_page(&self.folder.path.join(REPORT), &title, &page)?;
         self.conclude(&trained, json)
+    }
+
+    /// A trainer with its starting weights, which hands each checkpoint to `saver`.
+    fn trainer<'a>(&'a self, earlier: Option<TrainingState>, saver: &'a mut Saver) -> Outcome<Trainer<'a>> {
+        let (Recipe { learning, course, hardware, batch_size, .. }, data) = (&self.recipe, &self.data);
+        let model = learning.build(&self.architecture)?;
+        let trainer = course.apply(learning.trainer(&model, hardware, self.device, *batch_size), data.input_shape());
+        let trainer = match earlier {
+            Some(state) => trainer.resume(state),
+            None => course.initialize(&model).map(|()| trainer)?,
+        };
+        let mut extras = Archive::default();
+        describe(&self.architecture, &mut extras)?;
+        extras.set(recipe::KEY, self.recipe.clone().canonical());
+        extras.set(DATA_KEY, identity(data));
+        Ok(trainer.on_checkpoint(move |state| {
+            let (model, history) = (model_archive(&model, data.classes())?, state.history().to_vec());
+            let mut state = state_archive(state);
+            state.metadata.extend(extras.metadata.clone());
+            saver.save(Checkpoint { state, model, history })
+        }))
     }
 
     fn conclude(&self, trained: &Trained, json: bool) -> Outcome {
@@ -186,9 +195,10 @@ impl Run {
             });
             say(with_memory(line, &trained.report))?;
         } else if !trained.interrupted {
-            let tested = accuracy.map_or("Trained".into(), |accuracy| format!("Test accuracy {}", percent(accuracy)));
+            let tested = accuracy.map(percent).unwrap_or("unknown, with no --test-data,".into());
             let [model, report] = [MODEL, REPORT].map(|name| printable(&folder.join(name).to_string_lossy()));
-            say(format!("\n{}\n\n{tested} after {steps} steps\nModel:  {model}\nReport: {report}", trained.report))?;
+            let table = memory_table(std::slice::from_ref(&trained.report));
+            say(format!("\n{table}\n\nTest accuracy {tested} after {steps} steps\nModel:  {model}\nReport: {report}"))?;
         }
         if trained.interrupted {
             note(format!(
