@@ -1,0 +1,77 @@
+#!/usr/bin/env python3
+"""Time tare and its rivals one after another on this machine, and print a Markdown table.
+
+The rival is the fastest of PyTorch's tuned and compile modes and JAX on a GPU, and the faster of
+PyTorch's eager and tuned modes on the CPU. Each raw result goes to standard error as a JSON line.
+"""
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+Row = dict[str, Any]
+
+
+def results(command: list[str], threads: int | None) -> list[Row]:
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
+    print(output, end="", file=sys.stderr, flush=True)
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+def peer(mode: str, device: str, models: str, batches: str, precisions: str) -> list[str]:
+    if mode == "jax":
+        return [sys.executable, str(HERE / "peers/jax_peer.py"), models, batches, precisions]
+    return [sys.executable, str(HERE / "peers/torch_peer.py"), models, batches, device, precisions, mode]
+
+
+def fill_compile_cache(models: str, batches: str, precisions: str) -> None:
+    """torch.compile takes most of the time and little of the card, so its cache is filled in parallel first."""
+    cases = itertools.product(models.split(","), precisions.split(","))
+    commands = (peer("compile", "cuda", model, batches, precision) for model, precision in cases)
+    for process in [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]:
+        process.wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("--tare", default=str(HERE.parent / "target/release/tare"), help="the program to time")
+    parser.add_argument("--models", default="mlp,lenet,cnn5,odd")
+    parser.add_argument("--batches", default="20,100")
+    parser.add_argument("--precisions", help="default: tf32,bf16,f32 on a GPU and f32 on the CPU")
+    parser.add_argument("--rivals", help="default: eager,tuned,compile,jax on a GPU and eager,tuned on the CPU")
+    parser.add_argument("--threads", type=int, help="CPU threads for both sides; default: each side's own")
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    precisions = options.precisions or ("tf32,bf16,f32" if on_gpu else "f32")
+    rivals = (options.rivals or ("eager,tuned,compile,jax" if on_gpu else "eager,tuned")).split(",")
+
+    if "compile" in rivals:
+        fill_compile_cache(options.models, options.batches, precisions)
+    times = {
+        (mode, row["model"], str(row["batch"]), row["precision"]): row["step_ms"]
+        for mode in rivals
+        for row in results(peer(mode, options.device, options.models, options.batches, precisions), options.threads)
+    }
+    table = [["Model", "Batch", "Precision", *rivals, "tare", "Speed-up", "tare's MiB"], ["---"] * (len(rivals) + 6)]
+    lists = (each.split(",") for each in (precisions, options.models, options.batches))
+    for precision, model, batch in itertools.product(*lists):
+        name = str(HERE / "odd.toml") if model == "odd" else model
+        command = [options.tare, "bench", "--json", "--device", options.device, "--model", name]
+        command += ["--batch-size", batch, "--precision", precision]
+        ours = results(command + (["--threads", str(options.threads)] if options.threads else []), None)[-1]
+        theirs = [times[mode, model, batch, precision] for mode in rivals]
+        milliseconds = [f"{ms:.3g}" if ms < 100 else f"{ms:.0f}" for ms in [*theirs, ours["step_ms"]]]
+        summary = [f"{min(theirs) / ours['step_ms']:.2f}", f"{ours['measured_peak_bytes'] / 2**20:.0f}"]
+        table.append([model, batch, precision, *milliseconds, *summary])
+    print("\n".join(f"| {' | '.join(row)} |" for row in table))
+
+
+if __name__ == "__main__":
+    main()
