@@ -19,6 +19,11 @@ pub const STATE: &str = "resume.safetensors";
 pub const REPORT: &str = "report.html";
 const METRICS: &str = "metrics.jsonl";
 
+/// The weights that a user means by a file or by a run folder.
+pub fn weights_at(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join(MODEL) } else { path.into() }
+}
+
 /// A folder that this process alone writes to.
 pub struct Folder {
     pub path: PathBuf,

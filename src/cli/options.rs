@@ -40,7 +40,7 @@ pub struct Learning {
     #[arg(long, value_name = "RATE", value_parser = not_negative)]
     pub lr: Option<f64>,
     /// For sgd [default: 0; 0.9 for bench]
-    #[arg(long, value_name = "M", value_parser = not_negative)]
+    #[arg(long, value_name = "M", value_parser = |text: &str| number(text, |m| (0.0..1.0).contains(&m), "from 0 to below 1"))]
     pub momentum: Option<f64>,
     /// An L2 penalty, or decoupled decay for adamw
     #[arg(long, value_name = "W", default_value_t = 0.0, value_parser = not_negative)]
@@ -78,7 +78,7 @@ pub struct Course {
     /// Take the samples in their own order
     #[arg(long)]
     pub no_shuffle: bool,
-    /// A safetensors file of starting weights, from tare or PyTorch
+    /// A safetensors file of starting weights, from tare or PyTorch, or a run folder
     #[arg(long, value_name = "FILE")]
     #[serde(serialize_with = "lossy")]
     pub init: Option<PathBuf>,

@@ -9,7 +9,7 @@ use tare::{Architecture, Bytes, Model, Predictor};
 use tare_nn::files::{self, Archive, BUILT_IN};
 use tare_nn::{data, predict_split};
 
-use super::folder::MODEL;
+use super::folder::weights_at;
 use super::options::{Conv, Hardware, Reading, count};
 use super::output::{note, percent, printable, say};
 use super::{Failure, Outcome, setup};
@@ -25,12 +25,8 @@ struct Checkpoint {
 }
 
 impl Checkpoint {
-    fn path(&self) -> PathBuf {
-        if self.checkpoint.is_dir() { self.checkpoint.join(MODEL) } else { self.checkpoint.clone() }
-    }
-
     fn open(&self) -> Outcome<(Model, Architecture)> {
-        let (path, given) = (self.path(), self.model.as_deref());
+        let (path, given) = (weights_at(&self.checkpoint), self.model.as_deref());
         let archive = Archive::read(&path)?;
         let failed = |message: String| Failure::Failed(format!("{}: {message}", path.display()));
         let mut architecture = match given {
@@ -147,7 +143,7 @@ impl Export {
     pub fn run(self, json: bool) -> Outcome {
         let (model, architecture) = self.checkpoint.open()?;
         let real = |path: &Path| path.canonicalize().ok();
-        if real(&self.onnx) == real(&self.checkpoint.path()) {
+        if real(&self.onnx) == real(&weights_at(&self.checkpoint.checkpoint)) {
             return Err(Failure::WrongCall("--onnx names the checkpoint itself, which would be lost".into()));
         }
         model.export_onnx(&self.onnx)?;

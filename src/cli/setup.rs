@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use tare::{
-    Adam, AdamW, Architecture, Bytes, Dataset, Device, Loader, Loss, MemoryReport, Mnist, Model, Result, Sgd, Trainer,
+    Adam, AdamW, Architecture, Bytes, Dataset, Device, Loader, Loss, MemoryReport, Mnist, Model, Param, Result, Sgd,
+    Trainer,
 };
 use tare_nn::files::{BUILT_IN, head, layer_names};
 
+use super::folder::weights_at;
 use super::options::*;
 use super::output::{note, printable};
 use super::{Failure, Outcome, progress};
@@ -123,6 +125,9 @@ impl Learning {
                 model.freeze(name).and_then(|_| model.keep_in_eval(name)).map_err(wrong)?;
             }
         }
+        if !self.freeze.is_empty() && !model.parameters().iter().any(Param::is_trainable) {
+            return Err(Failure::WrongCall("--freeze leaves nothing to train".into()));
+        }
         Ok(model)
     }
 
@@ -168,7 +173,7 @@ impl Course {
     }
 
     pub fn initialize(&self, model: &Model) -> Outcome {
-        let (Some(path), head) = (&self.init, head(model)) else { return Ok(()) };
+        let (Some(path), head) = (&self.init.as_deref().map(weights_at), head(model)) else { return Ok(()) };
         model.load_except(path, self.new_head.then_some(head.as_str()).as_slice()).map_err(|error| {
             let only_the_head = !self.new_head && model.load_except(path, &[&head]).is_ok();
             let advice = if only_the_head { "\nAdd --new-head to load all but the last layer" } else { "" };

@@ -148,6 +148,7 @@ impl Run {
             ErrorKind::Diverged if has_checkpoint => {
                 Failure::Failed(format!("{error}\nThe last good checkpoint is kept in {}", self.folder.path.display()))
             }
+            ErrorKind::Diverged => Failure::Failed(format!("{error}\nNo epoch had ended, so no file was written")),
             _ => error.into(),
         })?;
         if resumed_at == Some(trained.steps()) {
@@ -226,8 +227,10 @@ fn stop_on_signals() -> Arc<AtomicBool> {
 fn narrate<'a>(trainer: Trainer<'a>, opening: String, place: String, status: &'a Status, json: bool) -> Trainer<'a> {
     let mut first = None;
     let trainer = trainer.on_start(move |plan| {
-        note(format!("{opening}\nOn {place}, in {} of memory", Bytes(plan.peak_bytes)));
+        note(format!("{opening}\nOn {place}, in {} of memory. Ctrl-C saves and stops", Bytes(plan.peak_bytes)));
         plan.notes.iter().for_each(note);
+        status.clear();
+        status.show("starting".into(), 0, 1, String::new());
     });
     let trainer = trainer.on_progress(move |now| {
         let &mut (since, from) = first.get_or_insert((Instant::now(), now.step));

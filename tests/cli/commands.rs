@@ -90,6 +90,7 @@ fn a_run_learns_and_its_model_predicts_alone() {
 
     desk.expect(0, "export --checkpoint alone.safetensors --onnx model.onnx");
     assert_mentions(&String::from_utf8_lossy(&desk.read("model.onnx")), &["BatchNormalization", "6.weight", "logits"]);
+    desk.refuses(1, "predict --checkpoint runs/tiny-1/resume.safetensors test.csv", &["model.safetensors"]);
     desk.refuses(2, "export --checkpoint alone.safetensors --onnx ./alone.safetensors", &["checkpoint itself"]);
 }
 
@@ -112,6 +113,8 @@ fn a_wrong_call_exits_with_2() {
         ("plan --model lenett", "lenet, cnn5"),
         ("plan --memory-budget lots", "128MiB"),
         ("plan --freeze nothing", "0, 3, 7, 9"),
+        ("plan --freeze body,9", "nothing to train"),
+        ("bench --momentum 1", "--momentum"),
         ("train --lr -1", "--lr"),
         ("train --lr nan", "--lr"),
         ("train --threads 0", "--threads"),

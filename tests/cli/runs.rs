@@ -86,7 +86,7 @@ fn init_loads_all_or_all_but_the_head_and_frozen_layers_stay() {
     let desk = Desk::new();
     desk.expect(0, &format!("{TRAIN} --steps 3 --out first"));
     desk.write("tiny.toml", crate::TINY.replace("out_features = 3", "out_features = 5"));
-    let call = format!("{TRAIN} --steps 3 --init first/model.safetensors --out second");
+    let call = format!("{TRAIN} --steps 3 --init first --out second");
     desk.refuses(1, &call, &["6.weight", "6.bias", "--new-head"]);
     desk.expect(0, &format!("{call} --new-head --freeze body"));
     let [first, second] = ["first", "second"].map(|run| Model::open(desk.path(run).join("model.safetensors")).unwrap());

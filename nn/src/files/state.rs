@@ -8,7 +8,7 @@ use tare_core::{Result, error};
 use super::{Archive, Array};
 use crate::{Epoch, Metrics, TrainingState};
 
-const KEY: &str = "tare.state";
+pub(super) const KEY: &str = "tare.state";
 
 /// What a state holds besides tensors. These names and their order are the stored format.
 #[derive(Deserialize, Serialize)]

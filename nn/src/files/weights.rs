@@ -5,7 +5,7 @@ use std::path::Path;
 use tare_core::{Result, ensure, error};
 
 use super::archive::BATCH_COUNT;
-use super::{Architecture, Archive, Array, describe, onnx, rebuild, write_atomically};
+use super::{Architecture, Archive, Array, describe, onnx, rebuild, state, write_atomically};
 use crate::Model;
 use crate::model::is_under;
 
@@ -97,6 +97,8 @@ pub fn restore(architecture: &Architecture, archive: Archive) -> Result<Model> {
 }
 
 fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
+    let is_state = archive.metadata.contains_key(state::KEY);
+    ensure!(!is_state, Data, "this is a state of training, for resuming; a run's weights are in model.safetensors");
     let mut parameters = model.state_dict();
     for part in kept {
         let mut names = parameters.iter().map(|(name, _)| name).chain(archive.arrays.keys());
