@@ -24,10 +24,20 @@ fn assert_same_run(desk: &Desk, one: &str, other: &str) {
 
 #[test]
 fn resuming_gives_the_bytes_of_a_run_that_never_stopped() {
+    resume_in_parts(TRAIN);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn resuming_on_a_gpu_gives_the_bytes_of_a_run_that_never_stopped() {
+    resume_in_parts(&TRAIN.replace("cpu", "cuda"));
+}
+
+fn resume_in_parts(train: &str) {
     let desk = Desk::new();
-    desk.expect(0, &format!("{TRAIN} {RECIPE} --epochs 3 --out whole"));
-    desk.expect(0, &format!("{TRAIN} {RECIPE} --epochs 3 --out parts --steps 4"));
-    assert_eq!(desk.last(&format!("{TRAIN} {RECIPE} --epochs 3 --out parts --steps 6 --resume"))["steps"], 6);
+    desk.expect(0, &format!("{train} {RECIPE} --epochs 3 --out whole"));
+    desk.expect(0, &format!("{train} {RECIPE} --epochs 3 --out parts --steps 4"));
+    assert_eq!(desk.last(&format!("{train} {RECIPE} --epochs 3 --out parts --steps 6 --resume"))["steps"], 6);
     assert_eq!(desk.last("train --resume --out parts --steps 9")["steps"], 9);
     assert!(desk.read("whole/model.safetensors") != desk.read("parts/model.safetensors"));
     // A kill between two renames leaves the other files behind the state.
