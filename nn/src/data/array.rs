@@ -129,43 +129,40 @@ impl Array {
         let values = match self.header.number {
             Number::Unsigned(1) => Values::from(self.bytes),
             Number::Unsigned(_) | Number::Signed(_) if self.values().all(|value| (0.0..256.0).contains(&value)) => {
-                notes.push(
-                    "the values are integers from 0 to 255, so they are taken as pixels and divided by 255".into(),
-                );
                 self.values().map(|value| value as u8).collect::<Vec<_>>().into()
             }
-            _ => {
-                let native =
-                    self.header.number == Number::Float(4) && self.header.big_endian == cfg!(target_endian = "big");
-                let bytes = if native {
-                    self.bytes
-                } else {
-                    self.values().flat_map(|value| (value as f32).to_ne_bytes()).collect()
-                };
-                let floats = bytes.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value));
-                if let Some((at, value)) = floats.clone().enumerate().find(|(_, value)| !value.is_finite()) {
-                    return Err(error!(Data, "sample {} holds {value}", at / (floats.len() / shape[0])));
-                }
-                notes.extend(unscaled_note(floats));
-                Values { shape: Vec::new(), dtype: DType::F32, bytes }
+            Number::Float(4) if self.header.big_endian == cfg!(target_endian = "big") => {
+                Values { shape: Vec::new(), dtype: DType::F32, bytes: self.bytes }
             }
+            _ => self.values().map(|value| value as f32).collect::<Vec<_>>().into(),
         };
         arrange(values.with_shape(shape), loader, notes)
     }
 }
 
-/// Warns of floats that look like pixels which nobody has scaled.
-pub(super) fn unscaled_note(mut floats: impl Iterator<Item = f32>) -> Option<String> {
-    let large = floats.any(|value| value.abs() > 100.0);
-    large.then(|| {
-        "the values pass 100 but are not 8-bit pixels, so they are taken as they are, not divided by 255".into()
-    })
+/// Refuses values that are not finite, and says so where dividing by 255, or not dividing, may come as a surprise.
+fn check_scale(values: &Values, wanted: &[usize], notes: &mut Vec<String>) -> Result<()> {
+    if values.dtype == DType::U8 {
+        if wanted.len() != 3 || values.bytes.iter().all(|&level| level <= 16) {
+            notes.push("the values are whole numbers below 256, so they are divided by 255 as pixels".into());
+        }
+        return Ok(());
+    }
+    let mut floats = values.bytes.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value));
+    if let Some((at, value)) = floats.clone().enumerate().find(|(_, value)| !value.is_finite()) {
+        return Err(error!(Data, "sample {} holds {value}", at / (floats.len() / values.shape[0])));
+    }
+    if floats.any(|value| value.abs() > 100.0) {
+        notes.push("the values pass 100 but are not 8-bit pixels, so they are not divided by 255".into());
+    }
+    Ok(())
 }
 
 /// Works out which axes of a file's samples are channels, height and width, and converts them to the model's shape.
 pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
     const OPTION: &str = "the channel order (--channels first or last)";
     let (len, sample, wanted) = (values.shape[0], &values.shape[1..], &loader.shape[..]);
+    check_scale(&values, wanted, notes)?;
     let (image, last) = match (sample, wanted) {
         _ if sample == wanted && loader.channels_last != Some(true) => (None, false),
         (&[a, b, c], _) => {
@@ -193,7 +190,7 @@ pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) 
         _ => (None, false),
     };
     let column = match image {
-        Some(image) if last => Column::new(len, &image, values.dtype, values.bytes)?,
+        Some(image) if last => Column::held(len, &image, values.dtype, values.bytes)?,
         Some([channels, height, width]) => values.with_shape([len, channels, height, width]).into_column()?,
         None => values.into_column()?,
     };

@@ -7,89 +7,17 @@ use tare_core::{DType, Result, ensure};
 
 use super::{crc32, product, stable_hash};
 
+/// Writes one sample as [`Column::fill`] describes. The index is in range and the buffer has the sample's size.
+type Read = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
+
 /// Where a column's samples come from.
-pub(super) trait Store: Send + Sync {
-    /// Writes one sample as [`Column::fill`] describes. The index is in range and `out` has the sample's size.
-    fn read(&self, index: usize, out: &mut [u8]) -> Result<()>;
-    fn host_bytes(&self) -> usize;
-    /// Changes with the contents, as far as that can be told without reading from a disk.
-    fn checksum(&self) -> u64;
-    /// Whether a read is no more than a copy, which few threads do faster than one.
-    fn is_memory(&self) -> bool {
-        false
-    }
-    fn may_vary(&self) -> bool {
-        false
-    }
-}
-
-impl Store for Vec<u8> {
-    fn read(&self, index: usize, out: &mut [u8]) -> Result<()> {
-        out.copy_from_slice(&self[index * out.len()..][..out.len()]);
-        Ok(())
-    }
-
-    fn host_bytes(&self) -> usize {
-        self.len()
-    }
-
-    fn checksum(&self) -> u64 {
-        crc32(self).into()
-    }
-
-    fn is_memory(&self) -> bool {
-        true
-    }
-}
-
-/// Some of another column's samples.
-struct Subset(Column, Arc<[u32]>);
-
-impl Store for Subset {
-    fn read(&self, index: usize, out: &mut [u8]) -> Result<()> {
-        self.0.store.read(self.1[index] as usize, out)
-    }
-
-    /// Its share of the whole, so that the two sides of a split do not count it twice.
-    fn host_bytes(&self) -> usize {
-        self.0.store.host_bytes() / self.0.len * self.1.len()
-    }
-
-    fn checksum(&self) -> u64 {
-        self.0.store.checksum() ^ stable_hash(self.1.iter().flat_map(|row| row.to_le_bytes()))
-    }
-
-    fn is_memory(&self) -> bool {
-        self.0.store.is_memory()
-    }
-
-    fn may_vary(&self) -> bool {
-        self.0.may_vary()
-    }
-}
-
-/// Another column's samples, each passed through a function as it is read.
-struct Mapped<F>(Column, F);
-
-impl<F: Fn(&[u8], &mut [u8]) + Send + Sync> Store for Mapped<F> {
-    fn read(&self, index: usize, out: &mut [u8]) -> Result<()> {
-        let mut sample = vec![0; self.0.sample_bytes()];
-        self.0.store.read(index, &mut sample)?;
-        self.1(&sample, out);
-        Ok(())
-    }
-
-    fn host_bytes(&self) -> usize {
-        self.0.store.host_bytes()
-    }
-
-    fn checksum(&self) -> u64 {
-        self.0.store.checksum()
-    }
-
-    fn may_vary(&self) -> bool {
-        self.0.may_vary()
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    /// A read is no more than a copy, which few threads do faster than one.
+    Memory,
+    Computed,
+    /// A user's source, which may answer differently each time.
+    User,
 }
 
 /// The inputs or the targets of a [`Split`]. Cheap to clone.
@@ -98,23 +26,59 @@ pub struct Column {
     pub(super) len: usize,
     pub(super) shape: Vec<usize>,
     pub(super) dtype: DType,
-    pub(super) store: Arc<dyn Store>,
+    pub(super) origin: Origin,
+    pub(super) host_bytes: usize,
+    /// Changes with the contents, where those are known beforehand.
+    pub(super) checksum: u64,
+    pub(super) read: Arc<Read>,
 }
 
 impl Column {
-    pub(super) fn new(len: usize, shape: &[usize], dtype: DType, store: impl Store + 'static) -> Result<Self> {
+    /// Samples that `read` makes on demand.
+    pub(super) fn computed(
+        len: usize,
+        shape: &[usize],
+        dtype: DType,
+        read: impl Fn(usize, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Self> {
         ensure!(len > 0, Data, "there are no samples");
         ensure!(u32::try_from(len).is_ok(), Data, "{len} samples are more than the limit of {}", u32::MAX);
         check_shape(shape)?;
-        Ok(Self { len, shape: shape.to_vec(), dtype, store: Arc::new(store) })
+        let (shape, read) = (shape.to_vec(), Arc::new(read));
+        Ok(Self { len, shape, dtype, origin: Origin::Computed, host_bytes: 0, checksum: 0, read })
+    }
+
+    /// Samples that lie back to back in `bytes`, each as [`Column::fill`] gives it.
+    pub(super) fn held(len: usize, shape: &[usize], dtype: DType, bytes: Vec<u8>) -> Result<Self> {
+        let (host_bytes, checksum) = (bytes.len(), crc32(&bytes).into());
+        let column = Self::computed(len, shape, dtype, move |index, out| {
+            out.copy_from_slice(&bytes[index * out.len()..][..out.len()]);
+            Ok(())
+        })?;
+        Ok(Self { origin: Origin::Memory, host_bytes, checksum, ..column })
     }
 
     pub(super) fn labels(labels: &[u32]) -> Result<Self> {
-        Self::new(labels.len(), &[], DType::U32, labels.iter().flat_map(|n| n.to_ne_bytes()).collect::<Vec<u8>>())
+        Self::held(labels.len(), &[], DType::U32, bytemuck::cast_slice(labels).to_vec())
     }
 
-    pub(super) fn map(&self, shape: &[usize], f: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static) -> Result<Self> {
-        Self::new(self.len, shape, self.dtype, Mapped(self.clone(), f))
+    /// These samples, each passed through `f` as it is read.
+    pub(super) fn map(&self, shape: &[usize], f: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static) -> Self {
+        let (read, size) = (self.read.clone(), self.sample_bytes());
+        let read = Arc::new(move |index, out: &mut [u8]| {
+            let mut sample = vec![0; size];
+            read(index, &mut sample).map(|()| f(&sample, out))
+        });
+        let origin = if self.may_vary() { Origin::User } else { Origin::Computed };
+        Self { shape: shape.to_vec(), origin, read, ..*self }
+    }
+
+    /// It counts its share of the memory, so that the two sides of a split do not count it twice.
+    fn subset(&self, rows: Arc<[u32]>) -> Self {
+        let (read, len) = (self.read.clone(), rows.len());
+        let checksum = self.checksum ^ stable_hash(rows.iter().flat_map(|row| row.to_le_bytes()));
+        let read = Arc::new(move |index: usize, out: &mut [u8]| read(rows[index] as usize, out));
+        Self { len, host_bytes: self.host_bytes / self.len * len, checksum, read, ..self.clone() }
     }
 
     /// One sample's shape as users see it: `[C, H, W]` for an image, `[]` for a class label.
@@ -129,7 +93,7 @@ impl Column {
 
     /// Whether a sample may differ from one read to the next, as a user's source may, so that no copy can stand for it.
     pub fn may_vary(&self) -> bool {
-        self.store.may_vary()
+        self.origin == Origin::User
     }
 
     /// The size of one sample. Never zero.
@@ -141,19 +105,13 @@ impl Column {
     /// axes is written channels-last, any other row-major. Long work is spread over the current rayon pool.
     pub fn fill(&self, indices: &[u32], out: &mut [u8]) -> Result<()> {
         const WORTH_THREADS: usize = 1 << 20;
-        let size = self.sample_bytes();
-        ensure!(
-            out.len() / size >= indices.len(),
-            Invalid,
-            "{} bytes cannot hold {} samples",
-            out.len(),
-            indices.len()
-        );
+        let (size, count) = (self.sample_bytes(), indices.len());
+        ensure!(out.len() / size >= count, Invalid, "{} bytes cannot hold {count} samples", out.len());
         let read = |(&index, out): (&u32, &mut [u8])| {
             ensure!((index as usize) < self.len, Invalid, "there is no sample {index} among {}", self.len);
-            self.store.read(index as usize, out)
+            (self.read)(index as usize, out)
         };
-        if self.store.is_memory() && indices.len() * size < WORTH_THREADS {
+        if self.origin == Origin::Memory && count * size < WORTH_THREADS {
             indices.iter().zip(out.chunks_exact_mut(size)).try_for_each(read)
         } else {
             indices.par_iter().zip(out.par_chunks_exact_mut(size)).try_for_each(read)
@@ -164,7 +122,7 @@ impl Column {
     pub fn ids(&self) -> Result<Vec<u32>> {
         let mut sample = vec![0; self.sample_bytes()];
         let largest = |index| {
-            self.store.read(index, &mut sample)?;
+            (self.read)(index, &mut sample)?;
             Ok(sample.as_chunks().0.iter().map(|&id| u32::from_ne_bytes(id)).max().unwrap_or(0))
         };
         (0..if self.dtype == DType::U32 { self.len } else { 0 }).map(largest).collect()
@@ -198,7 +156,7 @@ pub(super) fn transpose(from: &[u8], rows: usize, size: usize, out: &mut [u8]) {
 pub struct Split {
     pub(super) inputs: Column,
     pub(super) targets: Option<Column>,
-    names: Arc<dyn Fn(usize) -> String + Send + Sync>,
+    pub(super) names: Arc<dyn Fn(usize) -> String + Send + Sync>,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a split is never empty")]
@@ -214,10 +172,7 @@ impl Split {
 
     pub(super) fn subset(&self, rows: Vec<u32>) -> Self {
         let (rows, names) = (Arc::<[u32]>::from(rows), self.names.clone());
-        let pick = |all: &Column| {
-            let store = Arc::new(Subset(all.clone(), rows.clone()));
-            Column { len: rows.len(), store, ..all.clone() }
-        };
+        let pick = |all: &Column| all.subset(rows.clone());
         let (inputs, targets) = (pick(&self.inputs), self.targets.as_ref().map(pick));
         Self { inputs, targets, names: Arc::new(move |index| names(rows[index] as usize)) }
     }

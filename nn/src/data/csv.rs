@@ -7,7 +7,7 @@ use std::path::Path;
 use rayon::prelude::*;
 use tare_core::{Error, Result, ensure, error};
 
-use super::array::{arrange, as_label, unscaled_note};
+use super::array::{arrange, as_label};
 use super::table::{self, INDEX_NAMES, LABEL_NAMES, Row, Table, number};
 use super::{Column, Dataset, Loader, Split, Values, resize};
 
@@ -119,21 +119,15 @@ fn convert<'a, T: Copy + Default + Send>(
         }
         Ok(())
     };
-    table
-        .rows
-        .par_iter()
-        .zip(values.par_chunks_mut(count))
-        .map(fill)
-        .find_map_first(Result::err)
-        .map_or(Ok(values), Err)
+    let rows = table.rows.par_iter().zip(values.par_chunks_mut(count));
+    rows.map(fill).find_map_first(Result::err).map_or(Ok(values), Err)
 }
 
 /// Whole numbers from 0 to 255 are pixels, however they are spelled. Anything else is taken as it is.
-fn values(table: &Table, places: &[Option<usize>], loader: &Loader, notes: &mut Vec<String>) -> Result<Values> {
+fn values(table: &Table, places: &[Option<usize>], is_image: bool) -> Result<Values> {
     let fault =
         |(line, column, cell): Cell, problem| error!(Data, "line {line}, column {column}: {cell:.40?} {problem}");
     let find = |test: fn(&str) -> bool| convert(table, places, |cell| (!test(cell)).then_some(())).err();
-    let is_image = loader.shape.len() == 3;
 
     let pixel = |cell: &str| cell.parse().ok().or_else(|| u8::try_from(as_label(number(cell)?)?).ok());
     let not_pixel = match convert(table, places, pixel) {
@@ -141,28 +135,19 @@ fn values(table: &Table, places: &[Option<usize>], loader: &Loader, notes: &mut 
         Ok(pixels) if pixels.iter().all(|&level| level <= 1) && find(|cell| cell.contains(['.', ','])).is_some() => {
             None
         }
-        Ok(pixels) => {
-            if !is_image || pixels.iter().all(|&level| level <= 16) {
-                notes.push("the values are whole numbers below 256, so they are divided by 255 as pixels".into());
-            }
-            return Ok(pixels.into());
-        }
+        Ok(pixels) => return Ok(pixels.into()),
         Err(place) => Some(place),
     };
     let floats = convert(table, places, |cell| Some(number(cell)? as f32).filter(|value| value.is_finite()));
     let floats = floats.map_err(|place| fault(place, "is not a number"))?;
-    if let Some(cell) = find(may_be_thousands)
-        && find(|cell| cell.contains(',') && !may_be_thousands(cell)).is_none()
-    {
-        return Err(fault(
-            cell,
-            "could have a decimal comma or a thousands separator; write it with a point or neither",
-        ));
+    let has_decimal_comma = || find(|cell| cell.contains(',') && !may_be_thousands(cell)).is_some();
+    if let Some(cell) = find(may_be_thousands).filter(|_| !has_decimal_comma()) {
+        let problem = "could have a decimal comma or a thousands separator; write it with a point or neither";
+        return Err(fault(cell, problem));
     }
     if let Some(place) = not_pixel.filter(|_| is_image && floats.iter().all(|value| value.fract() == 0.0)) {
         return Err(fault(place, "is outside a pixel's range of 0 to 255"));
     }
-    notes.extend(unscaled_note(floats.iter().copied()));
     Ok(floats.into())
 }
 
@@ -196,39 +181,30 @@ fn labels(table: &Table, column: usize, notes: &mut Vec<String>) -> Result<(Colu
 }
 
 /// The samples, with labels and perhaps class names only when `training`.
-pub(super) fn read(
-    path: &Path,
-    loader: &Loader,
-    training: bool,
-    all_notes: &mut Vec<String>,
-) -> Result<(Split, Option<Vec<String>>)> {
-    let (name, mut notes) = (path.display().to_string(), Vec::new());
-    let file = fs::read(path).map_err(|cause| Error::io(path, cause))?;
-    let parse = || {
-        let text = table::decode(file)?;
-        let table = Table::parse(&text, &mut notes)?;
-        let columns = data_columns(&table, &mut notes);
-        let label = label_column(&table, &columns, loader, training)?;
-        ensure!(
-            label.is_some() || !training,
-            Data,
-            "the {} columns are all inputs, with no label; {OPTION}",
-            columns.len()
-        );
-        let places = places(&table, columns.into_iter().filter(|&index| Some(index) != label).collect(), &mut notes);
-        let count = places.iter().flatten().count();
-        ensure!(count > 0, Data, "there are no values beside the label");
-        let values = values(&table, &places, loader, &mut notes)?.with_shape([table.rows.len(), count]);
-        let lines: Vec<usize> = table.rows.iter().map(|row| row.line).collect();
-        let split = Split::new(arrange(values, loader, &mut notes)?, move |index| format!("{name}:{}", lines[index]));
-        match label.filter(|_| training).map(|column| labels(&table, column, &mut notes)).transpose()? {
-            Some((labels, names)) => Ok((split.with_targets(labels)?, names)),
-            None => Ok((split, None)),
-        }
-    };
-    let read = parse().map_err(|error| error.context(path.display()))?;
-    all_notes.extend(notes.iter().map(|note| format!("{}: {note}", path.display())));
-    Ok(read)
+type Samples = (Split, Option<Vec<String>>);
+
+fn parse(file: Vec<u8>, name: String, loader: &Loader, training: bool, notes: &mut Vec<String>) -> Result<Samples> {
+    let text = table::decode(file)?;
+    let table = Table::parse(&text, notes)?;
+    let columns = data_columns(&table, notes);
+    let (label, width) = (label_column(&table, &columns, loader, training)?, columns.len());
+    ensure!(label.is_some() || !training, Data, "the {width} columns are all inputs, with no label; {OPTION}");
+    let places = places(&table, columns.into_iter().filter(|&index| Some(index) != label).collect(), notes);
+    let count = places.iter().flatten().count();
+    ensure!(count > 0, Data, "there are no values beside the label");
+    let values = values(&table, &places, loader.shape.len() == 3)?.with_shape([table.rows.len(), count]);
+    let lines: Vec<usize> = table.rows.iter().map(|row| row.line).collect();
+    let split = Split::new(arrange(values, loader, notes)?, move |index| format!("{name}:{}", lines[index]));
+    let Some(column) = label.filter(|_| training) else { return Ok((split, None)) };
+    let (labels, names) = labels(&table, column, notes)?;
+    Ok((split.with_targets(labels)?, names))
+}
+
+pub(super) fn read(path: &Path, loader: &Loader, training: bool, notes: &mut Vec<String>) -> Result<Samples> {
+    let (file, name, mut own) = (fs::read(path).map_err(|cause| Error::io(path, cause))?, path.display(), Vec::new());
+    let samples = parse(file, name.to_string(), loader, training, &mut own).map_err(|error| error.context(&name))?;
+    notes.extend(own.iter().map(|note| format!("{name}: {note}")));
+    Ok(samples)
 }
 
 pub(super) fn open(path: &Path, loader: &Loader) -> Result<Dataset> {

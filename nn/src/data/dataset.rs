@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use tare_core::{DType, Result, ensure, error};
 
-use super::column::{Column, Split, Store};
-use super::{Loader, Source, Values, resize, source, stable_hash};
+use super::column::{Column, Split};
+use super::{Loader, Source, Values, resize, source, stable_hash, unlabelled};
 
 /// A larger label is taken for a mistake: it would make a name, and an output of the model, for every number below it.
 const MAX_CLASSES: u32 = 1 << 20;
@@ -43,9 +43,9 @@ impl Dataset {
     /// Training data from memory. The first axis of both counts the samples. Targets of `u32` are class labels, and
     /// targets of `f32`, in any shape, are for regression or binary cross-entropy.
     pub fn new(inputs: impl Into<Values>, targets: impl Into<Values>) -> Result<Self> {
-        let inputs = inputs.into().into_column().map_err(|error| error.context("inputs"))?;
+        let inputs = unlabelled(inputs.into()).map_err(|error| error.context("inputs"))?;
         let targets = targets.into().into_column().map_err(|error| error.context("targets"))?;
-        Self::from_splits(Split::new(inputs, |index| format!("sample {index}")).with_targets(targets)?, None, None)
+        Self::from_splits(inputs.with_targets(targets)?, None, None)
     }
 
     /// Training data that is read as it is needed.
@@ -66,12 +66,8 @@ impl Dataset {
             let targets = split.targets().ok_or_else(|| error!(Data, "there are no labels to train with"))?;
             ensure!(targets.dtype != DType::U8, Shape, "targets must be u32 class labels or f32 values, not u8");
             if let Some((label, at)) = targets.largest()? {
-                let place = split.name(at);
-                ensure!(
-                    label < MAX_CLASSES,
-                    Data,
-                    "{place}: label {label} is out of range: the limit is {MAX_CLASSES}"
-                );
+                let at = split.name(at);
+                ensure!(label < MAX_CLASSES, Data, "{at}: label {label} is out of range: the limit is {MAX_CLASSES}");
                 count = count.max(label + 1);
             }
         }
@@ -224,7 +220,7 @@ pub fn test_split(data: &Dataset) -> Option<&Split> {
 
 /// The memory that the data holds on the host.
 pub fn host_bytes(data: &Dataset) -> usize {
-    data.columns().map(|column| column.store.host_bytes()).sum()
+    data.columns().map(|column| column.host_bytes).sum()
 }
 
 /// A number that changes with the samples, their order, shape and labels, but not with where they are kept. Of a
@@ -232,39 +228,24 @@ pub fn host_bytes(data: &Dataset) -> usize {
 pub fn fingerprint(data: &Dataset) -> u64 {
     let words = data.columns().flat_map(|column| {
         let sizes = [column.len, column.dtype.size()].into_iter().chain(column.shape.clone());
-        sizes.map(|size| size as u64).chain([column.store.checksum()])
+        sizes.map(|size| size as u64).chain([column.checksum])
     });
     stable_hash(words.flat_map(u64::to_le_bytes))
-}
-
-/// Pixels that are made as they are read.
-struct Noise(u64);
-
-impl Store for Noise {
-    fn read(&self, index: usize, out: &mut [u8]) -> Result<()> {
-        for (place, bytes) in (0..).zip(out.chunks_mut(8)) {
-            let bits = stable_hash([self.0, index as u64, place].into_iter().flat_map(u64::to_le_bytes));
-            bytes.copy_from_slice(&bits.to_le_bytes()[..bytes.len()]);
-        }
-        Ok(())
-    }
-
-    fn host_bytes(&self) -> usize {
-        0
-    }
-
-    fn checksum(&self) -> u64 {
-        self.0
-    }
 }
 
 /// `len` samples of seeded random pixels and labels, for timing. Nothing is held on the host, whatever the size.
 pub fn random(len: usize, shape: &[usize], classes: usize, seed: u64) -> Result<Dataset> {
     ensure!((1..=MAX_CLASSES as usize).contains(&classes), Invalid, "there must be from 1 to {MAX_CLASSES} classes");
-    let inputs = Column::new(len, shape, DType::U8, Noise(seed))?;
-    let targets = Column::new(len, &[], DType::U32, Noise(!seed))?.map(&[], move |bits, label| {
-        let bits = bits.iter().fold(0, |word, &byte| word << 8 | u32::from(byte));
-        label.copy_from_slice(&(bits % classes as u32).to_ne_bytes());
+    let bits = move |index, place| stable_hash([seed, index as u64, place].into_iter().flat_map(u64::to_le_bytes));
+    let inputs = Column::computed(len, shape, DType::U8, move |index, out| {
+        for (place, bytes) in (1..).zip(out.chunks_mut(8)) {
+            bytes.copy_from_slice(&bits(index, place).to_le_bytes()[..bytes.len()]);
+        }
+        Ok(())
+    })?;
+    let targets = Column::computed(len, &[], DType::U32, move |index, out| {
+        out.copy_from_slice(&(bits(index, 0) as u32 % classes as u32).to_ne_bytes());
+        Ok(())
     })?;
     let train = Split::new(inputs, |index| format!("sample {index}")).with_targets(targets)?;
     let classes = (0..classes).map(|label| label.to_string()).collect();

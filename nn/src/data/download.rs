@@ -1,7 +1,7 @@
 //! Fetching MNIST. Nothing else in tare touches the network.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use ureq::tls::TlsConfig;
 
 use super::array::{self, Array};
 use super::{Dataset, Loader, idx};
+use crate::files::write_atomically;
 
 const MIRRORS: [&str; 2] =
     ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"];
@@ -64,16 +65,10 @@ fn get(url: &str, name: &str, loader: &Loader) -> Result<Vec<u8>, ureq::Error> {
     Ok(file)
 }
 
-/// Under its final name, a file is always whole.
-fn save(path: &Path, file: &[u8]) -> std::io::Result<()> {
-    let partial = path.with_extension(format!("{}-{:?}.part", std::process::id(), std::thread::current().id()));
-    let written = fs::File::create(&partial).and_then(|mut out| out.write_all(file).and_then(|()| out.sync_all()));
-    written.and_then(|()| fs::rename(&partial, path)).inspect_err(|_| drop(fs::remove_file(&partial)))
-}
-
 fn fetch(folder: &Path, (name, checksum): (&str, &str), mirrors: &[String], loader: &Loader) -> Result<Array> {
-    let unwritable = |cause| Error::io(folder, format!("{cause}; set TARE_CACHE_DIR to a folder that can be written"));
-    fs::create_dir_all(folder).map_err(unwritable)?;
+    let unwritable = |cause| error!(Io, "{cause}; set TARE_CACHE_DIR to a folder that can be written");
+    fs::create_dir_all(folder).map_err(|cause| unwritable(Error::io(folder, cause)))?;
+    let save = |file: &[u8]| write_atomically(&folder.join(name), |out| out.write_all(file)).map_err(unwritable);
     let mut failures = Vec::new();
     for round in 0..ROUNDS {
         std::thread::sleep(Duration::from_millis(50) * round * round);
@@ -82,7 +77,7 @@ fn fetch(folder: &Path, (name, checksum): (&str, &str), mirrors: &[String], load
             let url = format!("{}/{name}", mirror.trim_end_matches('/'));
             let file = get(&url, name, loader).map_err(|cause| error!(Io, "{cause}"));
             match file.and_then(|file| Ok((verify(&file, checksum)?, file))) {
-                Ok((array, file)) => return save(&folder.join(name), &file).map(|()| array).map_err(unwritable),
+                Ok((array, file)) => return save(&file).map(|()| array),
                 Err(cause) => failures.push(format!("\n  {url}: {cause}")),
             }
         }
@@ -119,7 +114,7 @@ pub(super) fn mnist(loader: &Loader) -> Result<Dataset> {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader};
+    use std::io::{BufRead, BufReader, Write};
     use std::net::TcpListener;
     use std::sync::atomic::{AtomicU64, Ordering};
     use std::thread::{self, JoinHandle};

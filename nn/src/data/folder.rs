@@ -124,14 +124,7 @@ pub(super) fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset>
     let all = all.with_targets(Column::labels(&places.iter().map(|&place| labels[place]).collect::<Vec<_>>())?)?;
     let (boundary, len) = (places.partition_point(|&place| place < train_files) as u32, all.len() as u32);
     ensure!(boundary > 0, Data, "{place}: none of the images can be read");
-    let data = match boundary < len {
-        true => Dataset::from_splits(
-            all.subset((0..boundary).collect()),
-            Some(all.subset((boundary..len).collect())),
-            Some(names),
-        )?,
-        false if alone => Dataset::from_splits(all, None, Some(names))?.hold_out(HELD_OUT, loader.seed)?,
-        false => Dataset::from_splits(all, None, Some(names))?,
-    };
-    Ok(data.with_notes(notes))
+    let test = (boundary < len).then(|| all.subset((boundary..len).collect()));
+    let data = Dataset::from_splits(all.subset((0..boundary).collect()), test, Some(names))?.with_notes(notes);
+    if alone && boundary == len { data.hold_out(HELD_OUT, loader.seed) } else { Ok(data) }
 }

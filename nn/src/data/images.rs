@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use tare_core::{Bytes, DType, Result, ensure, error};
 
 use super::cache::{self, Reader, Slot, Writer};
-use super::column::{Column, Split, Store};
+use super::column::{Column, Split};
 use super::{Loader, crc32, decode, resize, stable_hash};
 
 /// Without a cache folder, decoded images stay in memory up to this size.
@@ -19,40 +19,32 @@ enum Kept {
     Cached(Slot),
     Pixels(Box<[u8]>),
     Checksum(u32),
-    Nothing,
 }
 
-struct Images {
-    paths: Arc<[PathBuf]>,
-    kept: Vec<Kept>,
-    shape: [usize; 3],
-    cache: Option<Reader>,
+impl Kept {
+    fn crc(&self) -> u32 {
+        match self {
+            Self::Cached(Slot { crc, .. }) | Self::Checksum(crc) => *crc,
+            Self::Pixels(pixels) => crc32(pixels),
+        }
+    }
 }
 
-impl Store for Images {
-    fn read(&self, index: usize, out: &mut [u8]) -> Result<()> {
-        match (&self.kept[index], &self.cache) {
-            (Kept::Cached(slot), Some(cache)) if cache.read(*slot, out) => {}
-            (Kept::Pixels(pixels), _) => out.copy_from_slice(pixels),
-            _ => decode::decode(&self.paths[index], self.shape, out)?,
+/// An image that is neither in memory nor sound in the cache is decoded again.
+fn column(images: Arc<[(PathBuf, Kept)]>, shape: [usize; 3], cache: Option<Reader>) -> Result<Column> {
+    let checksum = stable_hash(images.iter().flat_map(|(_, kept)| kept.crc().to_le_bytes()));
+    let pixels = |kept: &Kept| if let Kept::Pixels(pixels) = kept { pixels.len() } else { 0 };
+    let held: usize = images.iter().map(|(path, kept)| path.as_os_str().len() + pixels(kept)).sum();
+    let host_bytes = size_of_val(&*images) + held;
+    let column = Column::computed(images.len(), &shape, DType::U8, move |index, out| {
+        match (&images[index], &cache) {
+            ((_, Kept::Cached(slot)), Some(cache)) if cache.read(*slot, out) => {}
+            ((_, Kept::Pixels(pixels)), _) => out.copy_from_slice(pixels),
+            ((path, _), _) => decode::decode(path, shape, out)?,
         }
         Ok(())
-    }
-
-    fn host_bytes(&self) -> usize {
-        let pixels = self.kept.iter().map(|kept| if let Kept::Pixels(pixels) = kept { pixels.len() } else { 0 });
-        let names = self.paths.iter().map(|path| size_of::<(PathBuf, Kept)>() + path.as_os_str().len());
-        pixels.chain(names).sum()
-    }
-
-    fn checksum(&self) -> u64 {
-        let crc = |kept: &Kept| match kept {
-            Kept::Cached(Slot { crc, .. }) | Kept::Checksum(crc) => *crc,
-            Kept::Pixels(pixels) => crc32(pixels),
-            Kept::Nothing => 0,
-        };
-        stable_hash(self.kept.iter().map(crc).flat_map(u32::to_le_bytes))
-    }
+    })?;
+    Ok(Column { host_bytes, checksum, ..column })
 }
 
 /// Decodes the images that are not in the cache of `folder` yet, in parallel, and adds them to it.
@@ -132,16 +124,15 @@ pub(super) fn split(
     let shape = resize::as_image(wanted).filter(|[channels, ..]| *channels <= 4);
     let shape = shape.ok_or_else(|| error!(Shape, "the model takes {wanted:?}, which an image cannot be made into"))?;
     let (decoded, cache) = match loader.lazy {
-        true => (paths.iter().map(|_| Ok(Kept::Nothing)).collect(), None),
+        true => (paths.iter().map(|_| Ok(Kept::Checksum(0))).collect(), None),
         false => on_own_threads(|| decode_all(&paths, folder, shape, loader, notes))?,
     };
 
-    let (all, mut damaged, mut sound, mut kept, mut places) = (paths.len(), vec![], vec![], vec![], vec![]);
+    let (all, mut damaged, mut sound, mut places) = (paths.len(), vec![], vec![], vec![]);
     for (place, (path, decoded)) in paths.into_iter().zip(decoded).enumerate() {
         match decoded {
             Ok(image) => {
-                sound.push(path);
-                kept.push(image);
+                sound.push((path, image));
                 places.push(place);
             }
             Err(error) => damaged.push(format!("\n  {error}")),
@@ -154,7 +145,7 @@ pub(super) fn split(
         ensure!(loader.skip_damaged, Data, "{count} of {all} images cannot be read; {remedy}:{list}");
         notes.push(format!("skipped {count} of {all} images, which cannot be read:{list}"));
     }
-    let paths: Arc<[PathBuf]> = sound.into();
-    let images = Column::new(paths.len(), &shape, DType::U8, Images { paths: paths.clone(), kept, shape, cache })?;
-    Ok((Split::new(resize::column(&images, wanted)?, move |index| paths[index].display().to_string()), places))
+    let sound: Arc<[_]> = sound.into();
+    let inputs = resize::column(&column(sound.clone(), shape, cache)?, wanted)?;
+    Ok((Split::new(inputs, move |index| sound[index].0.display().to_string()), places))
 }

@@ -35,9 +35,7 @@ pub(crate) fn unlabelled(inputs: Values) -> tare_core::Result<Split> {
 }
 
 pub(crate) fn without_targets(split: &Split) -> Split {
-    let mut split = split.clone();
-    split.targets = None;
-    split
+    Split { targets: None, ..split.clone() }
 }
 
 /// 64-bit FNV-1a with a final mix. Unlike the standard library's hash it never changes, so it may be stored.

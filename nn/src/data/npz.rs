@@ -93,14 +93,9 @@ impl<'a> Archive<'a> {
             }
             Ok(Self { path, zip, arrays })
         };
-        let archive = list().map_err(|cause| damaged(cause).context(path.display()))?;
+        let (archive, path) = (list().map_err(|cause| damaged(cause).context(path.display()))?, path.display());
         let advice = "unpack it, or save a spreadsheet as CSV";
-        ensure!(
-            !archive.arrays.is_empty(),
-            Data,
-            "{}: this zip archive holds no NumPy arrays; {advice}",
-            path.display()
-        );
+        ensure!(!archive.arrays.is_empty(), Data, "{path}: this zip archive holds no NumPy arrays; {advice}");
         Ok(archive)
     }
 
@@ -139,13 +134,9 @@ pub(super) fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
     let arrays: Vec<_> = places.par_iter().map(|&index| archive.read(index)).collect();
     let mut data = array::dataset(arrays.into_iter().collect::<Result<_>>()?, loader)?;
     let unused = archive.arrays.iter().enumerate().filter(|(index, _)| !places.contains(index));
-    let unused: Vec<&str> = unused.map(|(_, (name, ..))| &**name).collect();
+    let unused = unused.map(|(_, (name, ..))| &**name).collect::<Vec<_>>().join(", ");
     if !unused.is_empty() {
-        data.notes.push(format!(
-            "{}: not used: {}; testing takes x_test and y_test",
-            path.display(),
-            unused.join(", ")
-        ));
+        data.notes.push(format!("{}: not used: {unused}; testing takes x_test and y_test", path.display()));
     }
     Ok(data)
 }

@@ -112,8 +112,8 @@ pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
     check_shape(to)?;
     let (from, size) = (inputs.shape(), inputs.dtype.size());
     let images = <[usize; 3]>::try_from(from).ok().zip(<[usize; 3]>::try_from(to).ok());
-    match (images, inputs.dtype) {
-        _ if from == to => Ok(inputs.clone()),
+    Ok(match (images, inputs.dtype) {
+        _ if from == to => inputs.clone(),
         (Some((from, shape)), DType::U8) => {
             let resize = Resize::new(from, shape)?;
             inputs.map(to, move |image, out| resize.apply(image, out))
@@ -121,10 +121,9 @@ pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
         (Some((from, shape)), DType::F32) => {
             let resize = Resize::new(from, shape)?;
             inputs.map(to, move |image, out| {
-                let image: Vec<f32> = image.as_chunks().0.iter().map(|&level| f32::from_ne_bytes(level)).collect();
-                let mut levels = vec![0.0; out.len() / size];
-                resize.apply(&image, &mut levels);
-                out.as_chunks_mut().0.iter_mut().zip(levels).for_each(|(out, level)| *out = level.to_ne_bytes());
+                let mut levels = vec![0f32; out.len() / size];
+                resize.apply(&bytemuck::pod_collect_to_vec(image), &mut levels);
+                out.copy_from_slice(bytemuck::cast_slice(&levels));
             })
         }
         _ => {
@@ -133,10 +132,10 @@ pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
             match (from, to) {
                 (&[(2..), height, width], _) => inputs.map(to, move |a, b| transpose(a, height * width, size, b)),
                 (_, &[channels @ (2..), _, _]) => inputs.map(to, move |a, b| transpose(a, channels, size, b)),
-                _ => Ok(Column { shape: to.to_vec(), ..inputs.clone() }),
+                _ => Column { shape: to.to_vec(), ..inputs.clone() },
             }
         }
-    }
+    })
 }
 
 /// Tells the user what [`column`] does, unless it leaves every value as it is.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use tare_core::{DType, Result, ensure};
 
-use super::column::{Column, Split, Store, transpose};
+use super::column::{Column, Origin, Split, transpose};
 use super::product;
 
 /// Numbers on the host with their shape, in PyTorch's order: the last axis changes fastest.
@@ -69,7 +69,7 @@ impl Values {
             };
             self.bytes.par_chunks_exact_mut(sample).for_each_init(Vec::new, to_channels_last);
         }
-        Column::new(shape[0], &shape[1..], self.dtype, self.bytes)
+        Column::held(shape[0], &shape[1..], self.dtype, self.bytes)
     }
 }
 
@@ -113,21 +113,12 @@ pub trait Source: Send + Sync + 'static {
     }
 }
 
-type Getter = fn(&dyn Source, usize) -> Result<Values>;
-
-/// The inputs or the targets of a source.
-struct Side {
-    source: Arc<dyn Source>,
-    get: Getter,
-    shape: Vec<usize>,
-    dtype: DType,
-}
-
-impl Store for Side {
-    fn read(&self, index: usize, out: &mut [u8]) -> Result<()> {
-        let mut copy = |values: Values| {
-            let (shape, dtype, count) = (&self.shape, self.dtype, values.bytes.len() / values.dtype.size());
-            let alike = values.shape == *shape && values.dtype == dtype;
+/// The inputs or the targets of a source, whichever `get` asks it for.
+fn side<S: Source>(source: Arc<S>, get: fn(&S, usize) -> Result<Values>) -> Result<Column> {
+    let Values { shape, dtype, .. } = get(&source, 0).map_err(|error| error.context(source.name(0)))?;
+    let column = Column::computed(source.samples(), &shape.clone(), dtype, move |index, out| {
+        let copy = |values: Values| {
+            let (alike, count) = (values.shape == shape && values.dtype == dtype, values.bytes.len() / dtype.size());
             ensure!(alike, Shape, "it has {values:?}, but the first sample has {dtype:?} values of shape {shape:?}");
             ensure!(values.bytes.len() == out.len(), Shape, "{count} values do not make the shape {shape:?}");
             match shape[..] {
@@ -136,29 +127,13 @@ impl Store for Side {
             }
             Ok(())
         };
-        (self.get)(&*self.source, index).and_then(&mut copy).map_err(|error| error.context(self.source.name(index)))
-    }
-
-    fn host_bytes(&self) -> usize {
-        0
-    }
-
-    /// A source may answer differently each time, so its contents say nothing about which data it is.
-    fn checksum(&self) -> u64 {
-        0
-    }
-
-    fn may_vary(&self) -> bool {
-        true
-    }
+        get(&source, index).and_then(copy).map_err(|error| error.context(source.name(index)))
+    })?;
+    Ok(Column { origin: Origin::User, ..column })
 }
 
-pub(super) fn split(source: Arc<dyn Source>) -> Result<Split> {
+pub(super) fn split<S: Source>(source: Arc<S>) -> Result<Split> {
     ensure!(source.samples() > 0, Data, "the source has no samples");
-    let column = |get: Getter| {
-        let Values { shape, dtype, .. } = get(&*source, 0).map_err(|error| error.context(source.name(0)))?;
-        Column::new(source.samples(), &shape.clone(), dtype, Side { source: source.clone(), get, shape, dtype })
-    };
-    let (inputs, targets) = (column(|source, i| source.input(i))?, column(|source, i| source.target(i))?);
+    let (inputs, targets) = (side(source.clone(), S::input)?, side(source.clone(), S::target)?);
     Split::new(inputs, move |index| source.name(index)).with_targets(targets)
 }
