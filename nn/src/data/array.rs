@@ -160,6 +160,7 @@ fn check_scale(values: &Values, wanted: &[usize], notes: &mut Vec<String>) -> Re
 
 /// Works out which axes of a file's samples are channels, height and width, and converts them to the model's shape.
 pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
+    const MIN_SIDE: usize = 5;
     const OPTION: &str = "the channel order (--channels first or last)";
     let (len, sample, wanted) = (values.shape[0], &values.shape[1..], &loader.shape[..]);
     check_scale(&values, wanted, notes)?;
@@ -186,9 +187,16 @@ pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) 
             }
             (image, loader.channels_last == Some(true))
         }
+        ([_], _) if loader.channels_last == Some(true) => (resize::as_image(sample), true),
         (_, [_, _, _]) => (resize::as_image(sample), false),
         _ => (None, false),
     };
+    if let (Some([_, height, width]), &[_, high, wide]) = (image, wanted) {
+        // One image's rows, a table's few columns or a flat sample with an extra axis would be enlarged into nonsense.
+        let is_image = height >= high.min(MIN_SIDE) && width >= wide.min(MIN_SIDE);
+        let advice = "the first axis, or the rows of a CSV, must count the samples";
+        ensure!(is_image, Shape, "{len} samples of {sample:?} are too small to be images for {wanted:?}; {advice}");
+    }
     let column = match image {
         Some(image) if last => Column::held(len, &image, values.dtype, values.bytes)?,
         Some([channels, height, width]) => values.with_shape([len, channels, height, width]).into_column()?,

@@ -71,8 +71,11 @@ fn label_column(table: &Table, columns: &[usize], loader: &Loader, training: boo
         cells.iter().filter_map(|cell| number(cell)).all(|value| as_label(value).is_some_and(|label| label < limit))
     };
     let first_is_pixel = !below(&firsts, 100) || below(&firsts, 1);
-    let ambiguous = first_is_pixel && lasts.len() > 1 && below(&lasts, 100);
-    ensure!(!ambiguous, Data, "the label is expected first, but the last column looks more like it; {OPTION}");
+    let could_be_last = lasts.len() > 1 && below(&lasts, 100);
+    let seems_last = could_be_last && first_is_pixel;
+    ensure!(!seems_last, Data, "the label is expected first, but the last column looks more like it; {OPTION}");
+    // The convention is one of pixel files. Other tables have the label last at least as often.
+    ensure!(!could_be_last || shape.len() == 3, Data, "the first or the last column could be the label; {OPTION}");
     Ok(Some(first))
 }
 
@@ -170,12 +173,13 @@ fn labels(table: &Table, column: usize, notes: &mut Vec<String>) -> Result<(Colu
         label.ok_or_else(|| error!(Data, "line {}: label {cell:.40?} {rule}", row.line))
     };
     let labels = cells.iter().zip(&table.rows).map(label).collect::<Result<Vec<_>>>()?;
+    let counts_rows = labels.len() > 20 && labels.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1]));
+    ensure!(!counts_rows, Data, "column {} only numbers the rows, so it holds no labels; {OPTION}", column + 1);
     let mut counts = vec![0; names.len()];
     labels.iter().filter(|_| !numeric).for_each(|&label| counts[label as usize] += 1);
     if let Some((rows, name)) = counts.iter().zip(&names).min() {
-        let classes = names.len();
-        notes
-            .push(format!("each spelling of a label is a class: {classes} in all, the rarest {name:?} in {rows} rows"));
+        let all = names.len();
+        notes.push(format!("each spelling of a label is a class: {all} in all, the rarest {name:?} in {rows} rows"));
     }
     Ok((Column::labels(&labels)?, (!numeric).then(|| names.into_iter().map(String::from).collect())))
 }

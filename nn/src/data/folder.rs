@@ -90,24 +90,32 @@ impl Walk {
 /// and a test split is made when it has none.
 pub(super) fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset> {
     let (top, mut walk) = (entries(root)?, Walk::default());
-    let called = |names: &[&str]| -> Vec<&PathBuf> {
-        let matching = |wanted: &&str| top.iter().find(|path| name(path).eq_ignore_ascii_case(wanted) && path.is_dir());
-        names.iter().filter_map(matching).collect()
-    };
     let has_folders = |path: &&PathBuf| entries(path).is_ok_and(|paths| paths.iter().any(|path| path.is_dir()));
+    let folders: Vec<&PathBuf> = top.iter().filter(|path| path.is_dir()).collect();
+    let is_called = |path: &&PathBuf, word: &&str| name(path).eq_ignore_ascii_case(word);
+    let mentions = |path: &&PathBuf, word: &&str| {
+        name(path).split(|c: char| !c.is_alphabetic()).any(|part| part.eq_ignore_ascii_case(word)) && has_folders(path)
+    };
+    // `seg_train` or `test_set` is a split only among its like: `train station` is a class next to `airport`.
+    let words = TRAIN_NAMES.iter().chain(&TEST_NAMES);
+    let only_splits =
+        folders.iter().all(|path| words.clone().any(|word| is_called(path, word) || mentions(path, word)));
+    let called = |words: &[&str]| -> Vec<&PathBuf> {
+        let exact = words.iter().filter_map(|word| folders.iter().find(|path| is_called(path, word)));
+        let loose = words.iter().filter_map(|word| folders.iter().find(|path| only_splits && mentions(path, word)));
+        exact.chain(loose).copied().collect()
+    };
     let (trains, tests) = (called(&TRAIN_NAMES), called(&TEST_NAMES));
     // A `train` with only images in it may be a class, next to `bus` and `car`.
-    let only_splits = top.iter().filter(|path| path.is_dir()).count() == trains.len() + tests.len();
     let train = trains.into_iter().find(|path| only_splits || has_folders(path));
     let test = tests.into_iter().find(has_folders).filter(|_| train.is_some());
     if train.is_some() {
-        walk.passed_over
-            .extend(top.iter().filter(|&path| path.is_dir() && ![train, test].contains(&Some(path))).cloned());
+        walk.passed_over.extend(folders.into_iter().filter(|&path| ![train, test].contains(&Some(path))).cloned());
     }
 
     let train = train.map_or(root, |path| path);
     let (classes, place) = (walk.classes(train)?, train.display());
-    let layout = "an image folder has a subfolder for each class";
+    let layout = "an image folder has a subfolder for each class, and a .csv or .npz is named by itself";
     ensure!(!classes.is_empty(), Data, "{place}: there are no IDX files, and no images in subfolders; {layout}");
     ensure!(classes.len() > 1 || !alone, Data, "{place}: the only class is '{}'; {layout}", classes[0].0);
     let mut labels: Vec<u32> = (0..).zip(&classes).flat_map(|(label, (_, count))| vec![label; *count]).collect();
@@ -120,6 +128,10 @@ pub(super) fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset>
     }
 
     let mut notes = Vec::from_iter(walk.note());
+    // Splits under unknown names, or a second copy of the data, would otherwise pass for classes without a word.
+    if let Some(deep) = walk.images[..train_files].iter().find(|path| path.ancestors().nth(2) != Some(train)) {
+        notes.push(format!("the classes are the folders right under {place}, even for {}", deep.display()));
+    }
     let (all, places) = images::split(walk.images, Some(root), loader, &mut notes)?;
     let all = all.with_targets(Column::labels(&places.iter().map(|&place| labels[place]).collect::<Vec<_>>())?)?;
     let (boundary, len) = (places.partition_point(|&place| place < train_files) as u32, all.len() as u32);

@@ -51,8 +51,9 @@ pub(super) fn read(path: &Path) -> Result<Named> {
 fn list(folder: &Path) -> Result<[Vec<(String, PathBuf)>; 4]> {
     let mut found: [Vec<_>; 4] = Default::default();
     for entry in entries(folder)? {
-        // Some archives unpack each file into a folder of the same name.
-        for path in if role(&entry).is_some() && entry.is_dir() { entries(&entry)? } else { vec![entry] } {
+        // Some archives unpack each file into a folder of the same name, and torchvision keeps them all in `raw`.
+        let is_wrapper = (role(&entry).is_some() || entry.ends_with("raw")) && entry.is_dir();
+        for path in if is_wrapper { entries(&entry)? } else { vec![entry] } {
             if let Some((role, set)) = role(&path).filter(|_| !path.is_dir()) {
                 found[role].push((set, path));
             }

@@ -62,7 +62,7 @@ impl Resize {
         check_shape(&to)?;
         ensure!(!from.contains(&0), Data, "the image is empty");
         let colours = if had != channels && matches!(had, 2 | 4) { had - 1 } else { had };
-        let convertible = colours == channels || colours == 1 || (colours, channels) == (3, 1);
+        let convertible = colours == channels || matches!((colours, channels), (1, ..=4) | (3, 1));
         ensure!(convertible, Shape, "images of {from:?} cannot be converted to the {channels} channels of {to:?}");
         let scale = (to[1] as f64 / height as f64).max(to[2] as f64 / width as f64);
         Ok(Self { from, channels, colours, rows: taps(height, scale, to[1]), columns: taps(width, scale, to[2]) })

@@ -79,6 +79,12 @@ fn a_label_that_seems_to_be_last_needs_the_option() {
 }
 
 #[test]
+fn neither_row_numbers_nor_a_tables_first_feature_pass_for_labels() {
+    refused(open(String::from_iter((1..30).map(|row| format!("{row},0,0,0,0\n")))), &["column 1 only numbers"]);
+    refused(open_with("5,3,0\n4,3,1\n", Loader::new([2])), &["first or the last", "--label-column"]);
+}
+
+#[test]
 fn a_stray_label_is_pointed_out() {
     assert_eq!(
         open("label,a,b,c,d\n0,1,2,3,99\n77,1,2,3,4\n").unwrap().notes(),
@@ -98,6 +104,8 @@ fn colour_rows_are_planar_unless_told() {
     let open = |loader| pixels(train_split(&open_with("0,1,3,5,7,9,11\n", loader).unwrap()));
     assert_eq!(open(Loader::new([3, 1, 2])), [1, 5, 9, 3, 7, 11]);
     assert_eq!(open(Loader::new([3, 1, 2]).channels_last(true)), [1, 3, 5, 7, 9, 11]);
+    let flat = open_with("0,1,2,3,4,5,6,7,8,9,10,11,12\n", Loader::new([12]).channels_last(true)).unwrap();
+    assert_eq!(pixels(train_split(&flat)), [1, 4, 7, 10, 2, 5, 8, 11, 3, 6, 9, 12]);
 }
 
 #[test]

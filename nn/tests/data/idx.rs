@@ -28,7 +28,8 @@ fn the_bundled_sample_is_the_start_of_mnist() {
 #[test]
 fn every_spelling_gives_the_same_samples() {
     let body: Vec<u8> = (0..12).collect();
-    for name in ["@-idx#-ubyte", "@.idx#-ubyte", "emnist-digits-@-idx#-ubyte", "@-idx#-ubyte/@-idx#-ubyte"] {
+    let nested = ["@-idx#-ubyte/@-idx#-ubyte", "raw/@-idx#-ubyte"];
+    for name in ["@-idx#-ubyte", "@.idx#-ubyte", "emnist-digits-@-idx#-ubyte"].into_iter().chain(nested) {
         for (zipped, suffix) in [(false, ""), (true, ".gz"), (true, ""), (false, ".gz")] {
             let folder = tempdir().unwrap();
             for split in ["train", "t10k"] {

@@ -97,6 +97,16 @@ fn splits_are_found_or_made() {
         let data = Folder::with(&["train/a/x.png", "train/b/deep/x.png", &format!("{test}/b/x.png")]).open().unwrap();
         assert_eq!((data.train_len(), labels(test_split(&data).unwrap())), (2, vec![1]));
     }
+    for [train, test] in [["seg_train", "seg_test"], ["Training Set", "test_set"], ["train2017", "val2017"]] {
+        let files = [format!("{train}/a/x.png"), format!("{train}/b/x.png"), format!("{test}/b/x.png")];
+        let data = Folder::with(&files).open().unwrap();
+        assert_eq!((data.classes().concat(), data.train_len(), data.test_len()), ("ab".into(), 2, 1), "{train}");
+    }
+    for files in [["train station/in/x.png", "airport/in/x.png"], ["train/x.png", "test_tube/x.png"]] {
+        let data = Folder::with(&files).open().unwrap();
+        assert_eq!((data.classes().len(), data.train_len()), (2, 2));
+        assert_eq!(data.notes()[0].contains("the classes are the folders right under"), files[0].contains("/in/"));
+    }
     assert_eq!(Folder::with(&["car/x.png", "train/x.png"]).open().unwrap().classes(), ["car", "train"]);
     refused(Folder::with(&["train/a/x.png", "train/b/x.png", "val/c/x.png"]).open(), &["val", "'c'"]);
     refused(Folder::with(&["train/x.png", "test/x.png"]).open(), &["subfolder for each class"]);

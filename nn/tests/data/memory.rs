@@ -86,6 +86,7 @@ fn resizing_covers_crops_and_converts() {
     assert_eq!(resized(&stripes, [1, 30, 30], [1, 10, 10])[55], 85, "shrinking averages");
     assert_eq!(floats(train_split(&image(vec![-1f32, 1.0], [1, 2, 1]).resized([1, 4, 2]).unwrap()))[2], -0.5);
     refused(image(vec![0u8; 5], [5, 1, 1]).resized([3, 1, 1]), &["[5, 1, 1]", "[3, 1, 1]"]);
+    refused(image(vec![0u8], [1, 1, 1]).resized([28, 28, 1]), &["the 28 channels"]);
     refused(image(vec![0u8], [1, 1, 1]).resized([3, usize::MAX, 9]), &["must hold"]);
 }
 

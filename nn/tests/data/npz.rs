@@ -74,6 +74,23 @@ fn an_unclear_channel_axis_needs_the_option() {
 }
 
 #[test]
+fn what_is_not_a_list_of_images_is_not_enlarged_into_one() {
+    let folder = tempdir().unwrap();
+    for shape in [&[28, 28, 1][..], &[1, 1, 784], &[1, 784, 1]] {
+        let file = write(&folder, "a.npy", npy("|u1", shape, false, &[0; 784]));
+        refused(predicted(file, &[1, 28, 28]), &["too small to be images", "first axis"]);
+    }
+    let rows_of_one_image = write(&folder, "a.csv", format!("{}0\n", "0,".repeat(27)).repeat(28));
+    refused(predicted(rows_of_one_image, &[1, 28, 28]), &["28 samples", "too small"]);
+}
+
+#[test]
+fn pixels_that_seem_scaled_already_are_pointed_out() {
+    let data = open(npy("|u1", &[1, 1, 2], false, &[0, 1]), one_label(), Loader::new([1, 1, 2])).unwrap();
+    assert!(data.notes()[0].contains("divided by 255"));
+}
+
+#[test]
 fn faults_are_named_with_their_array() {
     let (one, open) = (one_label, |x, y| open(x, y, Loader::new([1])));
     refused(Dataset::open(fixture("words.npz"), SHAPE), &["words.npz:y_train", "<U3"]);
