@@ -3,12 +3,23 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use super::simd::Variant;
 
 /// Simple operations that are worth a task of their own.
 pub(super) const GRAIN: usize = 1 << 14;
+
+/// The most queues that a kernel's tasks are dealt into. A thread starts on its own run of neighbouring tasks, whose
+/// data it probably touched in the last kernel too, and then helps with the others.
+const QUEUES: usize = 16;
+/// How long a thread that is out of tasks stays awake for the rest. Waking it for the next kernel can take as long.
+const PATIENCE: Duration = Duration::from_micros(100);
+
+/// The number of tasks taken, on a cache line of its own.
+#[repr(align(128))]
+struct Queue(AtomicUsize);
 
 /// What sizes may depend on. The instruction set is not here, so that it cannot change a plan.
 #[derive(Clone, Copy)]
@@ -41,18 +52,22 @@ pub(super) struct Team {
 impl Team {
     /// Runs `work` for each of `0..tasks`, lending it `each` floats of `scratch`, which holds that for every thread.
     pub fn share(self, tasks: usize, scratch: &mut [f32], each: usize, work: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        fn fork(workers: usize, scratch: &mut [f32], each: usize, worker: &(dyn Fn(&mut [f32]) + Sync)) {
-            if workers <= 1 {
-                return worker(&mut scratch[..each]);
+        let workers = self.limits.threads.min(tasks).max(1);
+        let (queues, working) = ([const { Queue(AtomicUsize::new(0)) }; QUEUES], AtomicUsize::new(0));
+        let queues = &queues[..workers.min(QUEUES)];
+        fork(0..workers, scratch, each, &|worker, mine| {
+            working.fetch_add(1, Relaxed);
+            for index in (worker..worker + queues.len()).map(|index| index % queues.len()) {
+                let queue = part(index, queues.len(), tasks);
+                while let Some(task) = queue.clone().nth(queues[index].0.fetch_add(1, Relaxed)) {
+                    work(task, mine);
+                }
             }
-            let half = workers / 2;
-            let (left, right) = scratch.split_at_mut(half * each);
-            rayon::join(|| fork(half, left, each, worker), || fork(workers - half, right, each, worker));
-        }
-        let next = AtomicUsize::new(0);
-        fork(self.limits.threads.min(tasks), scratch, each, &|mine| {
-            while let Some(task) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < tasks) {
-                work(task, mine);
+            if working.fetch_sub(1, Relaxed) > 1 {
+                let start = Instant::now();
+                while working.load(Relaxed) > 0 && start.elapsed() < PATIENCE {
+                    std::hint::spin_loop();
+                }
             }
         });
     }
@@ -87,6 +102,16 @@ impl Team {
             work(first, rows);
         });
     }
+}
+
+/// Runs each of `workers` on some thread of the pool, with `each` floats of the scratch.
+fn fork(workers: Range<usize>, scratch: &mut [f32], each: usize, run: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+    if workers.len() == 1 {
+        return run(workers.start, &mut scratch[..each]);
+    }
+    let middle = workers.start.midpoint(workers.end);
+    let (left, right) = scratch.split_at_mut((middle - workers.start) * each);
+    rayon::join(|| fork(workers.start..middle, left, each, run), || fork(middle..workers.end, right, each, run));
 }
 
 /// Block `index` of `0..len`, cut into blocks of `size`.

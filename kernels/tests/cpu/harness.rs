@@ -104,7 +104,7 @@ pub fn target(threads: usize, fast: bool, tile_bytes: usize) -> Target {
 }
 
 static POOLS: LazyLock<[ThreadPool; 3]> =
-    LazyLock::new(|| [1, 2, 5].map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap()));
+    LazyLock::new(|| [1, 2, 19].map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap()));
 
 /// Returns the outputs' bytes, in order.
 fn run_once(variant: Variant, kernel: &Kernel, target: &Target, arguments: &[Argument]) -> Vec<Vec<u8>> {
