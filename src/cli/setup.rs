@@ -125,7 +125,9 @@ impl Learning {
                 model.freeze(name).and_then(|_| model.keep_in_eval(name)).map_err(wrong)?;
             }
         }
-        if !self.freeze.is_empty() && !model.parameters().iter().any(Param::is_trainable) {
+        if model.parameters().is_empty() {
+            return Err(Failure::Failed(format!("{}: no layer has weights to train", self.model)));
+        } else if !model.parameters().iter().any(Param::is_trainable) {
             return Err(Failure::WrongCall("--freeze leaves nothing to train".into()));
         }
         Ok(model)

@@ -137,6 +137,8 @@ fn mistakes_are_errors_before_any_work() {
     desk.write("narrow.toml", TINY.replace("out_features = 3", "out_features = 2"));
     desk.refuses(1, "train --model narrow.toml --data rows.csv --device cpu --out run", &["label", "2", "rows.csv"]);
     desk.refuses(1, "train --data nowhere --device cpu --out run", &["nowhere"]);
+    desk.write("bare.toml", "input = [4]\nlayers = [{ type = 'relu' }]");
+    desk.refuses(1, "plan --model bare.toml", &["bare.toml", "no layer has weights"]);
     desk.refuses(1, "plan --model absent.toml", &["absent.toml"]);
     desk.refuses(1, "predict --checkpoint rows.csv test.csv", &["rows.csv", "safetensors"]);
     for command in ["train --out run", "bench"] {

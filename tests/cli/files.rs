@@ -109,7 +109,7 @@ fn a_mismatch_lists_every_fault_and_changes_nothing() {
 }
 
 #[test]
-fn a_short_or_newer_file_is_an_error_and_changes_nothing() {
+fn a_short_newer_or_diverged_file_is_an_error_and_changes_nothing() {
     let desk = Desk::new();
     build(TINY).seed(1).save(desk.path("whole")).unwrap();
     let (whole, model) = (desk.read("whole"), build(TINY));
@@ -122,6 +122,8 @@ fn a_short_or_newer_file_is_an_error_and_changes_nothing() {
     newer[whole.windows(mark.len()).position(|bytes| bytes == mark).unwrap() + mark.len()] = b'9';
     desk.write("newer", newer);
     assert_mentions(&model.load(desk.path("newer")).unwrap_err().to_string(), &["version 9", "upgrade"]);
+    desk.write("nan", [&whole[..whole.len() - 4], &f32::NAN.to_le_bytes()].concat());
+    assert_mentions(&model.load(desk.path("nan")).unwrap_err().to_string(), &["not finite: 6.weight"]);
     assert_eq!(values(&model), before);
 
     Model::open(desk.path("whole")).unwrap().save(desk.path("again")).unwrap();

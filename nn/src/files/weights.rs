@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tare_core::{Result, ensure, error};
+use tare_core::{Result, ensure, error, param};
 
 use super::archive::BATCH_COUNT;
 use super::{Architecture, Archive, Array, describe, onnx, rebuild, state, write_atomically};
@@ -31,7 +31,7 @@ impl Model {
     }
 
     /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. On an
-    /// error, which lists every missing, extra or misshapen tensor, the model is unchanged.
+    /// error, which lists every missing, extra, misshapen or NaN tensor, the model is unchanged.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         self.load_except(path, &[])
     }
@@ -109,7 +109,10 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
     let (mut matched, mut faults) = (Vec::new(), String::new());
     for (name, parameter) in parameters {
         let shape = parameter.shape();
+        // A buffer may be a mask, where infinities are meant.
+        let unusable = |value: &f32| value.is_nan() || value.is_infinite() && !param::is_buffer(&parameter);
         match archive.arrays.remove(&name) {
+            Some(array) if array.values.iter().any(unusable) => faults += &format!("\n  not finite: {name}"),
             Some(array) if array.shape == shape => matched.push((parameter, array.values)),
             Some(array) => {
                 faults += &format!("\n  misshapen: {name} is {:?} in the file, {shape:?} in the model", array.shape)
