@@ -11,7 +11,7 @@ use tare_core::plan::{Plan, Strategy};
 use tare_core::trace::{self, Settings};
 use tare_core::{ConvOptions, DType, Device, Init, Param, Precision, Result, Session, Tensor};
 use tare_nn::files::Architecture;
-use tare_nn::{Sgd, Trainer};
+use tare_nn::{Inspect, Sgd, Trainer};
 
 const BATCH: usize = 100;
 

@@ -32,5 +32,8 @@ fn main() -> tare::Result<()> {
         })
         .fit(&data, epochs)?;
     println!("\n{}", trained.report);
-    Ok(())
+
+    // Optional: give everything back, so that a leak checker finds nothing.
+    drop(trained);
+    Device::auto().shutdown()
 }

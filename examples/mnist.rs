@@ -25,5 +25,8 @@ fn main() -> tare::Result<()> {
     println!("The run will take {}.", Bytes(trainer.plan(&data)?.peak_bytes));
     let trained = trainer.fit(&data, 3)?;
     println!("\n{}", trained.report);
-    Ok(())
+
+    // Optional: give everything back, so that a leak checker finds nothing.
+    drop(trained);
+    Device::auto().shutdown()
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::context::{Modes, Phase};
-use crate::{Param, Result, Tensor, ensure, error, trace};
+use crate::{Param, Result, Tensor, ensure, error, lock, trace};
 
 /// From the gradient of a result, and which inputs want theirs, to each input's gradient.
 type Rule = Box<dyn FnOnce(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send>;
@@ -24,11 +24,6 @@ enum Origin {
     Operation(Mutex<Option<Rule>>),
     Leaf(Mutex<Option<Tensor>>),
     Parameter(Param),
-}
-
-/// Nothing here is left half-changed by a panic, so a poisoned lock is still good.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A loop, because dropping a long chain by recursion would overflow the stack.
@@ -121,7 +116,7 @@ impl Tensor {
 impl Node {
     fn enter<T>(&self, body: impl FnOnce() -> T) -> T {
         let layer = Some(self.layer.clone());
-        Modes::with(|modes| (modes.layer, modes.gradients, modes.phase) = (layer, false, Phase::Backward), body)
+        Modes::with(|modes| *modes = Modes { layer, gradients: false, phase: Phase::Backward, ..*modes }, body)
     }
 
     fn pass_back(&self, gradient: Tensor) -> Result<Vec<Option<Tensor>>> {

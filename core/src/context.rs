@@ -1,7 +1,8 @@
 //! The modes that operations run under. They belong to a thread, and each lasts for the length of a closure.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::LocalKey;
 
 use crate::{Precision, Result, Tensor, trace};
 
@@ -38,16 +39,30 @@ impl Modes {
 
     /// Runs `body` under changed modes, which end with it even if it panics.
     pub fn with<T>(change: impl FnOnce(&mut Self), body: impl FnOnce() -> T) -> T {
-        struct Restore(Modes);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                let _ = MODES.try_with(|modes| modes.replace(self.0.clone()));
+        let mut modes = Self::current();
+        change(&mut modes);
+        scoped(&MODES, modes, body)
+    }
+}
+
+/// Runs `body` with `value` in one of this thread's slots, and then puts the old value back, even after a panic. A slot
+/// that is gone, because the thread is ending, is left alone.
+pub fn scoped<V, T>(slot: &'static LocalKey<RefCell<V>>, value: V, body: impl FnOnce() -> T) -> T {
+    struct Restore<V: 'static>(&'static LocalKey<RefCell<V>>, Option<V>);
+    impl<V> Drop for Restore<V> {
+        fn drop(&mut self) {
+            if let Some(old) = self.1.take() {
+                let _ = self.0.try_with(|slot| slot.replace(old));
             }
         }
-        let _restore = Restore(Self::current());
-        let _ = MODES.try_with(|modes| change(&mut modes.borrow_mut()));
-        body()
     }
+    let _restore = Restore(slot, slot.try_with(|slot| slot.replace(value)).ok());
+    body()
+}
+
+/// Locks even after another thread's panic, which leaves nothing here half-changed; a `Drop` must not panic in turn.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs `body` without recording anything for `backward`.

@@ -63,9 +63,14 @@ impl Layout {
         1 + self.shape.iter().zip(&self.strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
     }
 
+    /// The elements that are stored, each counted once.
+    pub fn distinct(&self) -> usize {
+        self.shape.iter().zip(&self.strides).filter(|(_, stride)| **stride > 0).map(|(size, _)| size).product()
+    }
+
     /// Whether some element stands for several.
     pub fn repeats(&self) -> bool {
-        self.shape.iter().zip(&self.strides).any(|(&size, &stride)| size > 1 && stride == 0)
+        self.distinct() < self.len()
     }
 
     /// The axes from the slowest in memory to the fastest.

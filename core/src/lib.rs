@@ -22,7 +22,7 @@ mod tensor;
 pub mod trace;
 
 pub use bytes::Bytes;
-pub use context::{charge_to, is_training, layer, no_grad, with_precision, with_training};
+pub use context::{charge_to, is_training, layer, lock, no_grad, scoped, with_precision, with_training};
 pub use device::{Device, LayerUse, MemoryUse, cache_dir, diagnosis};
 pub use error::{Error, ErrorKind, Result};
 pub use init::Init;

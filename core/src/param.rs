@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use tare_kernels::{Control, Kernel, Update};
 
-use crate::autograd::{accumulate, lock};
+use crate::autograd::accumulate;
 use crate::context::Modes;
 use crate::dispatch::emit;
 use crate::init::named_seed;
 use crate::layout::{checked_len, row_major};
 use crate::tensor::{NO_VALUES, Storage};
-use crate::{DType, Device, Init, Result, Tensor, ensure, trace};
+use crate::{DType, Device, Init, Result, Tensor, charge_to, ensure, lock, trace};
 
 /// A model's weight, or a buffer such as a running mean. Clones share it.
 ///
@@ -117,7 +117,7 @@ impl Param {
         if trace::is_active() {
             return trace::assign(self, value);
         }
-        self.replace(Value::Device(value.dense(&row_major(value.rank()), DType::F32)?));
+        self.replace(Value::Device(value.dense_rows(DType::F32)?));
         Ok(())
     }
 
@@ -137,7 +137,7 @@ impl Param {
         }
         let mut state = lock(&self.0.state);
         let earlier = state.gradient.as_ref().map(|earlier| earlier.to_device(gradient.device)).transpose()?;
-        state.gradient = Some(accumulate(earlier, gradient)?.dense(&row_major(self.shape().len()), DType::F32)?);
+        state.gradient = Some(accumulate(earlier, gradient)?.dense_rows(DType::F32)?);
         Ok(())
     }
 
@@ -155,7 +155,8 @@ impl Param {
 
     fn replace(&self, value: Value) {
         let mut state = lock(&self.0.state);
-        (state.value, state.changes) = (value, state.changes + 1);
+        state.value = value;
+        state.changes += 1;
     }
 
     fn resident(&self, device: Device) -> Result<Tensor> {
@@ -195,7 +196,8 @@ pub fn is_buffer(parameter: &Param) -> bool {
 /// Names a parameter, and seeds the values that it has yet to draw.
 pub fn christen(parameter: &Param, name: &str, seed: u64) {
     let mut state = lock(&parameter.0.state);
-    (state.name, state.seed) = (Some(name.into()), named_seed(seed, name));
+    state.name = Some(name.into());
+    state.seed = named_seed(seed, name);
     state.changes += u64::from(matches!(state.value, Value::Undrawn));
 }
 
@@ -215,10 +217,9 @@ pub fn update(
     if matches!(&value.storage, Storage::Real(block) if Arc::strong_count(block) > 2) {
         value = value.copy(&row_major(value.rank()), DType::F32)?;
     }
-    let layer = Some(value.layer.clone());
     let moment = |index: usize| match moments.get(index) {
         Some(moment) => moment.to_device(device),
-        None => Modes::with(|modes| modes.layer = layer.clone(), || Tensor::zeros(parameter.shape(), device)),
+        None => charge_to(&value.layer, || Tensor::zeros(parameter.shape(), device)),
     };
     *moments = (0..update.rule.moments()).map(moment).collect::<Result<_>>()?;
     let control = Tensor::from_indices(&control.words(), &[Control::WORDS], device)?;

@@ -59,7 +59,7 @@ impl Session {
     /// With `checking` there is no arena. Each buffer has its own allocation between guards, which every read inspects,
     /// and holds poison outside its planned life. Equal results then show that the plan's sizes and lifetimes are true.
     pub fn open(plan: Arc<Plan>, checking: bool) -> Result<Self> {
-        let meter = Meter::new();
+        let meter = Meter::default();
         let (memory, recordings) = meter.watch(|| {
             prepare(&plan)?;
             let memory = Memory::new(plan, checking)?;
@@ -142,15 +142,10 @@ impl Session {
     /// Restores what [`moments`](Self::moments) gave.
     pub fn set_moments(&mut self, parameter: &Param, moments: &[Vec<f32>]) -> Result<()> {
         let buffers = self.held(parameter).map_or(&[][..], |held| &held.moments);
-        let fits = buffers
-            .iter()
-            .map(|&buffer| self.memory.bytes(buffer))
-            .eq(moments.iter().map(|moment| size_of_val(&moment[..])));
+        let saved = moments.iter().map(|moment| bytemuck::cast_slice(moment));
+        let fits = buffers.iter().map(|&buffer| self.memory.bytes(buffer)).eq(saved.clone().map(<[u8]>::len));
         ensure!(fits, Data, "the saved optimizer state of {parameter:?} does not suit this optimizer");
-        buffers
-            .iter()
-            .zip(moments)
-            .try_for_each(|(&buffer, moment)| self.memory.upload(buffer, bytemuck::cast_slice(moment)))
+        buffers.iter().zip(saved).try_for_each(|(&buffer, bytes)| self.memory.upload(buffer, bytes))
     }
 
     /// What has been taken from the system for this session so far.
@@ -179,14 +174,14 @@ impl Session {
     fn download<T: bytemuck::Pod>(&self, buffer: usize, len: usize) -> Result<Vec<T>> {
         self.memory.inspect_guards()?;
         let mut values = host_vec(len, T::zeroed())?;
-        let download =
-            || self.memory.device.download(self.memory.address(buffer), bytemuck::cast_slice_mut(&mut values));
-        self.meter.watch(download).map(|()| values)
+        self.memory.device.download(self.memory.address(buffer), bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
     }
 }
 
 fn prepare(plan: &Plan) -> Result<()> {
-    let kernels: Vec<_> = plan.graph.programs.iter().flatten().map(|step| &step.kernel).collect();
+    let steps = plan.graph.programs.iter().flatten();
+    let kernels: Vec<_> = steps.map(|step| (&step.kernel, step.inputs.len() + step.outputs.len())).collect();
     plan.graph.device.prepare(&kernels, &plan.graph.target)
 }
 
@@ -241,9 +236,8 @@ impl Memory {
     fn input(&self, tensor: &Tensor, len: usize) -> Result<(usize, u64)> {
         let graph = &self.plan.graph;
         let buffer = graph.buffer_of(tensor).filter(|&buffer| graph.persists(buffer) && len <= self.bytes(buffer));
-        let buffer =
-            buffer.ok_or_else(|| error!(Invalid, "{tensor:?} is not an input of this plan with {len} bytes"))?;
-        Ok((buffer, self.address(buffer)))
+        let unknown = || error!(Invalid, "{tensor:?} is not an input of this plan with {len} bytes");
+        buffer.map(|buffer| (buffer, self.address(buffer))).ok_or_else(unknown)
     }
 
     fn record(&self, program: usize) -> Result<Recording> {
@@ -274,11 +268,8 @@ impl Memory {
     fn poison(&self, buffer: usize) -> Call {
         let (address, words) = (self.address(buffer), self.bytes(buffer).div_ceil(4));
         let function = Function::Fill(Real(f32::from_ne_bytes([POISON; 4])));
-        let kernel = Kernel::Map {
-            function,
-            shape: vec![words],
-            operands: vec![Operand { dtype: DType::F32, strides: vec![1] }],
-        };
+        let operands = vec![Operand { dtype: DType::F32, strides: vec![1] }];
+        let kernel = Kernel::Map { function, shape: vec![words], operands };
         let writes = std::iter::once(address..address + 4 * words as u64).collect();
         Call { kernel, arguments: vec![address], scratch: 0, reads: Vec::new(), writes }
     }

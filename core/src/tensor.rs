@@ -7,7 +7,7 @@ use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 
 use crate::autograd::Node;
 use crate::device::Block;
-use crate::layout::{Layout, checked_len, row_major};
+use crate::layout::{Layout, checked_len};
 use crate::trace::{self, Fusable, Samples};
 use crate::{DType, Device, Init, Result, ensure, error};
 
@@ -56,7 +56,7 @@ impl Tensor {
         Self::from_bytes(bytemuck::cast_slice(values), shape, DType::U32, device)
     }
 
-    /// A copy of an ndarray array or view.
+    /// A copy of an array or view of ndarray 0.17.
     pub fn from_ndarray<S: Data<Elem = f32>, D: Dimension>(array: &ArrayBase<S, D>, device: Device) -> Result<Self> {
         Self::new(&array.iter().copied().collect::<Vec<_>>(), array.shape(), device)
     }
@@ -119,7 +119,7 @@ impl Tensor {
         self.read(DType::U32)
     }
 
-    /// The values as an ndarray array.
+    /// The values as an array of ndarray 0.17.
     pub fn to_ndarray(&self) -> Result<ArrayD<f32>> {
         ArrayD::from_shape_vec(self.shape(), self.to_vec()?).map_err(|cause| error!(Shape, "{cause}"))
     }
@@ -177,7 +177,7 @@ impl Tensor {
 
     fn read<T: bytemuck::Pod>(&self, dtype: DType) -> Result<Vec<T>> {
         ensure!(!trace::is_active(), Invalid, "{NO_VALUES}");
-        let dense = self.dense(&row_major(self.rank()), dtype)?;
+        let dense = self.dense_rows(dtype)?;
         let mut values = host_vec(self.layout.len(), T::zeroed())?;
         self.device.download(dense.address()?, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
     }

@@ -16,4 +16,6 @@ pub use loss::Loss;
 pub use model::{Model, output_shape};
 pub use module::{Module, Part, Parts};
 pub use optimizer::{Adam, AdamW, Optimizer, Schedule, Sgd};
-pub use train::{Benchmark, Epoch, Metrics, Predictor, Progress, Trained, Trainer, TrainingState, predict_split};
+pub use train::{
+    Benchmark, Epoch, Inspect, Metrics, Predictor, Progress, Trained, Trainer, TrainingState, predict_split,
+};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tare_core::trace::{self, Settings};
-use tare_core::{DType, Device, Param, Result, Tensor, ensure, layer, no_grad, param, with_training};
+use tare_core::{DType, Device, Param, Result, Tensor, ensure, error, layer, no_grad, param, with_training};
 
 use crate::module::{Place, Places, within};
 use crate::{Module, Parts};
@@ -45,6 +45,8 @@ struct Shared {
     /// A value that is shared is here under each of its names.
     values: Vec<(String, Param)>,
     parameters: Vec<Param>,
+    /// A name that two different values have.
+    clash: Option<String>,
     training: AtomicBool,
 }
 
@@ -57,7 +59,9 @@ impl Model {
         let places = Arc::new(places.collect::<HashMap<_, _>>());
         let parameters = distinct(&values).filter(|(_, value)| !param::is_buffer(value));
         let parameters = parameters.map(|(_, value)| value.clone()).collect();
-        let shared = Arc::new(Shared { root, places, values, parameters, training: true.into() });
+        let mut names = HashSet::new();
+        let clash = distinct(&values).map(|(name, _)| name).find(|name| !names.insert(*name)).cloned();
+        let shared = Arc::new(Shared { root, places, values, parameters, clash, training: true.into() });
         Self { shared, statistics: None, about: About::default() }.seed(0)
     }
 
@@ -159,7 +163,10 @@ impl Model {
 
     /// The module's `forward`, on an input that is already normalised.
     pub(crate) fn run(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        let Shared { root, places, .. } = &*self.shared;
+        let Shared { root, places, clash, .. } = &*self.shared;
+        if let Some(name) = clash {
+            return Err(error!(Invalid, "two parameters are named '{name}'; give each part a name of its own"));
+        }
         let forward = || within(places, || with_training(training, || root.forward(x)));
         if places.is_empty() { layer("model", root.kind(), forward) } else { forward() }
     }

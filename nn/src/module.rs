@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tare_core::{Param, Result, Tensor, is_training, layer, param, with_training};
+use tare_core::{Param, Result, Tensor, is_training, layer, param, scoped, with_training};
 
 /// A layer, or anything built from layers. Your own struct needs a `forward` and one line of [`parts!`](crate::parts).
 ///
@@ -161,14 +161,7 @@ thread_local! {
 }
 
 pub(crate) fn within<T>(places: &Places, body: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Places>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            let _ = PLACES.try_with(|places| places.replace(self.0.take()));
-        }
-    }
-    let _restore = Restore(PLACES.try_with(|current| current.replace(Some(places.clone()))).unwrap_or(None));
-    body()
+    scoped(&PLACES, Some(places.clone()), body)
 }
 
 /// Runs a module's work as a layer of the running model, if it is one.

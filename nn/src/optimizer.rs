@@ -158,11 +158,8 @@ impl Optimizer {
         let Self { rate, betas, eps, method, weight_decay, max_norm, .. } = *self;
         let sizes = [("learning rate", rate), ("eps", eps), ("weight decay", weight_decay)];
         for (name, value) in sizes.into_iter().chain(max_norm.map(|norm| ("largest gradient norm", norm))) {
-            ensure!(
-                (0.0..=f32::MAX.into()).contains(&value),
-                Invalid,
-                "the {name} must be finite and at least 0, not {value}"
-            );
+            let in_range = (0.0..=f32::MAX.into()).contains(&value);
+            ensure!(in_range, Invalid, "the {name} must be finite and at least 0, not {value}");
         }
         let name = if method == Method::Sgd { "the momentum" } else { "each beta" };
         for beta in betas {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use clap::Args;
 use serde_json::{Value, json};
 use tare::{MemoryReport, MemoryRow};
+use tare_nn::Inspect;
 
 use super::options::{Course, Data, Hardware, Learning, count};
 use super::output::{memory_table, note, say};

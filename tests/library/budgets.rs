@@ -13,7 +13,7 @@ fn needed(refusal: &tare::Error) -> usize {
     text.split_once(" bytes)").and_then(|(before, _)| before.rsplit_once('(')?.1.parse().ok()).expect(&text)
 }
 
-fn least(trainer: Trainer, data: &Dataset) -> usize {
+pub fn least(trainer: Trainer, data: &Dataset) -> usize {
     needed(&assert_refused(trainer.memory_budget(Bytes(1)).plan(data), ErrorKind::Budget, &["1 B"]))
 }
 

@@ -21,6 +21,7 @@ macro_rules! on_each_device {
 }
 
 mod budgets;
+mod designs;
 mod memory;
 mod modules;
 mod prediction;

@@ -4,7 +4,7 @@ use safetensors::SafeTensors;
 use tare::prelude::*;
 use tare::{Optimizer, Result};
 
-use crate::support::{assert_close, assert_kept_its_plan, trainer};
+use crate::support::{Inspect, assert_close, assert_kept_its_plan, trainer};
 
 const BATCH: usize = 8;
 const STEPS: usize = 10;

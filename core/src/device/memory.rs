@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::cuda::{self, Gpu};
 use super::pool::{Pool, Raw};
 use super::{Device, host, lock};
-use crate::{Bytes, Result};
+use crate::{Bytes, Result, scoped};
 
 /// What a device's pool holds, as measured. It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -122,7 +122,7 @@ impl Raw for Device {
             // SAFETY: the pool gives back only what `take` gave it, once, with no live block in it.
             None => unsafe { host::free(address, bytes) },
         }
-        Meter::tell(|count| _ = count.live.remove(&address));
+        Meter::tell(|count| count.live.remove(&address));
         Ok(())
     }
 
@@ -161,7 +161,7 @@ impl Drop for Block {
 }
 
 /// Counts raw allocations, on any device, where they are made. It knows nothing of any plan.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Meter(Arc<Mutex<Count>>);
 
 #[derive(Default)]
@@ -172,28 +172,13 @@ struct Count {
 }
 
 thread_local! {
-    static WATCHING: RefCell<Vec<Arc<Mutex<Count>>>> = const { RefCell::new(Vec::new()) };
+    static WATCHING: RefCell<Option<Meter>> = const { RefCell::new(None) };
 }
 
 impl Meter {
-    pub(crate) fn new() -> Self {
-        Self::default()
-    }
-
     /// Counts what this thread allocates inside `f`, and what it frees there of the memory counted so far.
     pub(crate) fn watch<T>(&self, f: impl FnOnce() -> T) -> T {
-        struct Stop;
-        impl Drop for Stop {
-            fn drop(&mut self) {
-                _ = WATCHING.try_with(|meters| meters.borrow_mut().pop());
-            }
-        }
-        let start = |meters: &RefCell<Vec<_>>| {
-            let nested = meters.borrow().iter().any(|count| Arc::ptr_eq(count, &self.0));
-            (!nested).then(|| meters.borrow_mut().push(self.0.clone())).map(|()| Stop)
-        };
-        let _stop = WATCHING.try_with(start);
-        f()
+        scoped(&WATCHING, Some(self.clone()), f)
     }
 
     pub(crate) fn peak_bytes(&self) -> usize {
@@ -204,8 +189,8 @@ impl Meter {
         lock(&self.0).allocations
     }
 
-    fn tell(news: impl Fn(&mut Count)) {
-        _ = WATCHING.try_with(|meters| meters.borrow().iter().for_each(|count| news(&mut lock(count))));
+    fn tell<T>(news: impl FnOnce(&mut Count) -> T) {
+        let _ = WATCHING.try_with(|meter| meter.borrow().as_ref().map(|meter| news(&mut lock(&meter.0))));
     }
 }
 
@@ -215,7 +200,7 @@ mod tests {
 
     #[test]
     fn a_meter_sees_its_own_thread_and_its_own_memory() {
-        let (device, meter) = (Device::cpu(), Meter::new());
+        let (device, meter) = (Device::cpu(), Meter::default());
         let older = device.allocate_arena(4096).unwrap();
         meter.watch(|| {
             let _first = meter.watch(|| device.allocate_arena(1024).unwrap());

@@ -2,6 +2,8 @@
 //!
 //! Memory is named by its address. Whoever passes one promises that the bytes lie in a live [`Block`] of that device,
 //! and that nothing else writes them meanwhile; on a GPU the device's one stream orders all work.
+//!
+//! Locks are taken in one order: a pool, the list of open cards, a card's state.
 
 mod cuda;
 pub mod diagnosis;
@@ -14,11 +16,10 @@ mod work;
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tare_kernels::Processor;
 
-use crate::{Error, Result, ensure, error};
+use crate::{Error, Result, ensure, error, lock};
 use cuda::Gpu;
 
 pub use cuda::cache_dir;
@@ -149,13 +150,6 @@ impl FromStr for Device {
             _ => Err(error!(Invalid, "'{text}' is not a device; write cpu, cuda, or cuda:N for card N")),
         }
     }
-}
-
-/// Locks even after another thread's panic, because a `Drop` must not panic in turn.
-///
-/// Locks are taken in one order: a pool, the list of open cards, a card's state.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -44,8 +44,9 @@ impl Device {
         self.gpu()?.map_or_else(|| run_on_cpu(std::slice::from_ref(call), target), |gpu| gpu.run(call, target))
     }
 
-    /// Loads all that these kernels need, so that the driver has taken its share before a plan takes its arena.
-    pub(crate) fn prepare(self, kernels: &[&Kernel], target: &Target) -> Result<()> {
+    /// Loads all that these kernels need, so that the driver has taken its share before a plan takes its arena. Each
+    /// comes with its number of arguments, absent ones included.
+    pub(crate) fn prepare(self, kernels: &[(&Kernel, usize)], target: &Target) -> Result<()> {
         self.gpu()?.map_or(Ok(()), |gpu| gpu.prepare(kernels, target))
     }
 

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use tare_kernels::{Control, Kernel, Real};
 
 use crate::dispatch::emit;
-use crate::layout::Layout;
+use crate::layout::{CHANNELS_LAST, Layout, row_major};
 use crate::trace::{self, Samples};
 use crate::{Result, Tensor, ensure};
 
@@ -39,8 +39,8 @@ impl Tensor {
             }
         };
         let (samples, count) = Samples::through_dropout(self);
-        let mut order = self.layout.order();
-        order.sort_by_key(|&axis| axis != 0);
+        // Not the order that it happens to lie in, which can change with the batch size.
+        let order = if self.rank() == 4 { CHANNELS_LAST.to_vec() } else { row_major(self.rank()) };
         let (shape, dtype) = ([count, self.layout.len() / count], self.dtype);
         let scale = Real(if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 });
         let kernel = Kernel::Dropout { shape, stream, threshold: (f64::from(p) * 2f64.powi(32)) as u32, scale, dtype };

@@ -1,9 +1,10 @@
 //! The operations that take labels or indices. One that is out of range is an error: at once when the values are at
-//! hand, and otherwise through the limit that a trace notes for the data.
+//! hand, and otherwise through the limit that a trace notes for the data. Where neither can tell, it gives NaN.
 
 use tare_kernels::{Kernel, Real};
 
 use crate::dispatch::emit;
+use crate::layout::Layout;
 use crate::trace::{self, Samples};
 use crate::{DType, Result, Tensor, ensure, error};
 
@@ -22,7 +23,7 @@ impl Tensor {
         };
         trace::limit_indices(labels, shape[1], "label", format!("the logits {shape:?} have {} classes", shape[1]))?;
         let (logits, dense_labels) = (self.dense_rows(self.dtype)?, labels.dense_rows(DType::U32)?);
-        let (loss, slope) = (self.empty_f32(&[])?, self.empty(crate::layout::Layout::contiguous(&shape)?, self.dtype)?);
+        let (loss, slope) = (self.empty_f32(&[])?, self.empty(Layout::contiguous(&shape)?, self.dtype)?);
         let kernel = Kernel::CrossEntropy { shape, smoothing: Real(smoothing), dtype: self.dtype };
         emit(kernel, &[Some(&logits), Some(&dense_labels)], &[Some(&loss), Some(&slope)])?;
         let samples = Samples::through_cross_entropy(self, labels);
@@ -35,12 +36,8 @@ impl Tensor {
         let &[entries, width] = self.shape() else {
             return Err(error!(Shape, "embedding needs a table [entries, width], but got {:?}", self.shape()));
         };
-        trace::limit_indices(
-            indices,
-            entries,
-            "index",
-            format!("the embedding {:?} has {entries} rows", self.shape()),
-        )?;
+        let reason = format!("the embedding {:?} has {entries} rows", self.shape());
+        trace::limit_indices(indices, entries, "index", reason)?;
         let samples = Samples::through_layer("embedding", indices, 0..0, &[Some(self)]);
         let (table, indices) = (self.dense_rows(DType::F32)?, indices.dense_rows(DType::U32)?);
         let rows = self.empty_f32(&[indices.shape(), &[width]].concat())?;

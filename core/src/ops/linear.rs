@@ -74,8 +74,8 @@ impl Weighted {
         kernel: impl Fn(Pass) -> Kernel + Send + 'static,
         extra_inputs: impl FnOnce(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + 'static,
     ) -> Tensor {
-        let (x, weight, order, has_bias) =
-            (self.x.plain(), self.weight.plain(), self.order.clone(), self.bias.is_some());
+        let (x, weight) = (self.x.plain(), self.weight.plain());
+        let (order, has_bias) = (self.order.clone(), self.bias.is_some());
         y.track(&[Some(&self.x), Some(&self.weight), self.bias.as_ref()], move |dy, wanted| {
             let dy = dy.dense(&order, x.dtype)?;
             let mut gradients = vec![None; 3];

@@ -3,7 +3,7 @@
 use tare_kernels::{Kernel, Matmul};
 
 use crate::dispatch::emit;
-use crate::layout::{Layout, broadcast_shapes, checked_len, row_major};
+use crate::layout::{broadcast_shapes, checked_len, row_major};
 use crate::trace::Samples;
 use crate::{DType, Result, Tensor, error};
 
@@ -47,7 +47,7 @@ impl Tensor {
     fn factor(&self, batch: &[usize]) -> Result<(Self, bool)> {
         let shape = [batch, &self.shape()[self.rank() - 2..]].concat();
         checked_len(&shape)?;
-        let layout: Layout = self.layout.broadcast(&shape);
+        let layout = self.layout.broadcast(&shape);
         let mut order = row_major(shape.len());
         let transposed = !layout.is_dense_in(&order) && layout.strides[batch.len()] == 1;
         if transposed {

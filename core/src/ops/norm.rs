@@ -6,7 +6,7 @@ use super::linear::Weighted;
 use crate::dispatch::emit;
 use crate::layout::Layout;
 use crate::trace::{self, Samples, Tail};
-use crate::{DType, Param, Result, Tensor, ensure};
+use crate::{Param, Result, Tensor, ensure};
 
 /// Normalises each channel of `[N, C, ..]`, with the parameters `[weight, bias, running_mean, running_variance]`.
 ///
@@ -58,8 +58,7 @@ fn normalize(
     let y = Tensor { samples, ..y }.track(&[Some(x), Some(weight), bias.as_ref()], move |dy, wanted| {
         let dy = dy.dense(&gradient_order, norm.dtype)?;
         let mut inputs: Vec<_> = [&dy].into_iter().chain(&kept).map(Some).collect();
-        let vector = || dy.empty(Layout::contiguous(&[norm.channels])?, DType::F32);
-        let sums = [vector()?, vector()?];
+        let sums = [dy.empty_f32(&[norm.channels])?, dy.empty_f32(&[norm.channels])?];
         emit(Kernel::NormWeightGradient(norm), &inputs, &sums.each_ref().map(Some))?;
         let dx = wanted[0].then(|| dy.empty(layout, norm.dtype)).transpose()?;
         inputs.extend(sums.iter().map(|sum| norm.batch_statistics.then_some(sum)));

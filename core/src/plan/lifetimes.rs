@@ -32,14 +32,37 @@ impl Life {
 /// The lives of the buffers that need space of their own, and each `(output, input)` where an output needs none because
 /// it overwrites an input that dies there.
 pub(super) fn lives(graph: &Graph, steps: &[Step], overlap: bool) -> (Vec<Life>, Vec<(usize, usize)>) {
-    let size = |buffer: usize| graph.buffers[buffer].bytes;
+    let last_use = last_uses(graph, steps, overlap);
+    let (mut lives, mut overwrites) = (Vec::<Life>::new(), Vec::new());
+    let mut life_of: HashMap<usize, usize> = HashMap::new();
+    for (index, step) in steps.iter().enumerate() {
+        let dying = overwritable(graph, step).find(|input| last_use.get(input) == Some(&index));
+        for buffer in step.touches() {
+            let Some(&last) = last_use.get(&buffer).filter(|_| !life_of.contains_key(&buffer)) else { continue };
+            if let Some(input) = dying.filter(|_| step.writes().next() == Some(buffer)) {
+                let life = life_of[&input];
+                life_of.insert(buffer, life);
+                lives[life].last = last;
+                overwrites.push((buffer, lives[life].buffer));
+            } else {
+                let bytes = graph.buffers[buffer].bytes.next_multiple_of(ALIGNMENT);
+                life_of.insert(buffer, lives.len());
+                lives.push(Life { buffer, bytes, first: index, last });
+            }
+        }
+    }
+    (lives, overwrites)
+}
+
+/// For each buffer that does not persist, the last step that it is kept for.
+fn last_uses(graph: &Graph, steps: &[Step], overlap: bool) -> HashMap<usize, usize> {
     let mut last_use = HashMap::new();
     for (index, step) in steps.iter().enumerate() {
         for buffer in step.touches().filter(|&buffer| !graph.persists(buffer)) {
             // A linear layer uses scratch only with cuBLAS, whose one workspace puts its products in line anyway.
             let in_line = matches!(step.kernel, Kernel::Linear(..)) && step.scratch == Some(buffer);
             let aside = overlap && runs_aside(&step.kernel) && !in_line;
-            let until = match size(buffer) {
+            let until = match graph.buffers[buffer].bytes {
                 ..=KEPT_TO_THE_END if aside => steps.len(),
                 ..=KEPT_A_WHILE if aside => index + LAG,
                 _ => index,
@@ -48,36 +71,21 @@ pub(super) fn lives(graph: &Graph, steps: &[Step], overlap: bool) -> (Vec<Life>,
             *last = until.min(steps.len() - 1).max(*last);
         }
     }
+    last_use
+}
 
-    let (mut lives, mut overwrites) = (Vec::<Life>::new(), Vec::new());
-    let mut life_of: HashMap<usize, usize> = HashMap::new();
-    for (index, step) in steps.iter().enumerate() {
-        let whole = |slot: &Slot| slot.offset == 0 && slot.bytes == size(slot.buffer);
-        let overwritable = step.kernel.overwritable_inputs();
-        let dying = overwritable.iter().filter_map(|&input| step.inputs[input]).find(|slot| {
-            let only_so = |(input, other): (usize, &Option<Slot>)| {
-                other.is_none_or(|other| other.buffer != slot.buffer || other == *slot && overwritable.contains(&input))
-            };
-            let same_size = step.outputs[0].is_some_and(|output| whole(&output) && output.bytes == slot.bytes);
-            let dies = last_use.get(&slot.buffer) == Some(&index);
-            dies && same_size && whole(slot) && step.inputs.iter().enumerate().all(only_so)
-        });
-        for buffer in step.touches() {
-            let (Some(&last), false) = (last_use.get(&buffer), life_of.contains_key(&buffer)) else { continue };
-            let heir = dying.filter(|_| step.writes().next() == Some(buffer)).map(|input| life_of[&input.buffer]);
-            life_of.insert(buffer, heir.unwrap_or(lives.len()));
-            match heir {
-                Some(life) => {
-                    lives[life].last = last;
-                    overwrites.push((buffer, lives[life].buffer));
-                }
-                None => {
-                    lives.push(Life { buffer, bytes: size(buffer).next_multiple_of(ALIGNMENT), first: index, last })
-                }
-            }
-        }
-    }
-    (lives, overwrites)
+/// The buffers that a step's output could take the place of: whole ones of its size, read only in the output's order.
+fn overwritable(graph: &Graph, step: &Step) -> impl Iterator<Item = usize> {
+    let whole = |slot: Slot| slot.offset == 0 && slot.bytes == graph.buffers[slot.buffer].bytes;
+    let in_order = step.kernel.overwritable_inputs();
+    in_order.clone().into_iter().filter_map(move |input| {
+        let (slot, output) = step.inputs[input].zip(step.outputs[0])?;
+        let harmless = |(input, other): (usize, &Option<Slot>)| {
+            other.is_none_or(|other| other.buffer != slot.buffer || other == slot && in_order.contains(&input))
+        };
+        let same_size = whole(slot) && whole(output) && output.bytes == slot.bytes;
+        (same_size && step.inputs.iter().enumerate().all(harmless)).then_some(slot.buffer)
+    })
 }
 
 /// Whether the next steps do not need this one's result.

@@ -59,8 +59,8 @@ impl Plan {
         }
 
         let overlap = on_gpu && strategy == Strategy::Fastest;
-        let (mut programs, mut lives, mut program_bytes) =
-            (std::mem::take(&mut graph.programs), Vec::new(), Vec::new());
+        let mut programs = std::mem::take(&mut graph.programs);
+        let (mut lives, mut program_bytes) = (Vec::new(), Vec::new());
         for steps in &mut programs {
             if overlap {
                 steps.sort_by_key(|step| !packs_a_parameter(&graph, step));
@@ -72,10 +72,9 @@ impl Plan {
             overwrites.into_iter().for_each(|(output, input)| graph.buffers[output].parent = Some((input, 0)));
             let (places, bytes) = place::place(&program_lives);
             offsets.resize(graph.buffers.len(), None);
-            program_lives
-                .iter()
-                .zip(places)
-                .for_each(|(life, place)| offsets[life.buffer] = Some(lasting_bytes + place));
+            for (life, place) in program_lives.iter().zip(places) {
+                offsets[life.buffer] = Some(lasting_bytes + place);
+            }
             lives.push(program_lives);
             program_bytes.push(lasting_bytes + bytes);
         }

@@ -26,9 +26,8 @@ fn place_in_order(lives: &[Life], order: &[usize]) -> (Vec<usize>, usize) {
     for &index in order {
         let life = &lives[index];
         let (mut top, mut best) = (0, None);
-        for &other in
-            by_offset.iter().filter(|&&other| lives[other].first <= life.last && life.first <= lives[other].last)
-        {
+        let meets = |&&other: &&usize| lives[other].first <= life.last && life.first <= lives[other].last;
+        for &other in by_offset.iter().filter(meets) {
             let gap = usize::saturating_sub(offsets[other], top);
             if gap >= life.bytes && best.is_none_or(|(smallest, _)| gap < smallest) {
                 best = Some((gap, top));

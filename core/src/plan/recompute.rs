@@ -46,17 +46,15 @@ impl Search<'_> {
         let live = profile(&lives(self.graph, steps, false).0, steps.len());
         let (peak, &height) = live.iter().enumerate().max_by_key(|(_, bytes)| **bytes)?;
         // A soft maximum, so that lowering one of two equal peaks counts as progress.
-        let square = |x: f64| x * x;
-        let pressure = |live: &[usize]| {
-            live.iter().map(|&bytes| square(square(square(square(square(bytes as f64 / height as f64)))))).sum()
-        };
-        let (pressure_now, work_now): (f64, f64) = (pressure(&live), work(steps));
+        let pressure = |live: &[usize]| live.iter().map(|&bytes| power_32(bytes as f64 / height as f64)).sum::<f64>();
+        let (pressure_now, work_now) = (pressure(&live), work(steps));
 
-        let read_later = |buffer| steps[peak..].iter().any(|step| step.reads().any(|read| read == buffer));
         let mut waiting: Vec<_> = steps[..peak].iter().flat_map(Step::writes).collect();
-        waiting.retain(|&buffer| self.graph.buffers[buffer].role == Role::Activation && read_later(buffer));
         waiting.retain(|&buffer| {
-            !steps[peak].touches().any(|other| other == buffer) && self.maker(steps, buffer).is_some()
+            self.graph.buffers[buffer].role == Role::Activation
+                && first_read(&steps[peak..], buffer).is_some()
+                && !steps[peak].touches().any(|other| other == buffer)
+                && self.maker(steps, buffer).is_some()
         });
         waiting.sort_by_key(|&buffer| std::cmp::Reverse(self.graph.buffers[buffer].bytes));
 
@@ -85,7 +83,11 @@ impl Search<'_> {
 
     /// The steps with `buffer` made again just before its first use after `peak`.
     fn drop_across(&mut self, steps: &[Step], buffer: usize, peak: usize) -> Option<Vec<Step>> {
-        let needed_at = peak + steps[peak..].iter().position(|step| step.reads().any(|read| read == buffer))?;
+        let needed_at = peak + first_read(&steps[peak..], buffer)?;
+        // By the update, a parameter that the chain reads may have changed.
+        if steps[needed_at].phase == Phase::Update {
+            return None;
+        }
         let (mut chain, mut copies) = (Vec::new(), HashMap::new());
         self.remake(steps, buffer, peak, &mut chain, &mut copies)?;
         let mut moved = [&steps[..needed_at], &chain, &steps[needed_at..]].concat();
@@ -114,7 +116,7 @@ impl Search<'_> {
         }
         step.scratch = step.scratch.map(|scratch| self.duplicate(scratch));
         for input in step.inputs.iter_mut().flatten() {
-            let is_dead = !steps[peak..].iter().any(|step| step.reads().any(|read| read == input.buffer));
+            let is_dead = first_read(&steps[peak..], input.buffer).is_none();
             let is_made = copies.contains_key(&self.original(input.buffer));
             // An input that cannot be made again, or only at the end of too long a chain, is kept for longer instead.
             if is_dead && !is_made && copies.len() < LONGEST_CHAIN {
@@ -134,6 +136,15 @@ impl Search<'_> {
         self.graph.buffers.push(self.graph.buffers[buffer].clone());
         self.graph.buffers.len() - 1
     }
+}
+
+fn first_read(steps: &[Step], buffer: usize) -> Option<usize> {
+    steps.iter().position(|step| step.reads().any(|read| read == buffer))
+}
+
+/// By squaring, which unlike `powi` rounds the same on every machine.
+fn power_32(x: f64) -> f64 {
+    (0..5).fold(x, |x, _| x * x)
 }
 
 /// A rough time for the steps, in bytes moved; about thirty multiplications take as long as a byte.

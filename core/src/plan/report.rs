@@ -128,9 +128,8 @@ impl Plan {
         for (index, step) in steps.iter().enumerate() {
             let mut live = BTreeMap::new();
             held_at(index).for_each(|buffer| *live.entry(&*buffer.owner).or_insert(0) += buffer.bytes);
-            report
-                .timeline
-                .push(Moment { name: describe(step), live: live.into_iter().map(MemoryRow::from).collect() });
+            let live = live.into_iter().map(MemoryRow::from).collect();
+            report.timeline.push(Moment { name: describe(step), live });
         }
 
         let saved = self.saved_for_backward(&graph.programs[0]);
@@ -144,14 +143,15 @@ impl Plan {
         }));
         let mut other = BTreeMap::new();
         for buffer in held_at(report.peak_moment) {
-            *match (report.layers.iter_mut().find(|layer| *layer.name == *buffer.owner), buffer.role) {
+            let sum = match (report.layers.iter_mut().find(|layer| *layer.name == *buffer.owner), buffer.role) {
                 (Some(layer), Role::Parameter) => &mut layer.parameter_bytes,
                 (Some(layer), Role::Gradient) => &mut layer.gradient_bytes,
                 (Some(layer), Role::Optimizer) => &mut layer.optimizer_bytes,
                 (Some(layer), Role::Activation) => &mut layer.activation_bytes,
                 (Some(layer), Role::Scratch) => &mut layer.workspace_bytes,
                 _ => other.entry(&*buffer.owner).or_insert(0),
-            } += buffer.bytes;
+            };
+            *sum += buffer.bytes;
         }
         let gaps = peak_bytes - held_at(report.peak_moment).map(|buffer| buffer.bytes).sum::<usize>();
         report.other = other.into_iter().chain([("gaps", gaps)]).map(MemoryRow::from).collect();

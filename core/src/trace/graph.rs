@@ -37,7 +37,7 @@ pub(crate) struct Buffer {
     pub role: Role,
     /// The buffer that this one is a part of, and where.
     pub parent: Option<(usize, usize)>,
-    /// The input or constant whose values this one holds some of.
+    /// The input whose samples this one holds.
     pub source: Option<usize>,
 }
 
@@ -149,6 +149,12 @@ impl Graph {
             Storage::Traced { trace, buffer } if trace == self.id => Some(buffer),
             _ => None,
         }
+    }
+
+    /// The input of which a tensor holds whole samples. A part, such as one column of ids, says nothing of the rest.
+    pub(super) fn source(&self, tensor: &Tensor) -> Option<usize> {
+        let buffer = &self.buffers[self.buffer_of(tensor)?];
+        buffer.source.filter(|_| tensor.layout.distinct() * tensor.dtype.size() == buffer.bytes)
     }
 
     pub(crate) fn add_buffer(&mut self, bytes: usize, owner: &Arc<str>, role: Role) -> usize {

@@ -11,6 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use bytemuck::pod_collect_to_vec;
 use tare_kernels::{Kernel, Target};
 
 pub(crate) use fusion::{Fusable, Tail, fuse, offer};
@@ -25,7 +26,7 @@ use crate::context::Modes;
 use crate::dispatch::target_for;
 use crate::layout::MAX_ELEMENTS;
 use crate::tensor::{NO_VALUES, Storage, host_vec};
-use crate::{Device, Precision, Result, Tensor, ensure, error};
+use crate::{Device, Precision, Result, Tensor, ensure, error, scoped};
 
 /// The row that pays for kernels' scratch.
 pub(crate) const WORKSPACE: &str = "shared workspace";
@@ -91,15 +92,8 @@ pub(crate) fn with<T>(body: impl FnOnce(&mut Tracer) -> Result<T>) -> Result<T> 
 /// Traces the [`input`]s and [`program`]s that `build` declares. It opens no device, and may call `build` again to undo
 /// a fusion.
 pub fn record<T>(device: Device, settings: Settings, mut build: impl FnMut() -> Result<T>) -> Result<(Graph, T)> {
-    struct End;
-    impl Drop for End {
-        fn drop(&mut self) {
-            let _ = TRACER.try_with(RefCell::take);
-        }
-    }
     static COUNT: AtomicU64 = AtomicU64::new(0);
     ensure!(!is_active(), Invalid, "a plan cannot be made while another step is being traced");
-    let _end = End;
     let mut fusions = fusion::Sites::default();
     loop {
         let graph = Graph {
@@ -115,9 +109,11 @@ pub fn record<T>(device: Device, settings: Settings, mut build: impl FnMut() -> 
             formula: Vec::new(),
             index_limits: Vec::new(),
         };
-        TRACER.set(Some(Tracer { graph, program: None, fusions, flat: Vec::new() }));
-        let built = Modes::with(|modes| *modes = Modes::INITIAL, &mut build)?;
-        let Tracer { mut graph, fusions: sites, .. } = TRACER.take().expect("only this function ends a trace");
+        let tracer = Tracer { graph, program: None, fusions, flat: Vec::new() };
+        let (built, tracer) = scoped(&TRACER, Some(tracer), || {
+            Modes::with(|modes| *modes = Modes::INITIAL, &mut build).map(|built| (built, TRACER.take()))
+        })?;
+        let Tracer { mut graph, fusions: sites, .. } = tracer.expect("only this function ends a trace");
         let mut programs = std::mem::take(&mut graph.programs);
         programs.iter_mut().for_each(|steps| graph.prune(steps));
         graph.programs = programs;
@@ -163,7 +159,6 @@ impl Tracer {
         let known = self.graph.constants.iter().find(|(_, known)| **known == *bytes).map(|(buffer, _)| *buffer);
         known.unwrap_or_else(|| {
             let buffer = self.graph.add_buffer(bytes.len(), &"constants".into(), Role::Input);
-            self.graph.buffers[buffer].source = Some(buffer);
             self.graph.constants.push((buffer, bytes.into()));
             buffer
         })
@@ -229,7 +224,7 @@ pub(crate) fn note_scratch(tensor: &Tensor) {
 }
 
 pub(crate) fn note_copy(original: &Tensor, copy: &Tensor) {
-    let source = active(|tracer| tracer.graph.buffers[tracer.graph.buffer_of(original)?].source).flatten();
+    let source = active(|tracer| tracer.graph.source(original)).flatten();
     change_buffer(copy, |buffer| buffer.source = source);
 }
 
@@ -239,10 +234,10 @@ pub(crate) fn limit_indices(indices: &Tensor, limit: usize, noun: &str, reason: 
         let slot = slot(indices)?;
         with(|tracer| {
             let graph = &mut tracer.graph;
-            graph.index_limits.extend(graph.buffers[slot.buffer].source.map(|source| (source, limit, reason.clone())));
+            graph.index_limits.extend(graph.source(indices).map(|source| (source, limit, reason.clone())));
             let constant = graph.constants.iter().find(|(buffer, _)| *buffer == slot.buffer);
-            let whole = constant.filter(|_| indices.layout.is_dense_in(&indices.layout.order()));
-            Ok(whole.map_or(Vec::new(), |(_, bytes)| bytemuck::pod_collect_to_vec(&bytes[slot.offset..][..slot.bytes])))
+            let gapless = constant.filter(|_| indices.layout.distinct() == indices.layout.span());
+            Ok(gapless.map_or(Vec::new(), |(_, bytes)| pod_collect_to_vec(&bytes[slot.offset..][..slot.bytes])))
         })?
     } else {
         indices.to_indices()?

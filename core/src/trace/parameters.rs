@@ -113,10 +113,9 @@ pub(crate) fn add_gradient(parameter: &Param, gradient: &Tensor) -> Result<()> {
 
 /// Whether this is the gradient that [`backward`] starts from, which need not be multiplied by.
 pub(crate) fn is_one(gradient: &Tensor) -> bool {
-    active(|tracer| {
-        tracer.graph.buffer_of(gradient).is_some_and(|at| tracer.open().is_ok_and(|open| open.one == Some(at)))
-    })
-    .unwrap_or(false)
+    let one =
+        active(|tracer| tracer.program.as_ref()?.one.filter(|&one| tracer.graph.buffer_of(gradient) == Some(one)));
+    one.flatten().is_some()
 }
 
 /// Traces the backward pass of a whole batch. It replaces the parameters' gradients.

@@ -65,12 +65,9 @@ pub fn next_row(rows: &Tensor, table: Table) -> Result<()> {
 }
 
 /// Adds a batch of `rows` samples to `totals`, an [`input`] of 24 bytes that holds three `f64`: the summed loss, the
-/// samples whose `[logits, labels]` agree, and all samples.
+/// samples whose logits `[rows, classes]` agree with their labels `[rows]`, and all samples.
 pub fn tally(totals: &Tensor, loss: &Tensor, rows: usize, scored: Option<[&Tensor; 2]>) -> Result<()> {
     ensure!(loss.layout.len() == 1, Shape, "the loss must be a single number, but its shape is {:?}", loss.shape());
-    let scored = scored.filter(|[logits, labels]| {
-        matches!(logits.shape(), &[count, _] if count == rows) && labels.shape() == [rows] && labels.dtype == DType::U32
-    });
     let [logits, labels] = [0, 1].map(|side| scored.map(|pair| pair[side].dense_rows(pair[side].dtype)).transpose());
     let (loss, logits, labels) = (loss.dense_rows(DType::F32)?, logits?, labels?);
     let (classes, dtype) = logits.as_ref().map_or((1, DType::F32), |logits| (logits.shape()[1], logits.dtype));

@@ -105,12 +105,8 @@ impl Conv2d {
 }
 
 layer!(Conv2d, "conv2d", [weight, bias], |Self { weight, bias, in_channels, options }, x| {
-    let groups = options.groups;
-    ensure!(
-        in_channels.is_multiple_of(groups),
-        Invalid,
-        "{in_channels} input channels do not divide into {groups} groups"
-    );
+    let divides = in_channels.is_multiple_of(options.groups);
+    ensure!(divides, Invalid, "{in_channels} input channels do not divide into {} groups", options.groups);
     x.conv2d(&weight.on(x.device())?, on_device_of(x, bias)?.as_ref(), *options)
 });
 

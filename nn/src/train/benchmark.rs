@@ -12,7 +12,7 @@ use crate::data::{self, Dataset};
 const BLOCKS: usize = 7;
 const BLOCK_SECONDS: f64 = 0.1;
 
-/// What [`Trainer::benchmark`] found.
+/// What [`Inspect::benchmark`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Benchmark {
@@ -24,19 +24,27 @@ pub struct Benchmark {
     pub report: MemoryReport,
 }
 
-#[doc(hidden)]
-impl Trainer<'_> {
+/// What the command line, the benchmarks and the tests ask of a trainer. It is a trait so that `tare` can leave it out.
+pub trait Inspect {
     /// The plan of [`benchmark`](Self::benchmark).
-    pub fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport> {
-        let data = self.noise(sample, classes)?;
-        let job = self.job(data::train_split(&data), 0, true)?;
-        job.survey(job.report(&job.plan()?)?)
+    fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport>;
+
+    /// Times the very step that [`Trainer::fit`] runs, and leaves the model's weights as they were. A step limit
+    /// shortens the timed blocks.
+    fn benchmark(&self, sample: &[usize], classes: usize) -> Result<Benchmark>;
+
+    /// Gives each buffer a guarded allocation of its own, and poisons it outside its planned life.
+    fn checking(self, checking: bool) -> Self;
+}
+
+impl Inspect for Trainer<'_> {
+    fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport> {
+        let data = noise(self.options.batch_size, sample, classes)?;
+        self.job(data::train_split(&data), 0, true)?.survey()
     }
 
-    /// Times the very step that [`fit`](Self::fit) runs, and leaves the model's weights as they were. A step
-    /// limit shortens the timed blocks.
-    pub fn benchmark(&self, sample: &[usize], classes: usize) -> Result<Benchmark> {
-        let data = self.noise(sample, classes)?;
+    fn benchmark(&self, sample: &[usize], classes: usize) -> Result<Benchmark> {
+        let data = noise(self.options.batch_size, sample, classes)?;
         let split = data::train_split(&data);
         let job = self.job(split, 0, true)?;
         let planned = job.plan()?;
@@ -61,8 +69,12 @@ impl Trainer<'_> {
         Ok(Benchmark { step_ms: 1e3 * times[BLOCKS / 2], first_step, report })
     }
 
-    fn noise(&self, sample: &[usize], classes: usize) -> Result<Dataset> {
-        let batch = self.options.batch_size;
-        data::random(batch.max(1), sample, classes, 0).map_err(|error| error.context(format!("a batch of {batch}")))
+    fn checking(mut self, checking: bool) -> Self {
+        self.options.checking = checking;
+        self
     }
+}
+
+fn noise(batch: usize, sample: &[usize], classes: usize) -> Result<Dataset> {
+    data::random(batch.max(1), sample, classes, 0).map_err(|error| error.context(format!("a batch of {batch}")))
 }

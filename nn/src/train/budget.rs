@@ -1,7 +1,8 @@
 //! Choosing a plan that keeps a budget, describing it, and refusing when there is none.
 
-use tare_core::plan::{MemoryReport, Strategy};
-use tare_core::{Bytes, Error, ErrorKind, Precision, Result, Session};
+use tare_core::diagnosis::free_and_total;
+use tare_core::plan::{LayerMemory, MemoryReport, Strategy};
+use tare_core::{Bytes, Error, ErrorKind, Param, Precision, Result, Session};
 
 use super::job::{Choice, Job, Planned};
 
@@ -31,7 +32,8 @@ impl Job<'_> {
         };
         let largest = self.largest_batch(|job| job.fits(job.fastest(), room));
         let advice = format!(" {} A memory budget lets the planner save memory by itself.", verdict(largest));
-        let problem = format!("{} has only {} free", self.device, Bytes(room));
+        let total = free_and_total(self.device)?.map(|(_, total)| format!(" of {}", Bytes(total)));
+        let problem = format!("{} has only {} free{}", self.device, Bytes(room), total.unwrap_or_default());
         Err(self.refusal(ErrorKind::OutOfMemory, &problem, planned, &advice))
     }
 
@@ -71,12 +73,8 @@ impl Job<'_> {
         let unsplit = coupling.as_ref().map(|reason| format!(" The batch cannot be split: {reason}."));
         let largest = self.largest_whole_batch(budget, coupling.is_some());
         let advice = format!("{} {}", unsplit.unwrap_or_default(), verdict(largest));
-        Err(self.refusal(
-            ErrorKind::Budget,
-            &format!("no plan meets the memory budget of {}", Bytes(budget)),
-            &least,
-            &advice,
-        ))
+        let problem = format!("no plan meets the memory budget of {}", Bytes(budget));
+        Err(self.refusal(ErrorKind::Budget, &problem, &least, &advice))
     }
 
     /// Takes back as much of the tiles, and then of the parallel branches, as still fits.
@@ -120,18 +118,16 @@ impl Job<'_> {
     }
 
     fn refusal(&self, kind: ErrorKind, problem: &str, planned: &Planned, advice: &str) -> Error {
-        let report = planned.plan.report();
+        let (report, peak) = (planned.plan.report(), planned.plan.peak_bytes());
         let largest = |mut rows: Vec<(String, usize)>| {
             rows.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
             let rows = rows.iter().take(3).filter(|(_, bytes)| *bytes > 0);
             rows.map(|(name, bytes)| format!("{name} {}", Bytes(*bytes))).collect::<Vec<_>>().join(", ")
         };
-        let layers =
-            report.layers.iter().map(|layer| (format!("{} ({})", layer.name, layer.kind), layer.total_bytes()));
-        let (layers, other) =
-            (largest(layers.collect()), largest(report.other.into_iter().map(|row| (row.name, row.bytes)).collect()));
-        let needs =
-            format!("a batch of {} needs {} ({} bytes)", self.batch, Bytes(report.peak_bytes), report.peak_bytes);
+        let named = |layer: &LayerMemory| (format!("{} ({})", layer.name, layer.kind), layer.total_bytes());
+        let layers = largest(report.layers.iter().map(named).collect());
+        let other = largest(report.other.into_iter().map(|row| (row.name, row.bytes)).collect());
+        let needs = format!("a batch of {} needs {} ({peak} bytes)", self.batch, Bytes(peak));
         Error::new(kind, format!("{problem}: {needs}. The largest layers: {layers}. Besides them: {other}.{advice}"))
     }
 
@@ -140,37 +136,45 @@ impl Job<'_> {
         let mut report = planned.plan.report();
         (report.batch_size, report.micro_batch_size) = (self.batch, planned.choice.micro_batch);
         report.arguments = self.arguments();
+        report.host.extend((self.host_bytes > 0).then(|| ("the data", self.host_bytes).into()));
         if self.batch < self.options.batch_size {
             report.notes.push(format!("There are only {} samples, so they make one batch.", self.batch));
         }
         report.notes.extend(self.unusable_leftover().map(|cause| {
             format!("The one sample that is left after each epoch's full batches is skipped, because of {cause}.")
         }));
-        if self.options.budget.is_none() {
-            return Ok(report);
-        }
-
-        let (choice, fastest, coupling) = (planned.choice, self.fastest(), self.coupling()?);
-        let mut note =
-            |done: bool, what: String| report.notes.extend(done.then(|| format!("To meet the budget, {what}.")));
-        let serial = self.device.is_cuda() && choice.strategy != fastest.strategy;
-        note(serial, "space is reused as soon as it is free, so fewer kernels run side by side".into());
-        note(
-            choice.tile_bytes < fastest.tile_bytes,
-            format!("column tiles are kept within {}", Bytes(choice.tile_bytes)),
-        );
-        note(choice.resident != fastest.resident, "the data is streamed rather than kept on the device".into());
-        let (parts, micro) = (self.batch.div_ceil(choice.micro_batch), choice.micro_batch);
-        note(parts > 1, format!("each batch runs as {parts} micro-batches of up to {micro} samples"));
-        let since =
-            coupling.as_ref().map(|reason| format!("; {reason}, which rules out micro-batches")).unwrap_or_default();
-        let recomputes = matches!(choice.strategy, Strategy::Recompute(_));
-        note(recomputes, format!("some activations are dropped and computed again for the backward pass{since}"));
+        let savings = self.savings(planned.choice)?.into_iter();
+        report.notes.extend(savings.map(|saving| format!("To meet the budget, {saving}.")));
         Ok(report)
     }
 
-    /// Adds the largest batch that fits the budget. Finding it takes many plans, so a run does not wait for it.
-    pub fn survey(&self, mut report: MemoryReport) -> Result<MemoryReport> {
+    /// What a choice gives up.
+    fn savings(&self, choice: Choice) -> Result<Vec<String>> {
+        let (fastest, mut savings) = (self.fastest(), Vec::new());
+        let Choice { strategy, tile_bytes, resident, micro_batch } = choice;
+        if self.device.is_cuda() && strategy != fastest.strategy {
+            savings.push("space is reused as soon as it is free, so fewer kernels run side by side".into());
+        }
+        if tile_bytes < fastest.tile_bytes {
+            savings.push(format!("column tiles are kept within {}", Bytes(tile_bytes)));
+        }
+        if resident != fastest.resident {
+            savings.push("the data is streamed rather than kept on the device".into());
+        }
+        if let parts @ 2.. = self.batch.div_ceil(micro_batch) {
+            savings.push(format!("each batch runs as {parts} micro-batches of up to {micro_batch} samples"));
+        }
+        if let Strategy::Recompute(_) = strategy {
+            let why = self.coupling()?.map_or(String::new(), |why| format!("; {why}, which rules out micro-batches"));
+            savings.push(format!("some activations are dropped and computed again for the backward pass{why}"));
+        }
+        Ok(savings)
+    }
+
+    /// The report of a plan that is not to be run, with the largest batch that fits the budget. Finding that takes many
+    /// plans, so a run does not wait for it.
+    pub fn survey(&self) -> Result<MemoryReport> {
+        let mut report = self.report(&self.plan()?)?;
         let Some(Bytes(budget)) = self.options.budget else { return Ok(report) };
         let (coupling, is_split) = (self.coupling()?, report.micro_batch_size < report.batch_size);
         report.largest_batch_size = self.largest_whole_batch(budget, coupling.is_some());
@@ -190,17 +194,14 @@ impl Job<'_> {
     }
 
     fn arguments(&self) -> Vec<(String, String)> {
-        let parameters = self
-            .model
-            .parameters()
-            .iter()
-            .map(|parameter| parameter.shape().iter().fold(1, |len, &size| usize::saturating_mul(len, size)));
+        let len = |parameter: &Param| parameter.shape().iter().copied().fold(1, usize::saturating_mul);
+        let parameters = self.model.parameters().iter().map(len).fold(0, usize::saturating_add);
         let (inputs, on_gpu) = (self.form.inputs(), self.device.is_cuda());
         let shape = inputs.shape().iter().map(usize::to_string).collect::<Vec<_>>().join("x");
         let counts = [self.training.map_or(0, |training| training.len), self.test_len];
         let counts = counts.iter().filter(|&&len| len > 0).map(usize::to_string).collect::<Vec<_>>().join(" + ");
         let arguments = [
-            ("model", format!("of {} parameters", parameters.fold(0, usize::saturating_add))),
+            ("model", format!("of {parameters} parameters")),
             ("batch size", self.batch.to_string()),
             ("optimizer", self.training.map_or("none", |training| training.optimizer).into()),
             ("data", format!("{counts} samples of {shape} {:?}", inputs.dtype()).to_lowercase()),
@@ -217,7 +218,7 @@ impl Job<'_> {
 fn last_true(mut low: usize, mut high: usize, holds: impl Fn(usize) -> bool) -> usize {
     while high - low > 1 {
         let middle = low.midpoint(high);
-        *if holds(middle) { &mut low } else { &mut high } = middle;
+        (low, high) = if holds(middle) { (middle, high) } else { (low, middle) };
     }
     low
 }

@@ -1,10 +1,9 @@
 //! The training loop.
 
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use tare_core::{Augment, Bytes, Control, Error, ErrorKind, Result, Session, ensure, error, random_bits};
+use tare_core::{Augment, Bytes, Control, Error, ErrorKind, Result, Session, ensure, error, lock, random_bits};
 
 use super::runner::{Runner, Totals};
 use super::trainer::Callbacks;
@@ -29,7 +28,9 @@ struct Fit<'t, 'a> {
     runner: Runner,
     state: TrainingState,
     batch: usize,
+    /// The samples in an epoch, and its steps.
     epoch_len: usize,
+    epoch_steps: usize,
     started: Instant,
     /// Its samples are those of this call's finished epochs.
     progress: Progress,
@@ -42,28 +43,21 @@ impl Trainer<'_> {
     /// the weights of the last checkpoint. Another call starts from the model's weights with a fresh optimizer.
     pub fn fit(&self, data: &Dataset, epochs: usize) -> Result<Trained> {
         let (train, test) = (data::train_split(data), data::test_split(data));
-        let (job, planned, mut report) = self.prepare(data)?;
+        let job = self.fitting(data)?;
+        let planned = job.plan()?;
+        let mut report = job.report(&planned)?;
         let state = self.starting_state(train.len(), job.batch)?;
         let mut runner = Runner::open(&job, planned, [Some(train), test])?;
         self.restore(&state, &mut runner)?;
 
-        let mut callbacks = self.callbacks.lock().unwrap_or_else(PoisonError::into_inner);
+        let callbacks = &mut *lock(&self.callbacks);
         callbacks.start.iter_mut().for_each(|callback| callback(&report));
-        let (batch, epoch_len, memory) = (job.batch, job.epoch_len(), Bytes(runner.session.measured().peak_bytes));
-        let steps = epochs.saturating_mul(epoch_len.div_ceil(batch)).min(self.max_steps);
-        let progress = Progress {
-            epoch: 0,
-            epochs,
-            step: 0,
-            steps,
-            samples: 0,
-            samples_per_second: 0.0,
-            loss: 0.0,
-            accuracy: None,
-            memory,
-        };
-        let (callbacks, started) = (&mut *callbacks, Instant::now());
-        let mut fit = Fit { trainer: self, callbacks, runner, state, batch, epoch_len, started, progress };
+        let (batch, epoch_len) = (job.batch, job.epoch_len());
+        let epoch_steps = epoch_len.div_ceil(batch);
+        let steps = epochs.saturating_mul(epoch_steps).min(self.max_steps);
+        let memory = Bytes(runner.session.measured().peak_bytes);
+        let (progress, started) = (Progress { epochs, steps, memory, ..Progress::default() }, Instant::now());
+        let mut fit = Fit { trainer: self, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress };
         let (interrupted, mut evaluation) = fit.epochs(train, test)?;
 
         if !interrupted && evaluation.is_none() {
@@ -74,17 +68,10 @@ impl Trainer<'_> {
         let mut frozen = self.model.parameters().iter().filter(|parameter| !parameter.is_trainable());
         frozen.try_for_each(|parameter| parameter.set(parameter.to_vec()?))?;
         let mut model = self.model.clone();
-        (model.about.input, model.about.classes) = (Some(data.input_shape().to_vec()), data.classes().to_vec());
-        let ((test, test_outputs), options) = (evaluation.unzip(), self.options.clone());
-        Ok(Trained {
-            model,
-            report,
-            state: fit.state,
-            test,
-            test_outputs: test_outputs.flatten(),
-            interrupted,
-            options,
-        })
+        model.about.input = Some(data.input_shape().to_vec());
+        model.about.classes = data.classes().to_vec();
+        let (test, test_outputs) = evaluation.map_or((None, None), |(metrics, outputs)| (Some(metrics), outputs));
+        Ok(Trained { model, report, state: fit.state, test, test_outputs, interrupted, options: self.options.clone() })
     }
 
     /// The state to resume, if it suits this run, or else a fresh one.
@@ -153,10 +140,8 @@ impl Trainer<'_> {
 
     /// The numbers of step `step` in a run of `steps`.
     pub(super) fn control(&self, step: usize, steps: usize) -> Control {
-        Control {
-            key: self.key(Stream::Dropout, step),
-            ..self.optimizer.control(self.schedule.factor(step, steps), step)
-        }
+        let key = self.key(Stream::Dropout, step);
+        Control { key, ..self.optimizer.control(self.schedule.factor(step, steps), step) }
     }
 }
 
@@ -191,18 +176,40 @@ impl Fit<'_, '_> {
 
     /// Trains to the end of the epoch under way, or until told to stop, and leaves the weights in the model.
     fn epoch(&mut self, train: &Split, test: Option<&Split>) -> Result<(Epoch, Option<Evaluation>)> {
-        let Self { trainer, callbacks, runner, state, batch, epoch_len, started, progress } = self;
-        let (per_epoch, ports, began) = (epoch_len.div_ceil(*batch), runner.ports.clone(), Instant::now());
-        let (index, first, all_steps) =
-            (state.steps / per_epoch, state.steps, progress.epochs.saturating_mul(per_epoch));
-        let (order, end) = (trainer.order(train.len(), index), progress.steps.min((index + 1) * per_epoch));
-        let batches = order[..*epoch_len].chunks(*batch).skip(first % per_epoch);
-        let steps = batches.zip(first..end).map(|(samples, step)| (samples, trainer.control(step, all_steps)));
+        let (index, began) = (self.state.steps / self.epoch_steps, Instant::now());
+        let end = self.progress.steps.min((index + 1) * self.epoch_steps);
+        let train = self.train(train, index, end)?;
+        let steps = self.state.steps;
+
+        let test = test.filter(|_| steps == end);
+        let evaluation = test.map(|test| self.runner.evaluate(test, end == self.progress.steps)).transpose()?;
+        let test = evaluation.as_ref().map(|(metrics, _)| *metrics);
+        if let Some(Metrics { loss, .. }) = test {
+            ensure!(loss.is_finite(), Diverged, "the loss on the test data is {loss} after step {steps}");
+        }
+        self.runner.store(&self.trainer.model)?;
+        let learning_rate = self.trainer.optimizer.rate * self.trainer.schedule.factor(steps - 1, self.all_steps());
+        let (complete, seconds) = (steps.is_multiple_of(self.epoch_steps), began.elapsed().as_secs_f64());
+        Ok((Epoch { number: index + 1, steps, complete, train, test, learning_rate, seconds }, evaluation))
+    }
+
+    /// The steps that the schedule spans.
+    fn all_steps(&self) -> usize {
+        self.progress.epochs.saturating_mul(self.epoch_steps)
+    }
+
+    /// Runs the steps of epoch `index` that come before step `end`, and tells the callback how they go.
+    fn train(&mut self, split: &Split, index: usize, end: usize) -> Result<Metrics> {
+        let (all_steps, ports) = (self.all_steps(), self.runner.ports.clone());
+        let Self { trainer, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress } = self;
+        let order = trainer.order(split.len(), index);
+        let batches = order[..*epoch_len].chunks(*batch).skip(state.steps % *epoch_steps);
+        let steps = batches.zip(state.steps..end).map(|(samples, step)| (samples, trainer.control(step, all_steps)));
 
         let earlier = state.totals[2] as usize;
         let mut tell = |totals: Totals| -> Result<Metrics> {
             let metrics @ Metrics { loss, accuracy, samples: seen } = Metrics::of(totals, ports.scored);
-            let (step, samples) = (index * per_epoch + seen.div_ceil(*batch), progress.samples + seen - earlier);
+            let (step, samples) = (index * *epoch_steps + seen.div_ceil(*batch), progress.samples + seen - earlier);
             ensure!(loss.is_finite(), Diverged, "the loss became {loss} by step {step}, in epoch {}", index + 1);
             let samples_per_second = samples as f64 / started.elapsed().as_secs_f64();
             let now = Progress { epoch: index + 1, step, samples, samples_per_second, loss, accuracy, ..*progress };
@@ -212,7 +219,7 @@ impl Fit<'_, '_> {
         runner.set_totals(state.totals)?;
         // Each poll brings what the one before asked for, so the epoch's first is stale.
         let (mut polled, mut is_stale) = (Instant::now(), true);
-        runner.train(train, steps, trainer.augmentation(index), |session: &mut Session| {
+        runner.train(split, steps, trainer.augmentation(index), |session: &mut Session| {
             state.steps += 1;
             if polled.elapsed() >= POLL {
                 polled = Instant::now();
@@ -222,21 +229,11 @@ impl Fit<'_, '_> {
             }
             Ok(!trainer.stop.load(Ordering::Relaxed))
         })?;
-        let (totals, complete) = (runner.totals()?, state.steps.is_multiple_of(per_epoch));
+        let totals = runner.totals()?;
         let metrics = tell(totals)?;
         progress.samples += metrics.samples - earlier;
-        state.totals = if complete { Totals::default() } else { totals };
-
-        let test = test.filter(|_| state.steps == end);
-        let evaluation = test.map(|test| runner.evaluate(test, end == progress.steps)).transpose()?;
-        let test = evaluation.as_ref().map(|(metrics, _)| *metrics);
-        if let Some(Metrics { loss, .. }) = test.filter(|test| !test.loss.is_finite()) {
-            return Err(error!(Diverged, "the loss on the test data is {loss} after step {}", state.steps));
-        }
-        runner.store(&trainer.model)?;
-        let learning_rate = trainer.optimizer.rate * trainer.schedule.factor(state.steps - 1, all_steps);
-        let (number, steps, seconds) = (index + 1, state.steps, began.elapsed().as_secs_f64());
-        Ok((Epoch { number, steps, complete, train: metrics, test, learning_rate, seconds }, evaluation))
+        state.totals = if state.steps.is_multiple_of(*epoch_steps) { Totals::default() } else { totals };
+        Ok(metrics)
     }
 
     /// Hands the state to the callback. Without one, the state is only brought up to date if `always`.
@@ -263,7 +260,7 @@ fn explain(error: Error, good_steps: usize) -> Error {
         ErrorKind::Diverged => error!(
             Diverged,
             "training has diverged: {error}. The weights of step {good_steps} are kept. Try a lower learning rate or \
-             gradient clipping, and check the data for values that are not finite"
+             gradient clipping, and check the data for values that are not finite, or ids that are out of range"
         ),
         _ => error,
     }

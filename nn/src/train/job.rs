@@ -44,6 +44,8 @@ pub(super) struct Job<'a> {
     pub test_len: usize,
     /// At most the number of samples.
     pub batch: usize,
+    /// What the data holds on the host, for the report.
+    pub host_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -116,19 +118,21 @@ impl<'a> Job<'a> {
     ) -> Result<Self> {
         ensure!(options.batch_size > 0, Invalid, "the batch size must be at least 1");
         let device = options.device.unwrap_or_else(Device::auto);
-        Ok(Self { model, options, device, form, training, test_len, batch: 0 }.with_batch(options.batch_size))
+        let job = Self { model, options, device, form, training, test_len, batch: 0, host_bytes: 0 };
+        Ok(job.with_batch(options.batch_size))
     }
 
     pub fn with_batch(&self, batch: usize) -> Self {
         let batch = batch.min(self.largest_useful_batch());
-        let resized =
-            |training: Training| if training.is_benchmark { Training { len: batch, ..training } } else { training };
-        Self { batch, training: self.training.map(resized), ..self.clone() }
+        let mut job = Self { batch, ..self.clone() };
+        if let Some(training) = job.training.as_mut().filter(|training| training.is_benchmark) {
+            training.len = batch;
+        }
+        job
     }
 
     pub fn largest_useful_batch(&self) -> usize {
-        self.training
-            .map_or(self.test_len, |training| if training.is_benchmark { u32::MAX as usize } else { training.len })
+        if self.is_benchmark() { u32::MAX as usize } else { self.training.map_or(self.test_len, |train| train.len) }
     }
 
     pub fn is_benchmark(&self) -> bool {
@@ -154,9 +158,6 @@ impl<'a> Job<'a> {
 
     /// Why a batch cannot be split into micro-batches, if it cannot.
     pub fn coupling(&self) -> Result<Option<String>> {
-        if self.training.is_none() {
-            return Ok(None);
-        }
         let batch = self.batch.max(2);
         let whole = self.one_step(batch)?;
         let same = |size| self.one_step(size).is_ok_and(|part| part.same_formula(&whole));
@@ -181,16 +182,17 @@ impl<'a> Job<'a> {
         self.form.targets().map(usual)
     }
 
+    /// One batch of training, or else of evaluation.
     fn one_step(&self, batch: usize) -> Result<Graph> {
         let training = self.training.map(|training| Training { len: batch, ..training });
-        let job = Self { training, test_len: 0, batch, ..self.clone() };
+        let job = Self { training, test_len: if training.is_some() { 0 } else { batch }, batch, ..self.clone() };
         Ok(job.trace(job.fastest())?.0)
     }
 
     fn trace(&self, choice: Choice) -> Result<(Graph, Ports)> {
         let Options { precision, im2col, .. } = *self.options;
-        let (settings, epoch_len) =
-            (Settings { precision, fast: !im2col, tile_bytes: choice.tile_bytes }, self.epoch_len());
+        let settings = Settings { precision, fast: !im2col, tile_bytes: choice.tile_bytes };
+        let epoch_len = self.epoch_len();
         let (graph, ports) = trace::record(self.device, settings, || self.declare(choice, epoch_len))?;
         let listed: Vec<_> = self.model.values().map(|(_, value)| param::id(value)).collect();
         for parameter in graph.parameters() {
@@ -222,28 +224,26 @@ impl<'a> Job<'a> {
             outputs: None,
             scored: false,
         };
-        let context = |size: usize| {
-            move |error: tare_core::Error| match size == self.batch {
-                true => error,
-                false => error.context(format!("in a shorter batch of {size}")),
-            }
+        let traced = |size: usize, body: &mut dyn FnMut() -> Result<()>| match trace::program(body) {
+            Err(error) if size < self.batch => Err(error.context(format!("in a shorter batch of {size}"))),
+            outcome => outcome.map(|program| (size, program)),
         };
         if let Some(Training { update, .. }) = self.training {
             let split = micro < self.batch;
             for size in sizes(micro, &[self.batch, epoch_len % self.batch]) {
-                let program = trace::program(|| match (self.forward(&mut ports, size, true)?, split) {
+                let program = traced(size, &mut || match (self.forward(&mut ports, size, true)?, split) {
                     (Some(loss), true) => trace::backward_share(&loss),
                     (Some(loss), false) => trace::backward(&loss).and_then(|()| trace::update(update, false)),
                     (None, _) => Ok(()),
-                });
-                ports.train.programs.push((size, program.map_err(context(size))?));
+                })?;
+                ports.train.programs.push(program);
             }
             let finish = || trace::next_row(&ports.table, layout).and_then(|()| trace::update(update, true));
             ports.update = split.then(|| trace::program(finish)).transpose()?;
         }
         for size in sizes(micro, &[self.test_len]) {
-            let program = trace::program(|| no_grad(|| self.forward(&mut ports, size, false)).map(drop));
-            ports.test.programs.push((size, program.map_err(context(size))?));
+            let program = traced(size, &mut || no_grad(|| self.forward(&mut ports, size, false)).map(drop))?;
+            ports.test.programs.push(program);
         }
         Ok(ports)
     }

@@ -41,13 +41,6 @@ macro_rules! plan_options {
             self.options().loss = Some(loss);
             self
         }
-
-        /// Gives each buffer a guarded allocation of its own, and poisons it outside its planned life.
-        #[doc(hidden)]
-        pub fn checking(mut self, checking: bool) -> Self {
-            self.options().checking = checking;
-            self
-        }
     };
 }
 
@@ -60,7 +53,7 @@ mod records;
 mod runner;
 mod trainer;
 
-pub use benchmark::Benchmark;
+pub use benchmark::{Benchmark, Inspect};
 pub use predictor::{Predictor, predict_split};
 pub use records::{Epoch, Metrics, Progress, Trained, TrainingState};
 pub use trainer::Trainer;

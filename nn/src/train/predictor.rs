@@ -1,9 +1,9 @@
 //! Evaluation and prediction.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use tare_core::plan::MemoryReport;
-use tare_core::{DType, Result, Tensor, error};
+use tare_core::{DType, Result, Tensor, error, lock};
 
 use super::Metrics;
 use super::job::{Job, Options, columns};
@@ -59,8 +59,7 @@ impl Predictor {
 
     /// The memory that [`evaluate`](Self::evaluate) will take.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        let job = self.job(evaluated(data))?;
-        job.survey(job.report(&job.plan()?)?)
+        self.job(evaluated(data))?.survey()
     }
 
     fn job<'j>(&'j self, split: &'j Split) -> Result<Job<'j>> {
@@ -70,7 +69,7 @@ impl Predictor {
     fn run(&self, split: &Split) -> Result<(Metrics, Option<Tensor>)> {
         let forms = columns(split).map(|column| (column.shape().to_vec(), column.dtype())).collect();
         let purpose = (split.len(), forms);
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = lock(&self.open);
         // A plan for other data is dropped before the new one takes its memory.
         let mut runner = match open.take().filter(|(known, _)| *known == purpose) {
             Some((_, runner)) => runner.check(split).map(|()| runner)?,

@@ -65,7 +65,7 @@ impl fmt::Display for Epoch {
 }
 
 /// How far a run has come, as the device last told.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Progress {
     /// The epoch under way, counted from 1.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tare_core::plan::MemoryReport;
 use tare_core::trace::Program;
-use tare_core::{Augment, Control, Device, Result, Session, Tensor, ensure, param};
+use tare_core::{Augment, Control, Device, Result, Session, Tensor, error, param};
 
 use super::Metrics;
 use super::job::{Job, Planned, Ports, Side, columns};
@@ -92,9 +92,8 @@ impl Runner {
         let runs = steps.flat_map(|(batch, control)| {
             let parts = batch.chunks(micro).enumerate().map(move |(index, samples)| {
                 let (share, first_sample) = (samples.len() as f32 / batch.len() as f32, (index * micro) as u32);
-                let (program, control) =
-                    (ports.train.program(samples.len()), Control { share, first_sample, ..control });
-                Run { program, control, samples, is_last: ports.update.is_none() }
+                let control = Control { share, first_sample, ..control };
+                Run { program: ports.train.program(samples.len()), control, samples, is_last: ports.update.is_none() }
             });
             parts.chain(ports.update.map(|program| Run { program, control, samples: &[], is_last: true }))
         });
@@ -112,18 +111,13 @@ impl Runner {
             is_last: true,
         });
         self.set_totals(Totals::default())?;
-        self.feed(
-            split,
-            &ports.test,
-            runs,
-            |_| Augment::default(),
-            |session, samples| {
-                if let Some(room) = room {
-                    outputs.extend(session.read::<f32>(room, samples * room.shape()[1..].iter().product::<usize>())?);
-                }
-                Ok(true)
-            },
-        )?;
+        let keep_outputs = |session: &mut Session, samples: usize| {
+            if let Some(room) = room {
+                outputs.extend(session.read::<f32>(room, samples * room.shape()[1..].iter().product::<usize>())?);
+            }
+            Ok(true)
+        };
+        self.feed(split, &ports.test, runs, |_| Augment::default(), keep_outputs)?;
         let outputs =
             room.map(|room| Tensor::new(&outputs, &[&[split.len()], &room.shape()[1..]].concat(), Device::cpu()));
         Ok((Metrics::of(self.totals()?, ports.scored), outputs.transpose()?))
@@ -190,14 +184,11 @@ fn stamp(model: &Model) -> u64 {
 
 fn check_indices(split: &Split, limits: &[Option<(usize, String)>]) -> Result<()> {
     for ((column, limit), noun) in columns(split).zip(limits).zip(["token id", "label"]) {
-        let Some((limit, reason)) = limit else { continue };
-        if let Some((index, sample)) = column.largest()? {
-            ensure!(
-                (index as usize) < *limit,
-                Data,
-                "{}: {noun} {index} is out of range: {reason}",
-                split.name(sample)
-            );
+        if let Some((limit, reason)) = limit
+            && let Some((index, sample)) = column.largest()?
+            && index as usize >= *limit
+        {
+            return Err(error!(Data, "{}: {noun} {index} is out of range: {reason}", split.name(sample)));
         }
     }
     Ok(())

@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use tare_core::plan::MemoryReport;
-use tare_core::{DType, Result, ensure};
+use tare_core::{DType, Result, ensure, lock};
 
-use super::job::{Job, Options, Planned, Training};
+use super::job::{Job, Options, Training};
 use super::{Epoch, Progress, TrainingState};
 use crate::data::{self, Dataset, Split};
 use crate::{Model, Optimizer, Schedule};
@@ -139,15 +139,11 @@ impl<'a> Trainer<'a> {
 
     /// The memory that [`fit`](Self::fit) will take, layer by layer. It allocates no tensor and reads no sample.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        self.prepare(data).and_then(|(job, _, report)| job.survey(report))
+        self.fitting(data)?.survey()
     }
 
-    pub(super) fn prepare<'j>(&'j self, data: &'j Dataset) -> Result<(Job<'j>, Planned, MemoryReport)> {
-        let job = self.job(data::train_split(data), data.test_len(), false)?;
-        let planned = job.plan()?;
-        let (mut report, held) = (job.report(&planned)?, data::host_bytes(data));
-        report.host.extend((held > 0).then(|| ("the data", held).into()));
-        Ok((job, planned, report))
+    pub(super) fn fitting<'j>(&'j self, data: &'j Dataset) -> Result<Job<'j>> {
+        Ok(Job { host_bytes: data::host_bytes(data), ..self.job(data::train_split(data), data.test_len(), false)? })
     }
 
     pub(super) fn job<'j>(&'j self, split: &'j Split, test_len: usize, is_benchmark: bool) -> Result<Job<'j>> {
@@ -164,8 +160,8 @@ impl<'a> Trainer<'a> {
         &mut self.options
     }
 
-    fn with_callbacks(mut self, change: impl FnOnce(&mut Callbacks<'a>)) -> Self {
-        change(self.callbacks.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner()));
+    fn with_callbacks(self, change: impl FnOnce(&mut Callbacks<'a>)) -> Self {
+        change(&mut lock(&self.callbacks));
         self
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUgraphNode, CUstreamCaptureMode, CUstreamCaptureStatus};
 use tare_kernels::cuda::{Launch, lower};
-use tare_kernels::{Kernel, Pass, Target};
+use tare_kernels::{Kernel, Target};
 
 use super::api::output;
 use super::gpu::{Account, Gpu};
@@ -46,12 +46,11 @@ impl Drop for Graph {
 }
 
 impl Gpu {
-    pub fn prepare(&self, kernels: &[&Kernel], target: &Target) -> Result<()> {
+    pub fn prepare(&self, kernels: &[(&Kernel, usize)], target: &Target) -> Result<()> {
         // Nothing runs, so any aligned address will do.
         const NOWHERE: u64 = 1 << 40;
-        let lowered = |kernel| {
-            lower(kernel, target, &self.identity.card, &vec![NOWHERE; argument_count(kernel)], NOWHERE).launches
-        };
+        let card = &self.identity.card;
+        let lowered = |(kernel, arguments)| lower(kernel, target, card, &vec![NOWHERE; arguments], NOWHERE).launches;
         let launches: Vec<Launch> = kernels.iter().copied().flat_map(lowered).collect();
         self.load(&launches.iter().collect::<Vec<_>>())?;
         // cuBLAS loads a kernel when it first launches it, even into a graph that is then thrown away.
@@ -138,21 +137,5 @@ impl Gpu {
             self.driver.cuStreamGetCaptureInfo_v2(stream, &mut status, id, graph, &mut nodes, &mut count)?;
             Ok(if nodes.is_null() { Vec::new() } else { std::slice::from_raw_parts(nodes, count).to_vec() })
         }
-    }
-}
-
-/// Absent ones included.
-fn argument_count(kernel: &Kernel) -> usize {
-    use Kernel::*;
-    match kernel {
-        Map { operands, .. } => operands.len(),
-        Reduce { .. } | PackWeight(..) | AvgPool(_) | AvgPoolGradient(_) | NextRow(_) => 2,
-        Matmul(_) | MaxPool(_) | MaxPoolGradient(_) | Moments(_) => 3,
-        Lookup { .. } | LookupGradient { .. } | Dropout { .. } => 3,
-        Linear(_, Pass::Forward | Pass::InputGradient) | CrossEntropy { .. } | Tally { .. } | Gather(_) => 4,
-        Linear(_, Pass::WeightGradient) | Conv(_, Pass::InputGradient | Pass::WeightGradient) => 5,
-        Conv(_, Pass::Forward) | Normalize(_) | Update(_) => 6,
-        NormWeightGradient(_) => 8,
-        NormInputGradient(_) => 9,
     }
 }
