@@ -195,7 +195,7 @@ pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) 
         // One image's rows, a table's few columns or a flat sample with an extra axis would be enlarged into nonsense.
         let is_image = height >= high.min(MIN_SIDE) && width >= wide.min(MIN_SIDE);
         let advice = "the first axis, or the rows of a CSV, must count the samples";
-        ensure!(is_image, Shape, "{len} samples of {sample:?} are too small to be images for {wanted:?}; {advice}");
+        ensure!(is_image, Shape, "{len} samples, read as {height} x {width}, are too small to be images; {advice}");
     }
     let column = match image {
         Some(image) if last => Column::held(len, &image, values.dtype, values.bytes)?,

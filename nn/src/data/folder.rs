@@ -115,8 +115,9 @@ pub(super) fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset>
 
     let train = train.map_or(root, |path| path);
     let (classes, place) = (walk.classes(train)?, train.display());
-    let layout = "an image folder has a subfolder for each class, and a .csv or .npz is named by itself";
-    ensure!(!classes.is_empty(), Data, "{place}: there are no IDX files, and no images in subfolders; {layout}");
+    let layout = "an image folder has a subfolder for each class";
+    let others = "for a .csv or an .npz, give the file itself";
+    ensure!(!classes.is_empty(), Data, "{place}: no IDX files, and no images in subfolders; {layout}; {others}");
     ensure!(classes.len() > 1 || !alone, Data, "{place}: the only class is '{}'; {layout}", classes[0].0);
     let mut labels: Vec<u32> = (0..).zip(&classes).flat_map(|(label, (_, count))| vec![label; *count]).collect();
     let (train_files, names) = (labels.len(), classes.into_iter().map(|(name, _)| name).collect::<Vec<_>>());
