@@ -25,13 +25,10 @@ pub fn figures(figures: &[(&str, Option<String>)]) -> String {
 }
 
 /// A table whose headings are separated by commas.
-pub fn table(class: &str, headings: &str, rows: impl Iterator<Item = Vec<String>>) -> String {
+pub fn table(headings: &str, rows: impl Iterator<Item = Vec<String>>) -> String {
     let cells = |row: Vec<String>| row.iter().map(|cell| format!("<td>{}", escape(cell))).collect::<String>();
     let rows: String = rows.map(|row| format!("<tr>{}\n", cells(row))).collect();
-    format!(
-        "<div class=wide><table class='rows {class}'><tr><th>{}\n{rows}</table></div>",
-        headings.replace(',', "<th>")
-    )
+    format!("<div class=wide><table class=rows><tr><th>{}\n{rows}</table></div>", headings.replace(',', "<th>"))
 }
 
 pub fn text(x: f64, y: f64, anchor: &str, content: &str) -> String {

@@ -1,8 +1,8 @@
 //! A plan's memory as a part of a web page.
 
-use tare::{Bytes, LayerMemory, MemoryReport, MemoryRow};
+use tare::{Bytes, LayerMemory, MemoryReport};
 
-use super::chart::{Axis, COLOURS, GREYS, escape, figures, legend, rectangle, svg, table, text};
+use super::chart::{Axis, COLOURS, GREYS, escape, figures, legend, rectangle, svg, text};
 
 const ROLES: [&str; 5] = ["parameters", "gradients", "optimizer", "activations", "scratch"];
 
@@ -22,20 +22,14 @@ pub fn section(report: &MemoryReport) -> String {
             (report.micro_batch_size < report.batch_size).then(|| report.micro_batch_size.to_string()),
         ),
     ]);
-    let arguments: Vec<_> = report.arguments.iter().map(|(name, value)| format!("{name} {value}")).collect();
-    let outside =
-        |place: &str, row: &MemoryRow| format!("Outside the plan, {place}: {} for {}", size(row.bytes), row.name);
-    let notes = [format!("Planned for {}", arguments.join(", "))].into_iter().chain(report.notes.iter().cloned());
-    let notes = notes.chain(measured.iter().flat_map(|run| &run.driver).map(|row| outside("taken by the driver", row)));
-    let notes = notes.chain(report.host.iter().map(|row| outside("on the host", row)));
-    let notes: String = notes.map(|note| format!("<p>{}</p>", escape(&note))).collect();
+    let notes: String = report.notes.iter().map(|note| format!("<p>{}</p>", escape(note))).collect();
+    let printed: String = report.to_string().lines().map(|line| escape(line) + "\n").collect();
     format!(
         "<h2>Memory at batch size {}</h2>{headline}{notes}\n<h3>Through one step</h3>\n{}\
-         <h3>Held at the peak, by layer</h3>\n{}<details><summary>As a table</summary>{}</details>\n",
+         <h3>Held at the peak, by layer</h3>\n{}<h3>In figures</h3><pre class=wide>{printed}</pre>\n",
         report.batch_size,
         timeline(report),
-        bars(report),
-        rows(report)
+        bars(report)
     )
 }
 
@@ -146,24 +140,4 @@ fn bars(report: &MemoryReport) -> String {
             + "\n");
     }
     svg(1000.0, 32.0 + 20.0 * rows.len() as f64, "Memory held at the peak", body)
-}
-
-fn rows(report: &MemoryReport) -> String {
-    let size = |bytes: usize| if bytes == 0 { String::new() } else { Bytes(bytes).to_string() };
-    let row = |labels: [String; 3], roles: [usize; 5], sums: [usize; 2]| {
-        labels.into_iter().chain(roles.into_iter().chain(sums).map(size)).collect()
-    };
-    let layers = report.layers.iter().map(|layer| {
-        let fused = layer.fused_into.as_ref().map(|host| format!(" (fused into {host})")).unwrap_or_default();
-        let shape = layer.output_shape.iter().map(usize::to_string).collect::<Vec<_>>().join("×");
-        row(
-            [layer.name.clone(), layer.kind.clone() + &fused, shape],
-            by_role(layer),
-            [layer.total_bytes(), layer.saved_for_backward],
-        )
-    });
-    let others =
-        report.other.iter().map(|other| (other.name.as_str(), other.bytes)).chain([("total", report.peak_bytes)]);
-    let others = others.map(|(name, bytes)| row([name, "", ""].map(String::from), [0; 5], [bytes, 0]));
-    table("named", &format!("layer,type,output,{},at peak,saved for backward", ROLES.join(",")), layers.chain(others))
 }

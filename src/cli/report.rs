@@ -79,7 +79,7 @@ pub fn run(trained: &Trained, data: &Dataset, recipe: &Recipe) -> Result<String>
     let options = options.map(|(name, value)| {
         vec![format!("--{}", name.replace('_', "-")), value.to_string().replace(['"', '[', ']'], "")]
     });
-    Ok(page + &memory::section(&trained.report) + "<h2>Options</h2>" + &table("narrow", "option,value", options))
+    Ok(page + &memory::section(&trained.report) + "<h2>Options</h2>" + &table("option,value", options))
 }
 
 fn learning(history: &[Epoch]) -> String {
@@ -138,7 +138,7 @@ fn confusion(answers: &[Answer], classes: &[String]) -> String {
         };
         page += &format!("<p>Of {} classes, these {} are in the most mistakes.</p>", errors.len(), shown.len());
         page += &("<h3>The commonest mistakes</h3>".to_owned()
-            + &table("narrow", "true class,answer,samples", pairs.iter().take(15).map(row)));
+            + &table("true class,answer,samples", pairs.iter().take(15).map(row)));
     }
     page
 }

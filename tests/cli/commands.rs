@@ -28,7 +28,7 @@ fn a_plan_adds_up_for_each_batch_size_and_needs_no_card() {
     }
     let (table, _) = desk.expect(0, "plan --batch-size 20,100 --device cuda --html plan.html");
     assert_mentions(&table, &["batch 20", "batch 100", "conv2d", "Predicted peak"]);
-    assert_mentions(&desk.text("plan.html"), &["batch size 20", "batch size 100", "<svg", "peak: "]);
+    assert_mentions(&desk.text("plan.html"), &["batch size 20", "batch size 100", "<svg", "peak: ", "Predicted peak"]);
 }
 
 #[test]
