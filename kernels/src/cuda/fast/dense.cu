@@ -6,9 +6,9 @@
 #include "mma.cuh"
 
 constexpr int BLOCK_M = WARPS_M * TILES_M * 16, BLOCK_N = WARPS_N * TILES_N * 8, BLOCKS_N = (N + BLOCK_N - 1) / BLOCK_N;
-// A lane reads four k at a time. For tensor cores its three neighbours read the next twelve.
-constexpr int DEPTH = TENSOR_CORES ? 16 : 4, STEPS = (K + DEPTH - 1) / DEPTH;
-constexpr int OWN_M = 2 * TILES_M, OWN_N = TENSOR_CORES ? TILES_N : 2 * TILES_N;
+// A lane reads four k at a time, and its three neighbours read the next twelve.
+constexpr int DEPTH = 16, STEPS = (K + DEPTH - 1) / DEPTH;
+constexpr int OWN_M = 2 * TILES_M, OWN_N = TILES_N;
 // A row of sums, then the sum of that row of `left`, which is a bias gradient.
 constexpr int PITCH = BLOCK_N + 1;
 
@@ -41,21 +41,57 @@ __device__ __forceinline__ void load_patch(float (&patch)[OWN][4], const T* matr
     }
 }
 
+// Whose rows and columns a lane sums. Without tensor cores, lanes 1 apart share their columns and lanes 2 apart their
+// rows, which lets shared memory serve two at once.
+__device__ int summed_group() { return TENSOR_CORES ? threadIdx.x % 32 / 4 : threadIdx.x % 16 / 4 * 2 + threadIdx.x % 2; }
+__device__ int summed_member() { return TENSOR_CORES ? threadIdx.x % 4 : threadIdx.x % 32 / 16 * 2 + threadIdx.x / 2 % 2; }
+
+__device__ __forceinline__ void multiply(float (&sums)[TILES_M][TILES_N][4], const float (&left)[OWN_M][4], const float (&right)[OWN_N][4]) {
+    if constexpr (TENSOR_CORES) {
+        UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(half, 2) {
+            u32 rows[4], columns[2];
+            UNROLLED(i, 4) rows[i] = __float_as_uint(left[2 * m + i % 2][2 * half + i / 2]);
+            UNROLLED(i, 2) columns[i] = __float_as_uint(right[n][2 * half + i]);
+            mma<float>(sums[m][n], rows, columns);
+        }
+    } else {
+        // The lanes trade their values through the warp's own lines of shared memory, one line for each k.
+        float* lines = (float*)dynamic_shared() + threadIdx.x / 32 * DEPTH * LINE;
+        __syncwarp();
+        UNROLLED(j, 4) {
+            Pack<float, OWN_M> rows;
+            Pack<float, OWN_N> columns;
+            UNROLLED(i, OWN_M) rows[i] = left[i][j];
+            UNROLLED(i, OWN_N) columns[i] = right[i][j];
+            float* line = lines + (4 * j + threadIdx.x % 4) * LINE;
+            store(line + threadIdx.x % 32 / 4 * OWN_M, rows);
+            store(line + 8 * OWN_M + threadIdx.x % 32 / 4 * OWN_N, columns);
+        }
+        __syncwarp();
+        UNROLLED(k, DEPTH) {
+            auto rows = load<OWN_M>(lines + k * LINE + summed_group() * OWN_M);
+            auto columns = load<2 * OWN_N>(lines + k * LINE + 8 * OWN_M + summed_member() * 2 * OWN_N);
+            UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) sums[m][n][i] += rows[2 * m + i / 2] * columns[i % 2 * TILES_N + n];
+        }
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(BLOCK) dense(const Product a) {
     int lane = threadIdx.x % 32, group = lane / 4, member = lane % 4, warp = threadIdx.x / 32, warp_k = warp % WARPS_K;
     int block_row = blockIdx.x / BLOCKS_N * BLOCK_M, block_column = blockIdx.x % BLOCKS_N * BLOCK_N;
-    int row = warp / (WARPS_K * WARPS_N) * TILES_M * 16 + group * OWN_M, column = warp / WARPS_K % WARPS_N * TILES_N * 8;
+    int warp_row = warp / (WARPS_K * WARPS_N) * TILES_M * 16, row = warp_row + group * OWN_M;
+    int column = warp / WARPS_K % WARPS_N * TILES_N * 8;
 
     float sums[TILES_M][TILES_N][4] = {}, row_sums[OWN_M] = {};
     // Each warp's steps are neighbours, so that it uses whole cache lines.
     constexpr int TURNS = (STEPS + WARPS_K - 1) / WARPS_K;
 #pragma unroll UNROLL
     for (int turn = 0; turn < TURNS; turn++) {
-        int k = (warp_k * TURNS + turn) * DEPTH + (TENSOR_CORES ? 4 * member : 0);
+        int k = (warp_k * TURNS + turn) * DEPTH + 4 * member;
         float left[OWN_M][4], mask[OWN_M][4], right[OWN_N][4];
         load_patch<OWN_M, M, LEFT_ALONG_K>(left, a.left, block_row + row, k);
         if (MASKED) load_patch<OWN_M, M, LEFT_ALONG_K>(mask, a.mask, block_row + row, k);
-        load_patch<OWN_N, N, RIGHT_ALONG_K>(right, a.right, block_column + column + (TENSOR_CORES ? group : member) * OWN_N, k);
+        load_patch<OWN_N, N, RIGHT_ALONG_K>(right, a.right, block_column + column + group * OWN_N, k);
         UNROLLED(j, 4) {
             bool past = TURNS * WARPS_K * DEPTH > K && k + j >= K;
             UNROLLED(i, OWN_N) if (past) right[i][j] = 0;
@@ -64,26 +100,19 @@ extern "C" __global__ void __launch_bounds__(BLOCK) dense(const Product a) {
                 if (ROW_SUMS) row_sums[i] += left[i][j];
             }
         }
-        UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(half, 2) {
-            if constexpr (TENSOR_CORES) {
-                u32 rows[4], columns[2];
-                UNROLLED(i, 4) rows[i] = __float_as_uint(left[2 * m + i % 2][2 * half + i / 2]);
-                UNROLLED(i, 2) columns[i] = __float_as_uint(right[n][2 * half + i]);
-                mma<float>(sums[m][n], rows, columns);
-            } else {
-                UNROLLED(j, 2) UNROLLED(i, 4) sums[m][n][i] += left[2 * m + i / 2][2 * half + j] * right[i % 2 * TILES_N + n][2 * half + j];
-            }
-        }
+        multiply(sums, left, right);
     }
 
+    if (!TENSOR_CORES) __syncthreads();
     float* gathered = (float*)dynamic_shared();
-    float* mine = gathered + (warp_k * BLOCK_M + row) * PITCH;
+    float* mine = gathered + (warp_k * BLOCK_M + warp_row) * PITCH;
     UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) {
-        mine[(2 * m + i / 2) * PITCH + column + (2 * member + i % 2) * TILES_N + n] = sums[m][n][i];
+        int line = summed_group() * OWN_M + 2 * m + i / 2;
+        mine[line * PITCH + column + (2 * summed_member() + i % 2) * TILES_N + n] = sums[m][n][i];
     }
     if (ROW_SUMS) UNROLLED(i, OWN_M) {
-        if (TENSOR_CORES) UNROLLED(bit, 2) row_sums[i] += __shfl_xor_sync(WHOLE_WARP, row_sums[i], 1 << bit);
-        if (column == 0 && member == 0) mine[i * PITCH + BLOCK_N] = row_sums[i];
+        UNROLLED(bit, 2) row_sums[i] += __shfl_xor_sync(WHOLE_WARP, row_sums[i], 1 << bit);
+        if (column == 0 && member == 0) mine[(group * OWN_M + i) * PITCH + BLOCK_N] = row_sums[i];
     }
     __syncthreads();
     auto total = [&](int at) {

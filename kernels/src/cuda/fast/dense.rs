@@ -8,6 +8,8 @@ use crate::{DType, Linear, Pass, Target};
 const SOURCE: Source = source!("dense.cu");
 /// Past this many multiplications a product is no longer bound by latency, and cuBLAS is quicker.
 const LARGEST: usize = 1 << 28;
+/// The terms of a sum that a warp takes in one step.
+const DEPTH: usize = 16;
 
 pub(super) struct Dense {
     linear: Linear,
@@ -61,12 +63,12 @@ impl Dense {
 
     /// The steps that each warp takes.
     fn turns(&self) -> usize {
-        self.size[2].div_ceil(if self.tensor_cores { 16 } else { 4 }).div_ceil(self.warps[2])
+        self.size[2].div_ceil(DEPTH).div_ceil(self.warps[2])
     }
 
     /// The rows of the left factor, of its mask and of the right factor that a lane reads in a step.
     fn lane_rows(&self) -> usize {
-        2 * self.tiles[0] * (1 + usize::from(self.masked())) + self.tiles[1] * if self.tensor_cores { 1 } else { 2 }
+        2 * self.tiles[0] * (1 + usize::from(self.masked())) + self.tiles[1]
     }
 
     /// As many steps as the registers hold the loads of.
@@ -79,8 +81,10 @@ impl Dense {
         let left = rows.min(self.size[0]) * self.linear.dtype.size() * (1 + usize::from(self.masked()));
         let global = ((left + 4 * columns) * self.size[2]) as f64 / 40.0;
         let steps = (warps * self.turns()) as f64;
-        let tiles = (self.tiles[0] * self.tiles[1]) as f64 * if self.tensor_cores { 2.0 } else { 0.5 };
-        let work = steps * (6.0 * self.lane_rows() as f64 + tiles * tile_cycles(self.tensor_cores));
+        let [m, n] = self.tiles.map(|tiles| tiles as f64);
+        let trading = if self.tensor_cores { 0.0 } else { 28.0 * m + 22.0 * n };
+        let work =
+            steps * (6.0 * self.lane_rows() as f64 + (2.0 * m * n * tile_cycles(self.tensor_cores)).max(trading));
         let ending = (rows * columns * (self.warps[2] + 1)) as f64 / 10.0;
         let turns = self.blocks().div_ceil(MULTIPROCESSORS);
         let waits = turns.div_ceil(16 / warps) * (self.turns().div_ceil(self.unroll()) + 1);
@@ -106,15 +110,18 @@ impl Dense {
         };
         let [right, result] = if weights { [dtype, DType::F32] } else { [DType::F32, dtype] };
         let (warps, [rows, columns]) = (self.warps.iter().product(), self.block());
+        // A warp's rows and columns at one k, padded so that four lines start in different banks.
+        let line = (16 * self.tiles[0] + 8 * self.tiles[1]) | 8;
         let flags = [!weights, forward, self.masked(), forward && bias, forward && relu, weights && bias];
         let definitions = (Definitions::new(self.tensor_cores, warps).with_type("Left", dtype))
             .with_type("Right", right)
             .with_type("Result", result)
             .with("LEFT_ALONG_K RIGHT_ALONG_K MASKED BIAS RELU ROW_SUMS", flags.map(usize::from))
             .with("M N K", self.size)
-            .with("TILES_M TILES_N UNROLL", [self.tiles[0], self.tiles[1], self.unroll()])
+            .with("TILES_M TILES_N UNROLL LINE", [self.tiles[0], self.tiles[1], self.unroll(), line])
             .with("WARPS_M WARPS_N WARPS_K", self.warps);
-        let shared_bytes = self.warps[2] * rows * (columns + 1) * size_of::<f32>();
+        let lines = if self.tensor_cores { 0 } else { warps * DEPTH * line };
+        let shared_bytes = lines.max(self.warps[2] * rows * (columns + 1)) * size_of::<f32>();
         definitions.launch(
             SOURCE,
             "dense",
