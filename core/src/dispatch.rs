@@ -44,12 +44,12 @@ impl Tensor {
     pub(crate) fn empty_on(layout: Layout, dtype: DType, device: Device, outside_layers: &Arc<str>) -> Result<Self> {
         let layer = Modes::current().layer.unwrap_or_else(|| outside_layers.clone());
         let bytes = layout.len() * dtype.size();
-        let traced = trace::active(|tracer| (tracer.buffer(bytes, &layer, Role::Activation), tracer.graph.device));
-        let (storage, device) = match traced {
-            Some(traced) => traced,
-            None => (Storage::Real(Arc::new(device.allocate(bytes, &layer)?)), device),
-        };
-        Ok(Self::over(storage, layout, dtype, device, layer))
+        match trace::active(|tracer| tracer.graph.add_buffer(bytes, &layer, Role::Activation)) {
+            Some(buffer) => trace::with(|tracer| Ok(tracer.tensor(buffer, layout, dtype))),
+            None => {
+                Ok(Self::over(Storage::Real(Arc::new(device.allocate(bytes, &layer)?)), layout, dtype, device, layer))
+            }
+        }
     }
 }
 
@@ -63,11 +63,8 @@ pub(crate) fn emit(kernel: Kernel, inputs: &[Option<&Tensor>], outputs: &[Option
     }
     let device = first.device;
     for other in inputs.iter().flatten().map(|tensor| tensor.device) {
-        ensure!(
-            device.same_memory(other),
-            Invalid,
-            "one operand is on {device} and another on {other}; see `to_device`"
-        );
+        let together = device.same_memory(other);
+        ensure!(together, Invalid, "one operand is on {device} and another on {other}; see `to_device`");
     }
     let arguments = arguments.map(|tensor| tensor.map_or(Ok(0), Tensor::address)).collect::<Result<_>>()?;
     let target = target(device);

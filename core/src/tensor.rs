@@ -133,8 +133,8 @@ impl Tensor {
     pub(crate) fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let (layout, given) = (Layout::contiguous(shape)?, bytes.len() / dtype.size());
         ensure!(given == layout.len(), Shape, "the shape {shape:?} holds {} values, not {given}", layout.len());
-        if let Some((storage, device)) = trace::active(|tracer| (tracer.constant(bytes), tracer.graph.device)) {
-            return Ok(Self::over(storage, layout, dtype, device, UNOWNED.into()));
+        if let Some(buffer) = trace::active(|tracer| tracer.constant(bytes)) {
+            return trace::with(|tracer| Ok(Self { layer: UNOWNED.into(), ..tracer.tensor(buffer, layout, dtype) }));
         }
         let tensor = Self::empty_on(layout, dtype, device, &UNOWNED.into())?;
         device.upload(tensor.address()?, bytes).map(|()| tensor)

@@ -21,14 +21,10 @@ type Formula = dyn Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync;
 /// # Ok::<(), tare::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Loss(Kind);
-
-#[derive(Clone)]
-enum Kind {
-    CrossEntropy(f32),
-    Mse,
-    BceWithLogits,
-    Custom(Arc<Formula>),
+pub struct Loss {
+    formula: Arc<Formula>,
+    /// The number that labels must stay below, and the reason, where no operation of the loss says so.
+    pub(crate) label_limit: Option<(usize, &'static str)>,
 }
 
 impl Loss {
@@ -39,55 +35,46 @@ impl Loss {
 
     /// Cross-entropy with this share of each label's weight spread over all classes.
     pub fn smoothed_cross_entropy(label_smoothing: f32) -> Self {
-        Self(Kind::CrossEntropy(label_smoothing))
+        Self::custom(move |output, target| match (output.shape(), target.shape()) {
+            ([count, classes, places @ ..], [labels, rest @ ..])
+                if !places.is_empty() && (count, places) == (labels, rest) =>
+            {
+                let classes_last: Vec<_> = [0].into_iter().chain(2..2 + places.len() as isize).chain([1]).collect();
+                let labels = target.flatten(0)?;
+                let logits = output.permute(&classes_last)?.reshape(&[labels.shape()[0], *classes])?;
+                logits.cross_entropy(&labels, label_smoothing)
+            }
+            _ => output.cross_entropy(target, label_smoothing),
+        })
     }
 
     /// The mean squared error. An output `[N, 1]` also goes with targets `[N]`; nothing else is broadcast.
     pub fn mse() -> Self {
-        Self(Kind::Mse)
+        Self::custom(|output, target| (output.to_f32()? - shaped_like(output, target)?)?.square()?.mean_all())
     }
 
     /// Binary cross-entropy of logits against targets from 0 to 1, shaped as for [`mse`](Self::mse).
     pub fn bce_with_logits() -> Self {
-        Self(Kind::BceWithLogits)
+        let loss = Self::custom(|output, target| {
+            let (target, output) = (shaped_like(output, target)?, output.to_f32()?);
+            (output.softplus()? - (&output * target)?)?.mean_all()
+        });
+        Self { label_limit: Some((2, "binary cross-entropy takes the labels 0 and 1")), ..loss }
     }
 
     /// Your own expression of the output and the target. It should be a mean over the batch: a trainer reports it as
     /// one, and can only then split the batch to meet a budget.
     pub fn custom(formula: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
-        Self(Kind::Custom(Arc::new(formula)))
+        Self { formula: Arc::new(formula), label_limit: None }
     }
 
     /// The loss of one batch.
     pub fn compute(&self, output: &Tensor, target: &Tensor) -> Result<Tensor> {
-        match &self.0 {
-            Kind::CrossEntropy(smoothing) => match (output.shape(), target.shape()) {
-                ([count, classes, places @ ..], [labels, rest @ ..])
-                    if !places.is_empty() && (count, places) == (labels, rest) =>
-                {
-                    let classes_last: Vec<_> = [0].into_iter().chain(2..2 + places.len() as isize).chain([1]).collect();
-                    let labels = target.flatten(0)?;
-                    let logits = output.permute(&classes_last)?.reshape(&[labels.shape()[0], *classes])?;
-                    logits.cross_entropy(&labels, *smoothing)
-                }
-                _ => output.cross_entropy(target, *smoothing),
-            },
-            Kind::Mse => (output.to_f32()? - shaped_like(output, target)?)?.square()?.mean_all(),
-            Kind::BceWithLogits => {
-                let (target, output) = (shaped_like(output, target)?, output.to_f32()?);
-                (output.softplus()? - (&output * target)?)?.mean_all()
-            }
-            Kind::Custom(formula) => formula(output, target),
-        }
+        (self.formula)(output, target)
     }
 
     pub(crate) fn usual_for(targets: DType) -> Self {
         if targets == DType::U32 { Self::cross_entropy() } else { Self::mse() }
-    }
-
-    /// The number that labels must stay below, and the reason, where no operation of the loss says so.
-    pub(crate) fn label_limit(&self) -> Option<(usize, &str)> {
-        matches!(self.0, Kind::BceWithLogits).then_some((2, "binary cross-entropy takes the labels 0 and 1"))
     }
 }
 
@@ -100,12 +87,6 @@ fn shaped_like(output: &Tensor, target: &Tensor) -> Result<Tensor> {
 
 impl fmt::Debug for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Kind::CrossEntropy(0.0) => f.write_str("cross-entropy"),
-            Kind::CrossEntropy(smoothing) => write!(f, "cross-entropy with smoothing {smoothing}"),
-            Kind::Mse => f.write_str("mean squared error"),
-            Kind::BceWithLogits => f.write_str("binary cross-entropy"),
-            Kind::Custom(_) => f.write_str("custom"),
-        }
+        f.debug_struct("Loss").finish_non_exhaustive()
     }
 }

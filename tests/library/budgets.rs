@@ -108,6 +108,8 @@ fn each_kind_of_coupling_is_detected() -> Result<()> {
     }
     let by_a_tensor: Expression = |x| x / Tensor::full(x.shape()[0] as f32, &[], x.device())?;
     assert!(coupling(by_a_tensor, Loss::cross_entropy())?.is_some());
+    let by_a_count: Expression = |x| x / Tensor::ones(&x.shape()[..1], x.device())?.sum_all()?;
+    assert!(coupling(by_a_count, Loss::cross_entropy())?.is_some());
     let losses = [
         ("sum", Loss::custom(|output, _| output.square()?.sum_all())),
         ("sqrt", Loss::custom(|output, _| output.square()?.mean_all()?.sqrt())),

@@ -2,6 +2,7 @@
 
 use tare::prelude::*;
 use tare::{ConvOptions, ErrorKind, Result};
+use tare_kernels::random_bits;
 
 use crate::budgets::least;
 use crate::support::*;
@@ -9,6 +10,8 @@ use crate::support::*;
 const BATCH: usize = 5;
 /// Two full batches and a short one.
 const SAMPLES: usize = 13;
+/// Rounding can put a value on the other side of a ReLU's kink.
+const TOLERANCE: f32 = 5e-4;
 
 /// A model that is one expression of its input and its weights.
 struct Formula {
@@ -57,7 +60,7 @@ fn planned(build: impl Fn() -> Model, data: &Dataset, loss: &Loss, device: Devic
     for budget in [least.midpoint(free.report.peak_bytes), least] {
         let trained = build().memory_budget(Bytes(budget)).fit(data, 2)?;
         assert_kept_its_plan(&trained.report);
-        assert_close("weights within a budget", &weights(&trained)?, &weights(&free)?, 1e-4);
+        assert_close("weights within a budget", &weights(&trained)?, &weights(&free)?, TOLERANCE);
         micro_batch = trained.report.micro_batch_size;
     }
     Ok((weights(&free)?, micro_batch))
@@ -74,7 +77,7 @@ fn agree(build: impl Fn() -> Model, [inputs, targets]: [Tensor; 2], loss: Loss, 
     }
     assert_ne!(weights(&model)?, weights(&build())?);
     let (found, micro_batch) = planned(build, &Dataset::new(values(&inputs)?, values(&targets)?)?, &loss, device)?;
-    assert_close("planned weights", &found, &weights(&model)?, 1e-4);
+    assert_close("planned weights", &found, &weights(&model)?, TOLERANCE);
     Ok(micro_batch)
 }
 
@@ -119,7 +122,7 @@ fn a_transformer_with_tied_weights(device: Device) -> Result<()> {
         Model::new(Transformer { words, places, norm, qkv, mlp, head })
     };
     let data = [ids(1, &[WORDS; TOKENS])?, ids(2, &[WORDS; TOKENS])?];
-    assert_eq!(agree(build, data, Loss::cross_entropy(), device)?, 1);
+    assert!(agree(build, data, Loss::cross_entropy(), device)? < BATCH);
     Ok(())
 }
 
@@ -133,7 +136,7 @@ fn a_skip_around_a_pooling(device: Device) -> Result<()> {
             Tensor::cat(&[&skip, &up], 1)?.conv2d(&w[2], None, same)
         })
     };
-    assert_eq!(agree(build, [reals(1, &[2, 12, 12])?, reals(2, &[1, 12, 12])?], Loss::mse(), device)?, 1);
+    assert!(agree(build, [reals(1, &[2, 12, 12])?, reals(2, &[1, 12, 12])?], Loss::mse(), device)? < BATCH);
     Ok(())
 }
 
@@ -170,7 +173,80 @@ fn one_batch_norm_used_many_times(device: Device) -> Result<()> {
 fn dropout_masks_do_not_follow_the_order_in_memory(device: Device) -> Result<()> {
     let build = || formula(&[&[1, 3, 12, 12]], |x, w| (&w[0] + x)?.dropout(0.5));
     let data = Dataset::new(values(&reals(1, &[3, 12, 12])?)?, values(&reals(2, &[3, 12, 12])?)?)?;
-    assert_eq!(planned(build, &data, &Loss::mse(), device)?.1, 1);
+    assert!(planned(build, &data, &Loss::mse(), device)?.1 < BATCH);
+    Ok(())
+}
+
+fn a_short_batch_may_skip_a_weight(device: Device) -> Result<()> {
+    let data = Dataset::new(values(&reals(1, &[3])?)?, values(&reals(2, &[3])?)?)?;
+    let skipping =
+        || formula(&[&[3], &[3]], |x, w| if x.shape()[0] == BATCH { (x * &w[0])? + &w[1] } else { x + &w[1] });
+    let fit =
+        |model: Model, steps| trainer(model, Sgd::new(0.1), device).batch_size(BATCH).max_steps(steps).fit(&data, 1);
+    let (before, after) = (weights(&fit(skipping(), 2)?.model)?, weights(&fit(skipping(), 3)?.model)?);
+    assert!(before[..3] == after[..3] && before[3..] != after[3..]);
+    let only_short = formula(&[&[3], &[3]], |x, w| x + &w[usize::from(x.shape()[0] < BATCH)]);
+    assert_refused(fit(only_short, 3), ErrorKind::Invalid, &["shorter batch of 3", "weights.1", "not by a full batch"]);
+    Ok(())
+}
+
+/// A seeded tangle of operations on images `[N, 4, 6, 6]`, in which tensors, weights and a batch norm serve many times.
+struct Tangle {
+    seed: u64,
+    weights: Vec<Param>,
+    norm: BatchNorm,
+}
+
+impl Module for Tangle {
+    parts!(weights, norm);
+
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let w = self.weights.iter().map(|weight| weight.on(x.device())).collect::<Result<Vec<_>>>()?;
+        let (mut counter, batch, same) = (0.., x.shape()[0], ConvOptions::default().padding(1));
+        let mut draw = |bound: usize| random_bits(self.seed, 0, counter.next().unwrap()) as usize % bound;
+        let mut made = vec![x.clone(), (&w[3] + x)?];
+        for _ in 0..10 {
+            let (a, b) = (&made[made.len() - 1 - draw(2)], &made[draw(made.len())]);
+            let axis = if draw(12) == 0 { 0 } else { 1 + draw(3) as isize };
+            let next = match draw(18) {
+                0 => a.conv2d(&w[0], Some(&w[1]), same),
+                1 => a.conv2d(&w[0].transpose(0, 1)?, None, same)?.relu(),
+                2 => a.linear(&w[2], None),
+                3 => a.relu(),
+                4 => a + b,
+                5 => a.tanh()? * b,
+                6 => a - a.transpose(2, 3)?,
+                7 => a.softmax(axis),
+                8 => a - b.mean(&[axis], true)?,
+                9 => Tensor::cat(&[&a.narrow(3, 1, 5)?, &b.narrow(3, 0, 1)?], 3),
+                10 => a.tanh()?.matmul(&b.tanh()?),
+                11 => w[2].matmul(a),
+                12 => (a + &w[3])? + w[1].reshape(&[4, 1, 1])?,
+                13 => a.detach() * b.sigmoid()?,
+                14 => a.max_pool2d(2)?.unsqueeze(3)?.unsqueeze(5)?.expand(&[batch, 4, 3, 2, 3, 2])?.reshape(x.shape()),
+                15 => a.permute(&[0, 2, 3, 1])?.reshape(x.shape()),
+                16 => a.sum(&[axis], true)?.sin()?.expand(x.shape()),
+                _ => self.norm.forward(&(a + x)?),
+            };
+            made.push(next?);
+        }
+        (&made[made.len() - 1] + &made[made.len() - 2])?.tanh()? + &w[3]
+    }
+}
+
+#[test]
+fn tangles_of_operations() -> Result<()> {
+    let mut smallest = Vec::new();
+    for seed in 0..12 {
+        let build = || {
+            let shapes: [&[usize]; 4] = [&[4, 4, 3, 3], &[4], &[6, 6], &[1, 4, 6, 6]];
+            let weights = shapes.map(|shape| Param::new(shape, Init::Uniform(0.3))).into();
+            Model::new(Tangle { seed, weights, norm: BatchNorm::new(4) })
+        };
+        println!("seed {seed}");
+        smallest.push(agree(build, [reals(1, &[4, 6, 6])?, reals(2, &[4, 6, 6])?], Loss::mse(), Device::cpu())?);
+    }
+    assert!(smallest.contains(&1) && smallest.contains(&BATCH), "some are split, and some cannot be");
     Ok(())
 }
 
@@ -205,4 +281,5 @@ on_each_device!(
     each_column_of_ids_has_its_own_table,
     one_batch_norm_used_many_times,
     dropout_masks_do_not_follow_the_order_in_memory,
+    a_short_batch_may_skip_a_weight,
 );

@@ -149,7 +149,7 @@ fn a_plan_beyond_the_device_is_refused_before_it_is_allocated(device: Device) ->
     // Over 340 GiB of activations, from a few KiB of data.
     let wide = Sequential::new().push(Conv2d::new(1, 64, 3).padding(1000)).push(Tanh).push(GlobalAvgPool2d);
     let refused = trainer(wide, sgd(), device).batch_size(360).fit(&images(360, 0, &[1, 4, 4])?, 1);
-    assert_refused(refused, ErrorKind::OutOfMemory, &["free", "a batch of 360 needs", "0 (conv2d)", "fits"]);
+    assert_refused(refused, ErrorKind::OutOfMemory, &["free of", "a batch of 360 needs", "0 (conv2d)", "fits"]);
     Ok(())
 }
 

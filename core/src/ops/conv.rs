@@ -62,12 +62,10 @@ impl Tensor {
         let divides = out_channels.is_multiple_of(groups);
         ensure!(divides, Invalid, "conv2d: {out_channels} output channels do not divide into {groups} groups");
         let (expected, shape) = (group_channels * groups, self.shape());
-        ensure!(
-            in_channels == expected,
-            Shape,
-            "conv2d: the weight {:?} expects {expected} input channels, but the input is {shape:?}",
-            weight.shape()
-        );
+        if in_channels != expected {
+            let wants = format!("the weight {:?} expects {expected} input channels", weight.shape());
+            return Err(error!(Shape, "conv2d: {wants}, but the input is {shape:?}"));
+        }
         check_bias("conv2d", weight, bias)?;
         let (dtype, has_bias) = (activation_dtype(self.device), bias.is_some());
         let conv =
@@ -88,12 +86,8 @@ fn convolve(conv: Conv, operands: Weighted, samples: Samples) -> Result<Tensor> 
     emit(Kernel::Conv(conv, Pass::Forward), &inputs, &[Some(&y), winners.as_ref()])?;
 
     let mask = winners.or_else(|| conv.relu.then(|| y.plain()));
-    let y = operands.track(
-        Tensor { samples, ..y },
-        mask,
-        move |pass| Kernel::Conv(conv, pass),
-        move |weight| Ok(vec![pack(conv, Pass::InputGradient, weight)?]),
-    );
+    let packed_for_backward = move |weight: &Tensor| Ok(vec![pack(conv, Pass::InputGradient, weight)?]);
+    let y = operands.track(Tensor { samples, ..y }, mask, move |pass| Kernel::Conv(conv, pass), packed_for_backward);
     Ok(trace::offer(y, move |tail| match tail {
         Tail::Relu => Some(convolve(Conv { relu: true, ..conv }, operands.clone(), samples)),
         Tail::Pool => (!conv.pool).then(|| convolve(Conv { pool: true, ..conv }, operands.clone(), samples)),

@@ -120,17 +120,14 @@ impl Graph {
     /// Whether the first programs of two graphs, traced at different batch sizes, use the same constants. Code that
     /// divides by the batch size does not, and cannot be split into micro-batches either.
     pub fn same_formula(&self, other: &Self) -> bool {
-        let fills = |graph: &Self| {
-            let steps = graph.programs.iter().take(1).flatten().filter(|step| step.phase == Phase::Forward);
-            let fill = |step: &Step| match step.kernel {
-                Kernel::Map { function: Function::Fill(value), .. } => Some(value),
-                _ => None,
-            };
-            steps.filter_map(fill).collect::<Vec<_>>()
+        let is_fill = |step: &&Step| {
+            step.phase == Phase::Forward && matches!(step.kernel, Kernel::Map { function: Function::Fill(_), .. })
         };
-        let same_constants =
-            self.constants.iter().map(|(_, bytes)| bytes).eq(other.constants.iter().map(|(_, bytes)| bytes));
-        self.formula == other.formula && fills(self) == fills(other) && same_constants
+        let [ours, theirs] = [self, other].map(|graph| {
+            let fills: Vec<_> = graph.programs[0].iter().filter(is_fill).map(|step| &step.kernel).collect();
+            (&graph.formula, fills, graph.constants.iter().map(|(_, bytes)| bytes).collect::<Vec<_>>())
+        });
+        ours == theirs
     }
 
     /// The number that the labels or indices in an [`input`](super::input) must stay below, and the reason.

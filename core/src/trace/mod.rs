@@ -24,9 +24,9 @@ pub use step::{Batch, gather, input, next_row, store, tally};
 
 use crate::context::Modes;
 use crate::dispatch::target_for;
-use crate::layout::MAX_ELEMENTS;
+use crate::layout::{Layout, MAX_ELEMENTS};
 use crate::tensor::{NO_VALUES, Storage, host_vec};
-use crate::{Device, Precision, Result, Tensor, ensure, error, scoped};
+use crate::{DType, Device, Precision, Result, Tensor, ensure, error, scoped};
 
 /// The row that pays for kernels' scratch.
 pub(crate) const WORKSPACE: &str = "shared workspace";
@@ -141,21 +141,13 @@ impl Tracer {
         self.program.as_mut().ok_or_else(|| error!(Invalid, "an operation was traced outside any program"))
     }
 
-    fn storage(&self, buffer: usize) -> Storage {
-        Storage::Traced { trace: self.graph.id, buffer }
+    /// A tensor over one of the graph's buffers, charged to the buffer's owner.
+    pub fn tensor(&self, buffer: usize, layout: Layout, dtype: DType) -> Tensor {
+        let Graph { id, device, ref buffers, .. } = self.graph;
+        Tensor::over(Storage::Traced { trace: id, buffer }, layout, dtype, device, buffers[buffer].owner.clone())
     }
 
-    pub fn buffer(&mut self, bytes: usize, owner: &Arc<str>, role: Role) -> Storage {
-        let buffer = self.graph.add_buffer(bytes, owner, role);
-        self.storage(buffer)
-    }
-
-    pub fn constant(&mut self, bytes: &[u8]) -> Storage {
-        let buffer = self.constant_buffer(bytes);
-        self.storage(buffer)
-    }
-
-    fn constant_buffer(&mut self, bytes: &[u8]) -> usize {
+    pub fn constant(&mut self, bytes: &[u8]) -> usize {
         let known = self.graph.constants.iter().find(|(_, known)| **known == *bytes).map(|(buffer, _)| *buffer);
         known.unwrap_or_else(|| {
             let buffer = self.graph.add_buffer(bytes.len(), &"constants".into(), Role::Input);
@@ -200,7 +192,7 @@ pub(crate) fn slot(tensor: &Tensor) -> Result<Slot> {
     if let Storage::Real(_) = tensor.storage {
         let mut values = host_vec(bytes, 0u8)?;
         tensor.device.download(tensor.address()?, &mut values)?;
-        return with(|tracer| Ok(Slot { buffer: tracer.constant_buffer(&values), offset: 0, bytes }));
+        return with(|tracer| Ok(Slot { buffer: tracer.constant(&values), offset: 0, bytes }));
     }
     let buffer = with(|tracer| tracer.graph.buffer_of(tensor).ok_or_else(|| error!(Invalid, "{NO_VALUES}")))?;
     Ok(Slot { buffer, offset, bytes })

@@ -12,9 +12,8 @@ use crate::param::id;
 use crate::{DType, Param, Result, Tensor, ensure};
 
 impl Tracer {
-    fn tensor(&self, buffer: usize, shape: &[usize]) -> Result<Tensor> {
-        let owner = self.graph.buffers[buffer].owner.clone();
-        Ok(Tensor::over(self.storage(buffer), Layout::contiguous(shape)?, DType::F32, self.graph.device, owner))
+    fn floats(&self, buffer: usize, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.tensor(buffer, Layout::contiguous(shape)?, DType::F32))
     }
 
     /// The place of a parameter in the graph's list, where it is entered on first use.
@@ -37,6 +36,20 @@ impl Tracer {
         self.graph.add_buffer(bytes, &owner, role)
     }
 
+    /// The gradients that an earlier program writes and this one does not, as when a short batch skips a layer.
+    fn stale_gradients(&mut self) -> Result<Vec<Tensor>> {
+        let (written, mut stale) = (self.open()?.written.clone(), Vec::new());
+        for Held { parameter, gradient, .. } in &self.graph.parameters {
+            let Some(gradient) = *gradient else { continue };
+            let is_updated = self.flat.is_empty() || self.graph.buffers[gradient].parent.is_some();
+            ensure!(is_updated, Invalid, "{} is trained here, but not by a full batch", parameter.name());
+            if !written.contains(&gradient) {
+                stale.push(self.floats(gradient, parameter.shape())?);
+            }
+        }
+        Ok(stale)
+    }
+
     /// Lays the parameters that have gradients side by side, and likewise their gradients and each moment.
     fn flatten(&mut self, moments: usize) {
         self.flat = (0..2 + moments).map(|_| self.graph.add_buffer(0, &"optimizer".into(), Role::Flat)).collect();
@@ -56,7 +69,7 @@ impl Tracer {
 pub(crate) fn parameter(parameter: &Param) -> Result<Tensor> {
     with(|tracer| {
         let index = tracer.held(parameter)?;
-        let value = tracer.tensor(tracer.graph.parameters[index].value, parameter.shape())?;
+        let value = tracer.floats(tracer.graph.parameters[index].value, parameter.shape())?;
         let tracked = || if parameter.is_trainable() { value.track_parameter(parameter) } else { value };
         Ok(tracer.open()?.parameters.entry(id(parameter)).or_insert_with(tracked).clone())
     })
@@ -71,7 +84,7 @@ pub(crate) fn assign(parameter: &Param, value: &Tensor) -> Result<()> {
     with(|tracer| {
         let index = tracer.held(parameter)?;
         tracer.graph.parameters[index].assigned = true;
-        let destination = tracer.tensor(tracer.graph.parameters[index].value, parameter.shape())?;
+        let destination = tracer.floats(tracer.graph.parameters[index].value, parameter.shape())?;
         let open = tracer.open()?;
         open.parameters.insert(id(parameter), value.clone());
         open.assignments.push((destination, value));
@@ -102,7 +115,7 @@ pub(crate) fn add_gradient(parameter: &Param, gradient: &Tensor) -> Result<()> {
             graph.buffers[made].parent = Some((buffer, 0));
             return Ok(None);
         }
-        Ok(Some((tracer.tensor(buffer, parameter.shape())?, adds)))
+        Ok(Some((tracer.floats(buffer, parameter.shape())?, adds)))
     })?;
     match destination {
         Some((sum, true)) => sum.write(Function::Binary(Binary::Add), &[&sum, gradient]),
@@ -151,13 +164,16 @@ pub fn squared_norm(tensor: &Tensor) -> Result<Tensor> {
 /// the gradients are then zeroed, ready for [`backward_share`].
 pub fn update(update: Update, clear: bool) -> Result<()> {
     apply_assignments()?;
+    if !clear {
+        with(Tracer::stale_gradients)?.iter().try_for_each(|gradient| in_update(|| gradient.fill(0.0)))?;
+    }
     let (flat, control) = with(|tracer| {
         if tracer.flat.is_empty() {
             tracer.flatten(update.rule.moments());
         }
         let len = tracer.graph.buffers[tracer.flat[0]].bytes / DType::F32.size();
         ensure!(len > 0, Invalid, "there is nothing to train: the loss depends on no parameter that is not frozen");
-        let flat = tracer.flat.iter().map(|&buffer| tracer.tensor(buffer, &[len])).collect::<Result<Vec<_>>>()?;
+        let flat = tracer.flat.iter().map(|&buffer| tracer.floats(buffer, &[len])).collect::<Result<Vec<_>>>()?;
         Ok((flat, tracer.open()?.control()?))
     })?;
     let (parameters, gradients) = (&flat[0], &flat[1]);

@@ -14,7 +14,7 @@ pub fn input(name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
     with(|tracer| {
         let buffer = tracer.graph.add_buffer(layout.len() * dtype.size(), &name, Role::Input);
         tracer.graph.buffers[buffer].source = Some(buffer);
-        Ok(Tensor::over(tracer.storage(buffer), layout, dtype, tracer.graph.device, name))
+        Ok(tracer.tensor(buffer, layout, dtype))
     })
 }
 

@@ -48,7 +48,7 @@ impl Inspect for Trainer<'_> {
         let split = data::train_split(&data);
         let job = self.job(split, 0, true)?;
         let planned = job.plan()?;
-        let mut report = job.report(&planned)?;
+        let mut report = job.report(&planned);
         let mut runner = Runner::open(&job, planned, [Some(split), None])?;
 
         let (batch, mut done) = ((0..job.batch as u32).collect::<Vec<_>>(), 0);

@@ -55,7 +55,7 @@ impl Job<'_> {
                 return Ok(self.spend_the_rest(planned, budget));
             }
         }
-        let coupling = self.coupling()?;
+        let coupling = self.coupling();
         let micro_batch = if coupling.is_some() { self.batch } else { 1 };
         for tile_bytes in [SMALL_TILE, SMALLEST_TILE] {
             let smallest = Choice { micro_batch, ..self.lean(tile_bytes) };
@@ -132,9 +132,10 @@ impl Job<'_> {
     }
 
     /// The plan's report, with what it was made for and what was done to keep the budget.
-    pub fn report(&self, planned: &Planned) -> Result<MemoryReport> {
+    pub fn report(&self, planned: &Planned) -> MemoryReport {
         let mut report = planned.plan.report();
-        (report.batch_size, report.micro_batch_size) = (self.batch, planned.choice.micro_batch);
+        report.batch_size = self.batch;
+        report.micro_batch_size = planned.choice.micro_batch;
         report.arguments = self.arguments();
         report.host.extend((self.host_bytes > 0).then(|| ("the data", self.host_bytes).into()));
         if self.batch < self.options.batch_size {
@@ -143,13 +144,13 @@ impl Job<'_> {
         report.notes.extend(self.unusable_leftover().map(|cause| {
             format!("The one sample that is left after each epoch's full batches is skipped, because of {cause}.")
         }));
-        let savings = self.savings(planned.choice)?.into_iter();
+        let savings = self.savings(planned.choice).into_iter();
         report.notes.extend(savings.map(|saving| format!("To meet the budget, {saving}.")));
-        Ok(report)
+        report
     }
 
     /// What a choice gives up.
-    fn savings(&self, choice: Choice) -> Result<Vec<String>> {
+    fn savings(&self, choice: Choice) -> Vec<String> {
         let (fastest, mut savings) = (self.fastest(), Vec::new());
         let Choice { strategy, tile_bytes, resident, micro_batch } = choice;
         if self.device.is_cuda() && strategy != fastest.strategy {
@@ -165,18 +166,18 @@ impl Job<'_> {
             savings.push(format!("each batch runs as {parts} micro-batches of up to {micro_batch} samples"));
         }
         if let Strategy::Recompute(_) = strategy {
-            let why = self.coupling()?.map_or(String::new(), |why| format!("; {why}, which rules out micro-batches"));
+            let why = self.coupling().map_or(String::new(), |why| format!("; {why}, which rules out micro-batches"));
             savings.push(format!("some activations are dropped and computed again for the backward pass{why}"));
         }
-        Ok(savings)
+        savings
     }
 
     /// The report of a plan that is not to be run, with the largest batch that fits the budget. Finding that takes many
     /// plans, so a run does not wait for it.
     pub fn survey(&self) -> Result<MemoryReport> {
-        let mut report = self.report(&self.plan()?)?;
+        let mut report = self.report(&self.plan()?);
         let Some(Bytes(budget)) = self.options.budget else { return Ok(report) };
-        let (coupling, is_split) = (self.coupling()?, report.micro_batch_size < report.batch_size);
+        let (coupling, is_split) = (self.coupling(), report.micro_batch_size < report.batch_size);
         report.largest_batch_size = self.largest_whole_batch(budget, coupling.is_some());
         let two = self.with_batch(2);
         let splits =

@@ -45,7 +45,7 @@ impl Trainer<'_> {
         let (train, test) = (data::train_split(data), data::test_split(data));
         let job = self.fitting(data)?;
         let planned = job.plan()?;
-        let mut report = job.report(&planned)?;
+        let mut report = job.report(&planned);
         let state = self.starting_state(train.len(), job.batch)?;
         let mut runner = Runner::open(&job, planned, [Some(train), test])?;
         self.restore(&state, &mut runner)?;

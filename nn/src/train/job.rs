@@ -157,14 +157,15 @@ impl<'a> Job<'a> {
     }
 
     /// Why a batch cannot be split into micro-batches, if it cannot.
-    pub fn coupling(&self) -> Result<Option<String>> {
+    pub fn coupling(&self) -> Option<String> {
         let batch = self.batch.max(2);
-        let whole = self.one_step(batch)?;
-        let same = |size| self.one_step(size).is_ok_and(|part| part.same_formula(&whole));
-        Ok(match whole.coupling() {
-            Some(operation) => Some(format!("{operation} couples the samples of a batch")),
-            None => (!same(batch / 2) || !same(1)).then(|| "the model or the loss depends on the batch size".into()),
-        })
+        let whole = self.one_step(batch).ok();
+        if let Some(operation) = whole.as_ref().and_then(Graph::coupling) {
+            return Some(format!("{operation} couples the samples of a batch"));
+        }
+        let same =
+            |size| self.one_step(size).ok().zip(whole.as_ref()).is_some_and(|(part, all)| part.same_formula(all));
+        (!same(batch / 2) || !same(1)).then(|| "the model or the loss depends on the batch size".into())
     }
 
     /// Why the one sample that is left over after the full batches cannot be trained on, if that is so.

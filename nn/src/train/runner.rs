@@ -44,7 +44,7 @@ impl Runner {
         let Planned { plan, ports, choice } = planned;
         let (loss, side) = (job.loss(), if train.is_some() { &ports.train } else { &ports.test });
         let limit = |(index, column)| {
-            let of_loss = loss.as_ref().filter(|_| index == 1).and_then(|loss| loss.label_limit());
+            let of_loss = loss.as_ref().filter(|_| index == 1).and_then(|loss| loss.label_limit);
             plan.graph().index_limit(column).or(of_loss).map(|(limit, reason)| (limit, reason.to_owned()))
         };
         let limits: Vec<_> = side.columns.iter().enumerate().map(limit).collect();
