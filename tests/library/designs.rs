@@ -163,7 +163,8 @@ fn one_batch_norm_used_many_times(device: Device) -> Result<()> {
     let build = || {
         let norm = BatchNorm::new(200);
         let block = |layers: Sequential, _| layers.push(norm.clone()).push(Tanh);
-        Model::new((0..4).fold(Sequential::new().push(Linear::new(3, 200)), block).push(Linear::new(200, 1)))
+        let layers = (0..4).fold(Sequential::new().push(Linear::new(3, 200)), block);
+        Model::new(layers.push(Linear::new(200, 1)).push(Lambda(|x| x * 0.05)))
     };
     assert_eq!(agree(build, [reals(1, &[3])?, reals(2, &[1])?], Loss::mse(), device)?, BATCH);
     Ok(())
