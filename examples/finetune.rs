@@ -28,13 +28,12 @@ fn main() -> tare::Result<()> {
     println!("The last layer, on {data:?}");
     model.freeze("")?;
     model.unfreeze("fc")?;
-    Trainer::new(&model, Adam::new(3e-2)).batch_size(32).schedule(Schedule::Cosine).on_epoch(print).fit(&data, 2)?;
+    Trainer::new(&model, Adam::new(1e-2)).batch_size(32).schedule(Schedule::Cosine).on_epoch(print).fit(&data, 2)?;
 
-    // These weights are large, with a spread of about 0.25, so the rate is too.
     println!("All layers");
     model.unfreeze("")?;
-    let trainer = Trainer::new(&model, AdamW::new(2e-3)).batch_size(32).schedule(Schedule::OneCycle);
-    let trained = trainer.random_flip(true).random_crop(16).on_epoch(print).fit(&data, 5)?;
+    let trainer = Trainer::new(&model, AdamW::new(3e-4)).batch_size(32).schedule(Schedule::OneCycle);
+    let trained = trainer.random_flip(true).random_crop(16).on_epoch(print).fit(&data, 4)?;
     println!("Saving finetuned.safetensors, for `tare predict --checkpoint`");
     trained.save("finetuned.safetensors")
 }
