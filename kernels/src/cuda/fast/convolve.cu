@@ -25,12 +25,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const Packing a) {
     u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= BLOCKS_N * CHUNKS * WEIGHT_UNITS) return;
     int column = index % 8, tile = index / 16 % (BLOCK_N / 8), unit = index / (2 * BLOCK_N) % STEPS * 2 + index / 8 % 2;
-    int filter = index / (CHUNKS * WEIGHT_UNITS) * BLOCK_N + tile / JOINED * JOINED * 8 + (column / 2 * JOINED + tile % JOINED) * 2 + column % 2;
+    int shuffled = tile / JOINED * JOINED * 8 + (column / 2 * JOINED + tile % JOINED) * 2 + column % 2;
+    int filter = index / (CHUNKS * WEIGHT_UNITS) * BLOCK_N + shuffled;
     int tap = unit / UNITS, first_channel = (index / WEIGHT_UNITS % CHUNKS * UNITS + unit % UNITS) * E;
     Pack<float, E> values;
     UNROLLED(i, E) {
         int channel = first_channel + i;
-        int at = FLIPPED ? (channel * FILTERS + filter + 1) * TAPS - 1 - tap : (filter * CHANNELS + channel) * TAPS + tap;
+        int at = FLIPPED ? (channel * FILTERS + filter) * TAPS + (TAPS - 1 - tap)
+                         : (filter * CHANNELS + channel) * TAPS + tap;
         values[i] = filter < FILTERS && channel < CHANNELS && tap < TAPS ? a.weight[at] : 0;
         if (TENSOR_CORES && E == 4) values[i] = __uint_as_float(to_tf32(values[i]));
     }
@@ -58,7 +60,9 @@ __device__ constexpr int unit_offset(u32 unit, int m) {
 }
 
 // Which of its warp's sites a row of tile `m` belongs to.
-__device__ constexpr int site_of(int m, int lower, int row) { return POOL == 2 ? m / 2 * 8 + row : m * 16 + lower * 8 + row; }
+__device__ constexpr int site_of(int m, int lower, int row) {
+    return POOL == 2 ? m / 2 * 8 + row : m * 16 + lower * 8 + row;
+}
 
 __device__ int row_offset(int first_site, int m, int lower, int row) {
     return site_offset(first_site + site_of(m, lower, row)) + (POOL == 2 ? lower * STRIDE_H * ROW_BYTES : 0);
@@ -81,14 +85,20 @@ __device__ __forceinline__ void multiply(Sums& sums, const u8* halo, const u8* w
         for (u32 unit = 0; unit < TAPS * UNITS; unit++) {
             Pack<float, 4> a[TILES_M][2], b[TILES_N][2];
             const u8* columns = weights + unit / 2 * BLOCK_N * 32 + unit % 2 * 128 + lane % 4 * 32;
-            UNROLLED(m, TILES_M) UNROLLED(i, 2) a[m][i] = load<4>((const float*)(halo + rows[m][i] + unit_offset(unit, m)));
+            UNROLLED(m, TILES_M) UNROLLED(i, 2) {
+                a[m][i] = load<4>((const float*)(halo + rows[m][i] + unit_offset(unit, m)));
+            }
             UNROLLED(n, TILES_N) UNROLLED(j, 2) b[n][j] = load<4>((const float*)(columns + n * 256 + j * 16));
-            UNROLLED(k, 4) UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) sums[m][n][i] += a[m][i / 2][k] * b[n][i % 2][k];
+            UNROLLED(k, 4) UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) {
+                sums[m][n][i] += a[m][i / 2][k] * b[n][i % 2][k];
+            }
         }
     }
 }
 
-__device__ __forceinline__ void finish(const Convolution& a, const Sums& sums, Site box, int first_site, int first_filter) {
+// Pools a warp's sums, adds the bias, applies ReLU and stores them.
+__device__ __forceinline__ void finish(const Convolution& a, const Sums& sums, Site box, int first_site,
+                                       int first_filter) {
     constexpr int WIDTH = 2 * JOINED;
     int lane = threadIdx.x % 32;
     UNROLLED(joined, TILES_N / JOINED) {
@@ -124,16 +134,16 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) convolve(const Con
     // For tensor cores a lane points at the row that it loads for the warp; otherwise at the two that it sums.
     int rows[TILES_M][2];
     UNROLLED(m, TILES_M) UNROLLED(i, 2) {
-        rows[m][i] = TENSOR_CORES ? row_offset(first_site, m, lane / 8 % 2, lane % 8) : row_offset(first_site, m, i, lane / 4);
+        rows[m][i] = row_offset(first_site, m, TENSOR_CORES ? lane / 8 % 2 : i, TENSOR_CORES ? lane % 8 : lane / 4);
     }
 
     Halo halo;
     auto start = [&](u8* stage, u32 item, int chunk) {
-        halo.start(stage + WEIGHT_BYTES, a.source, a.mask, a.batch, Site::first_of_box(item / BLOCKS_N), 0, chunk * UNITS);
+        Site box = Site::first_of_box(item / BLOCKS_N);
+        halo.start(stage + WEIGHT_BYTES, a.source, a.mask, a.batch, box, 0, chunk * UNITS);
         const Unit* weights = a.packed + (item % BLOCKS_N * CHUNKS + chunk) * WEIGHT_UNITS + threadIdx.x;
-        UNROLLED(round, (WEIGHT_UNITS + BLOCK - 1) / BLOCK) {
-            bool wanted = (round + 1) * BLOCK <= WEIGHT_UNITS || round * BLOCK + threadIdx.x < WEIGHT_UNITS;
-            if (wanted) copy_async<16>((Unit*)stage + round * BLOCK + threadIdx.x, weights + round * BLOCK, true);
+        UNROLLED(round, (WEIGHT_UNITS + BLOCK - 1) / BLOCK) if (takes_part(round, WEIGHT_UNITS)) {
+            copy_async<16>((Unit*)stage + round * BLOCK + threadIdx.x, weights + round * BLOCK, true);
         }
     };
     int turn = 0;

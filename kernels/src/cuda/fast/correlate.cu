@@ -15,7 +15,8 @@ constexpr int STEPS = (SITES + DEPTH - 1) / DEPTH;
 // A lane's filters are neighbours, so that it reads them at once.
 constexpr int OWN = 2 * TILES_M;
 constexpr int GRADIENT_PITCH = BLOCK_M * sizeof(Element) + 32, MASK_PITCH = BLOCK_M * sizeof(Mask) + 32;
-constexpr int GRADIENT_START = BOX_N * IMAGE_BYTES + 31 & ~31, MASK_START = GRADIENT_START + STEPS * DEPTH * GRADIENT_PITCH;
+constexpr int GRADIENT_START = (BOX_N * IMAGE_BYTES + 31) / 32 * 32;
+constexpr int MASK_START = GRADIENT_START + STEPS * DEPTH * GRADIENT_PITCH;
 // A filter's sums in shared memory: its weights in their final order, then its bias.
 constexpr int SUMS_PITCH = BLOCK_N * TAPS + 1;
 
@@ -36,7 +37,8 @@ __device__ constexpr int tap_at(int shift, int place, int stride, int dilation, 
 }
 
 __device__ constexpr int tap_at(int y, int x, int place) {
-    int row = tap_at(y, place / POOL, STRIDE_H, DILATION_H, FILTER_H), column = tap_at(x, place % POOL, STRIDE_W, DILATION_W, FILTER_W);
+    int row = tap_at(y, place / POOL, STRIDE_H, DILATION_H, FILTER_H);
+    int column = tap_at(x, place % POOL, STRIDE_W, DILATION_W, FILTER_W);
     return row < 0 || column < 0 ? -1 : row * FILTER_W + column;
 }
 
@@ -46,50 +48,94 @@ __device__ int held_site(int i) {
     return !TENSOR_CORES ? 0 : E == 4 ? member + 4 * i : 2 * member + i % 2 + i / 2 * 8;
 }
 
-__device__ __forceinline__ void multiply(Sums& sums, float* biases, const u8* stage, int step, int first_filter, int first_channel) {
-    int lane = threadIdx.x % 32, filter = first_filter + lane / 4 * OWN;
-    float gradients[PLACES][HELD][OWN];
-    UNROLLED(i, HELD) {
-        int site = step * DEPTH + held_site(i);
-        auto values = load<OWN>((const Element*)(stage + GRADIENT_START + site * GRADIENT_PITCH) + filter);
-        Pack<Mask, OWN> masks{};
-        if (GRADIENT_MASK != NO_MASK) masks = pack_at<OWN>((Mask*)(stage + MASK_START + site * MASK_PITCH) + filter);
-        UNROLLED(f, OWN) {
-            bool passes = GRADIENT_MASK == WINNER_MASK ? masks[f] != BLOCKED : GRADIENT_MASK == NO_MASK || masks[f] != 0;
-            if (BIAS && passes) biases[f] += values[f];
-            UNROLLED(place, PLACES) gradients[place][i][f] = (POOL == 2 ? masks[f] == place : passes) ? values[f] : 0;
+// A lane's gradients in one step, as each place of the pooling window has them.
+struct Gradients {
+    float values[PLACES][HELD][OWN];
+
+    // Also adds them to the bias gradients.
+    __device__ Gradients(const u8* stage, int step, int filter, float* biases) {
+        UNROLLED(i, HELD) {
+            int site = step * DEPTH + held_site(i);
+            auto stored = load<OWN>((const Element*)(stage + GRADIENT_START + site * GRADIENT_PITCH) + filter);
+            Mask* mask = (Mask*)(stage + MASK_START + site * MASK_PITCH) + filter;
+            auto masks = GRADIENT_MASK == NO_MASK ? Pack<Mask, OWN>{} : pack_at<OWN>(mask);
+            UNROLLED(f, OWN) {
+                bool passes = GRADIENT_MASK == NO_MASK || masks[f] != (GRADIENT_MASK == WINNER_MASK ? BLOCKED : 0);
+                if (BIAS && passes) biases[f] += stored[f];
+                UNROLLED(place, PLACES) values[place][i][f] = (POOL == 2 ? masks[f] == place : passes) ? stored[f] : 0;
+            }
         }
     }
+
+    // Word `i` of tile `m` for the tensor cores. Values that came from bf16 lose nothing with their lower halves.
+    __device__ u32 word(int place, int m, int i) const {
+        auto bits = [&](int site) { return __float_as_uint(values[place][site][2 * m + i % 2]); };
+        if constexpr (E == 4) return bits(i / 2);
+        else return __byte_perm(bits(i / 2 * 2), bits(i / 2 * 2 + 1), 0x7632);
+    }
+};
+
+// A lane's inputs for each tile of channels, `shift` bytes from the first taps of its sites.
+__device__ __forceinline__ void load_inputs(u32 (&b)[TILES_N + 1][2], const u8* const (&inputs)[2], int shift) {
+    UNROLLED(n, TILES_N) {
+        if (!TENSOR_CORES) pack_at<2>(b[n]) = pack_at<2>((u32*)(inputs[0] + shift + n * 32));
+        else if (E == 4) UNROLLED(i, 2) b[n][i] = *(const u32*)(inputs[i] + shift + n * 32);
+        else if (n % 2 == 0) load_transposed(&b[0][0] + 2 * n, inputs[0] + shift + n * 16);
+    }
+}
+
+__device__ __forceinline__ void multiply(Sums& sums, const Gradients& gradients, const u8* channels, int step) {
+    int lane = threadIdx.x % 32;
     u32 a[PLACES][TILES_M][4];
     if constexpr (TENSOR_CORES) UNROLLED(place, PLACES) UNROLLED(m, TILES_M) UNROLLED(i, 4) {
-        u32 low = __float_as_uint(gradients[place][i / 2 * HELD / 2][2 * m + i % 2]);
-        a[place][m][i] = E == 4 ? low : __byte_perm(low, __float_as_uint(gradients[place][i / 2 * HELD / 2 + HELD / 2 - 1][2 * m + i % 2]), 0x7632);
+        a[place][m][i] = gradients.word(place, m, i);
     }
-
     const u8* inputs[2];
     UNROLLED(i, 2) {
         int site = !TENSOR_CORES ? 0 : E == 4 ? held_site(i) : lane % 16;
         int channel = !TENSOR_CORES ? lane % 4 * 2 : E == 4 ? lane / 4 : lane / 16 * 8;
-        inputs[i] = stage + site_offset(step * DEPTH + site) + (first_channel + channel) * sizeof(Element);
+        inputs[i] = channels + site_offset(step * DEPTH + site) + channel * sizeof(Element);
     }
+    // Over the pixels that one site reads. All the conditions are settled when the loops are unrolled.
     UNROLLED(y, HALO_H - (BOX_H - 1) * STEP_H) UNROLLED(x, HALO_W - (BOX_W - 1) * STEP_W) {
         bool used = false;
         UNROLLED(place, PLACES) used |= tap_at(y, x, place) >= 0;
         if (!used) continue;
-        int shift = y * ROW_BYTES + column_offset(x);
         u32 b[TILES_N + 1][2];
-        UNROLLED(n, TILES_N) {
-            if (!TENSOR_CORES) pack_at<2>(b[n]) = pack_at<2>((u32*)(inputs[0] + shift + n * 32));
-            else if (E == 4) UNROLLED(i, 2) b[n][i] = *(const u32*)(inputs[i] + shift + n * 32);
-            else if (n % 2 == 0) load_transposed(&b[0][0] + 2 * n, inputs[0] + shift + n * 16);
-        }
+        load_inputs(b, inputs, y * ROW_BYTES + column_offset(x));
         UNROLLED(place, PLACES) {
             int tap = tap_at(y, x, place);
             if (tap >= 0) UNROLLED(n, TILES_N) UNROLLED(m, TILES_M) {
                 if constexpr (TENSOR_CORES) mma<Element>(sums[tap][m][n], a[place][m], b[n]);
-                else UNROLLED(i, 4) sums[tap][m][n][i] += gradients[place][0][2 * m + i / 2] * __uint_as_float(b[n][i % 2]);
+                else UNROLLED(i, 4) {
+                    sums[tap][m][n][i] += gradients.values[place][0][2 * m + i / 2] * __uint_as_float(b[n][i % 2]);
+                }
             }
         }
+    }
+}
+
+// Writes the block's share from the COPIES of its sums in shared memory.
+__device__ __forceinline__ void write_share(const Correlation& a, int block_filter, int block_channel, int band) {
+    const float* gathered = (const float*)dynamic_shared();
+    auto total = [&](int at) {
+        float sum = gathered[at];
+        UNROLLED(copy, COPIES - 1) sum += gathered[(copy + 1) * BLOCK_M * SUMS_PITCH + at];
+        return sum;
+    };
+    constexpr int KEPT = (CHANNELS < BLOCK_N ? CHANNELS : BLOCK_N) * TAPS;
+    float* weights = a.weights + u64(blockIdx.y) * SHARE_LEN + band * TAPS;
+#pragma unroll 8
+    for (u32 index = threadIdx.x; index < BLOCK_M * KEPT; index += BLOCK) {
+        u32 row = index / KEPT, column = index % KEPT;
+        u32 filter = block_filter + row, channel = block_channel + column / TAPS;
+        u32 at = BANDS == 1 ? (filter * CHANNELS + block_channel) * TAPS + column
+                            : (filter * CHANNELS + channel) * TAPS * BANDS + column % TAPS;
+        bool real = filter < FILTERS && (CHANNELS % BLOCK_N == 0 || channel < CHANNELS);
+        if (real) weights[at] = total(row * SUMS_PITCH + column);
+    }
+    if (BIAS && block_channel == 0 && band == 0 && threadIdx.x < BLOCK_M && block_filter + threadIdx.x < FILTERS) {
+        a.biases[u64(blockIdx.y) * SHARE_LEN + block_filter + threadIdx.x] = total((threadIdx.x + 1) * SUMS_PITCH - 1);
     }
 }
 
@@ -104,9 +150,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) correlate(const Co
         Site box = Site::first_of_box(index);
         halo.start(stage, a.source, nullptr, a.batch, box, band * FILTER_H * DILATION_H, block_channel / E);
         constexpr int ACROSS = BLOCK_M / E, PIECES = STEPS * DEPTH * ACROSS;
-        UNROLLED(round, (PIECES + BLOCK - 1) / BLOCK) {
+        UNROLLED(round, (PIECES + BLOCK - 1) / BLOCK) if (takes_part(round, PIECES)) {
             u32 piece = round * BLOCK + threadIdx.x, site = piece / ACROSS, filter = piece % ACROSS * E;
-            if (PIECES % BLOCK != 0 && piece >= PIECES) break;
             int output = box.output(site, a.batch);
             bool real = output >= 0 && block_filter + filter < FILTERS;
             u32 at = real ? output * FILTERS + block_filter + filter : 0;
@@ -127,39 +172,29 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) correlate(const Co
         __syncthreads();
         if (box + gridDim.y < u32(a.boxes)) start(dynamic_shared() + turn * STAGE_BYTES, box + gridDim.y);
 #pragma unroll 1
-        for (int step = warp_k; step < STEPS; step += WARPS_K) multiply(sums, biases, stage, step, warp_filter, warp_channel);
+        for (int step = warp_k; step < STEPS; step += WARPS_K) {
+            Gradients gradients(stage, step, warp_filter + lane / 4 * OWN, biases);
+            multiply(sums, gradients, stage + warp_channel * sizeof(Element), step);
+        }
     }
 
     // Warps that summed different sites meet in shared memory, COPIES of them at a time.
-    if (TENSOR_CORES && BIAS) UNROLLED(f, OWN) UNROLLED(bit, 2) biases[f] += __shfl_xor_sync(WHOLE_WARP, biases[f], 1 << bit);
-    float* gathered = (float*)dynamic_shared();
-    float* mine = gathered + (warp_k % COPIES * BLOCK_M + warp_filter + lane / 4 * OWN) * SUMS_PITCH;
+    if (TENSOR_CORES && BIAS) UNROLLED(f, OWN) UNROLLED(bit, 2) {
+        biases[f] += __shfl_xor_sync(WHOLE_WARP, biases[f], 1 << bit);
+    }
+    float* mine = (float*)dynamic_shared() + (warp_k % COPIES * BLOCK_M + warp_filter + lane / 4 * OWN) * SUMS_PITCH;
     UNROLLED(round, WARPS_K / COPIES) {
         __syncthreads();
         if (warp_k / COPIES != round) continue;
         auto put = [&](int at, float value) { mine[at] = round == 0 ? value : mine[at] + value; };
         UNROLLED(tap, TAPS) UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) {
-            put((2 * m + i / 2) * SUMS_PITCH + (warp_channel + n * 8 + lane % 4 * 2 + i % 2) * TAPS + tap, sums[tap][m][n][i]);
+            int channel = warp_channel + n * 8 + lane % 4 * 2 + i % 2;
+            put((2 * m + i / 2) * SUMS_PITCH + channel * TAPS + tap, sums[tap][m][n][i]);
         }
         if (warp_channel == 0 && lane % 4 == 0) UNROLLED(f, OWN) put((f + 1) * SUMS_PITCH - 1, biases[f]);
     }
     __syncthreads();
-    auto total = [&](int at) {
-        float sum = gathered[at];
-        UNROLLED(copy, COPIES - 1) sum += gathered[(copy + 1) * BLOCK_M * SUMS_PITCH + at];
-        return sum;
-    };
-    constexpr int KEPT = (CHANNELS < BLOCK_N ? CHANNELS : BLOCK_N) * TAPS;
-    float* weights = a.weights + u64(blockIdx.y) * SHARE_LEN + band * TAPS;
-#pragma unroll 8
-    for (u32 index = threadIdx.x; index < BLOCK_M * KEPT; index += BLOCK) {
-        u32 row = index / KEPT, column = index % KEPT, filter = block_filter + row, channel = block_channel + column / TAPS;
-        u32 at = BANDS == 1 ? (filter * CHANNELS + block_channel) * TAPS + column : (filter * CHANNELS + channel) * TAPS * BANDS + column % TAPS;
-        if (filter < FILTERS && (CHANNELS % BLOCK_N == 0 || channel < CHANNELS)) weights[at] = total(row * SUMS_PITCH + column);
-    }
-    if (BIAS && block_channel == 0 && band == 0 && threadIdx.x < BLOCK_M && block_filter + threadIdx.x < FILTERS) {
-        a.biases[u64(blockIdx.y) * SHARE_LEN + block_filter + threadIdx.x] = total((threadIdx.x + 1) * SUMS_PITCH - 1);
-    }
+    write_share(a, block_filter, block_channel, band);
 }
 
 struct Shares {
@@ -177,7 +212,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_shares(const Shares a)
     Pack<float, 4> sum{};
     auto add = [&](Pack<float, 4> values) { UNROLLED(i, 4) sum[i] += values[i]; };
 #pragma unroll 4
-    for (int share = threadIdx.x / ACROSS; real && share < a.count; share += ADDERS) add(load<4>(a.shares + u64(share) * SHARE_LEN + at));
+    for (int share = threadIdx.x / ACROSS; real && share < a.count; share += ADDERS) {
+        add(load<4>(a.shares + u64(share) * SHARE_LEN + at));
+    }
     partial[threadIdx.x] = sum;
     __syncthreads();
     if (threadIdx.x >= ACROSS || !real) return;

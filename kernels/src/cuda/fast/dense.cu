@@ -12,6 +12,8 @@ constexpr int OWN_M = 2 * TILES_M, OWN_N = TILES_N;
 // A row of sums, then the sum of that row of `left`, which is a bias gradient.
 constexpr int PITCH = BLOCK_N + 1;
 
+using Sums = float[TILES_M][TILES_N][4];
+
 struct Product {
     const Left *left, *mask;
     const Right* right;
@@ -25,7 +27,9 @@ template <int RUN, int LEN, class T>
 __device__ Pack<float, RUN> load_run(const T* line, int first) {
     constexpr int WIDTH = LEN % 4 == 0 && RUN % 4 == 0 ? 4 : LEN % 2 == 0 && RUN % 2 == 0 ? 2 : 1;
     Pack<float, RUN> values;
-    UNROLLED(i, RUN / WIDTH) pack_at<WIDTH>(values.values + i * WIDTH) = load<WIDTH>(line + min(first + i * WIDTH, LEN - WIDTH));
+    UNROLLED(i, RUN / WIDTH) {
+        pack_at<WIDTH>(values.values + i * WIDTH) = load<WIDTH>(line + min(first + i * WIDTH, LEN - WIDTH));
+    }
     return values;
 }
 
@@ -43,10 +47,10 @@ __device__ __forceinline__ void load_patch(float (&patch)[OWN][4], const T* matr
 
 // Whose rows and columns a lane sums. Without tensor cores, lanes 1 apart share their columns and lanes 2 apart their
 // rows, which lets shared memory serve two at once.
-__device__ int summed_group() { return TENSOR_CORES ? threadIdx.x % 32 / 4 : threadIdx.x % 16 / 4 * 2 + threadIdx.x % 2; }
-__device__ int summed_member() { return TENSOR_CORES ? threadIdx.x % 4 : threadIdx.x % 32 / 16 * 2 + threadIdx.x / 2 % 2; }
+__device__ int summed_group(int lane) { return TENSOR_CORES ? lane / 4 : lane % 16 / 4 * 2 + lane % 2; }
+__device__ int summed_member(int lane) { return TENSOR_CORES ? lane % 4 : lane / 16 * 2 + lane / 2 % 2; }
 
-__device__ __forceinline__ void multiply(float (&sums)[TILES_M][TILES_N][4], const float (&left)[OWN_M][4], const float (&right)[OWN_N][4]) {
+__device__ __forceinline__ void multiply(Sums& sums, const float (&left)[OWN_M][4], const float (&right)[OWN_N][4]) {
     if constexpr (TENSOR_CORES) {
         UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(half, 2) {
             u32 rows[4], columns[2];
@@ -56,6 +60,7 @@ __device__ __forceinline__ void multiply(float (&sums)[TILES_M][TILES_N][4], con
         }
     } else {
         // The lanes trade their values through the warp's own lines of shared memory, one line for each k.
+        int lane = threadIdx.x % 32;
         float* lines = (float*)dynamic_shared() + threadIdx.x / 32 * DEPTH * LINE;
         __syncwarp();
         UNROLLED(j, 4) {
@@ -63,15 +68,17 @@ __device__ __forceinline__ void multiply(float (&sums)[TILES_M][TILES_N][4], con
             Pack<float, OWN_N> columns;
             UNROLLED(i, OWN_M) rows[i] = left[i][j];
             UNROLLED(i, OWN_N) columns[i] = right[i][j];
-            float* line = lines + (4 * j + threadIdx.x % 4) * LINE;
-            store(line + threadIdx.x % 32 / 4 * OWN_M, rows);
-            store(line + 8 * OWN_M + threadIdx.x % 32 / 4 * OWN_N, columns);
+            float* line = lines + (4 * j + lane % 4) * LINE;
+            store(line + lane / 4 * OWN_M, rows);
+            store(line + 8 * OWN_M + lane / 4 * OWN_N, columns);
         }
         __syncwarp();
         UNROLLED(k, DEPTH) {
-            auto rows = load<OWN_M>(lines + k * LINE + summed_group() * OWN_M);
-            auto columns = load<2 * OWN_N>(lines + k * LINE + 8 * OWN_M + summed_member() * 2 * OWN_N);
-            UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) sums[m][n][i] += rows[2 * m + i / 2] * columns[i % 2 * TILES_N + n];
+            auto rows = load<OWN_M>(lines + k * LINE + summed_group(lane) * OWN_M);
+            auto columns = load<2 * OWN_N>(lines + k * LINE + 8 * OWN_M + summed_member(lane) * 2 * OWN_N);
+            UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) {
+                sums[m][n][i] += rows[2 * m + i / 2] * columns[i % 2 * TILES_N + n];
+            }
         }
     }
 }
@@ -82,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) dense(const Product a) {
     int warp_row = warp / (WARPS_K * WARPS_N) * TILES_M * 16, row = warp_row + group * OWN_M;
     int column = warp / WARPS_K % WARPS_N * TILES_N * 8;
 
-    float sums[TILES_M][TILES_N][4] = {}, row_sums[OWN_M] = {};
+    Sums sums = {};
+    float row_sums[OWN_M] = {};
     // Each warp's steps are neighbours, so that it uses whole cache lines.
     constexpr int TURNS = (STEPS + WARPS_K - 1) / WARPS_K;
 #pragma unroll UNROLL
@@ -107,8 +115,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) dense(const Product a) {
     float* gathered = (float*)dynamic_shared();
     float* mine = gathered + (warp_k * BLOCK_M + warp_row) * PITCH;
     UNROLLED(m, TILES_M) UNROLLED(n, TILES_N) UNROLLED(i, 4) {
-        int line = summed_group() * OWN_M + 2 * m + i / 2;
-        mine[line * PITCH + column + (2 * summed_member() + i % 2) * TILES_N + n] = sums[m][n][i];
+        int line = summed_group(lane) * OWN_M + 2 * m + i / 2;
+        mine[line * PITCH + column + (2 * summed_member(lane) + i % 2) * TILES_N + n] = sums[m][n][i];
     }
     if (ROW_SUMS) UNROLLED(i, OWN_M) {
         UNROLLED(bit, 2) row_sums[i] += __shfl_xor_sync(WHOLE_WARP, row_sums[i], 1 << bit);

@@ -14,11 +14,17 @@ constexpr int BLOCKED = 4;
 
 using Unit = Pack<u32, 4>;
 
+// Whether this thread has one of `count` items in a round, when a block takes them BLOCK at a time.
+__device__ bool takes_part(int round, int count) {
+    return (round + 1) * BLOCK <= count || round * BLOCK + threadIdx.x < count;
+}
+
 struct Site {
     int image, y, x;
 
     __device__ static Site first_of_box(u32 box) {
-        return {int(box / (BOXES_H * BOXES_W) * BOX_N), int(box / BOXES_W % BOXES_H * BOX_H), int(box % BOXES_W * BOX_W)};
+        int stack = box / (BOXES_H * BOXES_W), row = box / BOXES_W % BOXES_H, column = box % BOXES_W;
+        return {stack * BOX_N, row * BOX_H, column * BOX_W};
     }
 
     // Where site `index` of the box that starts here is stored, or -1 if there is no such output.
@@ -34,13 +40,15 @@ __device__ constexpr int column_offset(u32 x) { return x % STEP_W * PLANE_BYTES 
 // Where the first tap of a site reads. Indices past the box repeat its first site.
 __device__ int site_offset(u32 index) {
     if (index >= SITES) index = 0;
-    return index / (BOX_H * BOX_W) * IMAGE_BYTES + index / BOX_W % BOX_H * (STEP_H * ROW_BYTES) + index % BOX_W * PIXEL_BYTES;
+    u32 image = index / (BOX_H * BOX_W), row = index / BOX_W % BOX_H, column = index % BOX_W;
+    return image * IMAGE_BYTES + row * (STEP_H * ROW_BYTES) + column * PIXEL_BYTES;
 }
 
 // Loads UNITS units of each pixel. Plain data is copied asynchronously. Gradients that need their mask, and pixels that
 // are not whole units, wait in registers between `start` and `finish`, while the block multiplies.
 struct Halo {
-    static constexpr int CELL_H = SPREAD_H * (MASK == WINNER_MASK ? 2 : 1), CELL_W = SPREAD_W * (MASK == WINNER_MASK ? 2 : 1);
+    // A cell is the pixels of the halo that one stored pixel stands for: its pooling window, with a stride's gaps.
+    static constexpr int WINDOW = MASK == WINNER_MASK ? 2 : 1, CELL_H = SPREAD_H * WINDOW, CELL_W = SPREAD_W * WINDOW;
     static constexpr int CELLS_H = (HALO_H + 2 * CELL_H - 2) / CELL_H, CELLS_W = (HALO_W + 2 * CELL_W - 2) / CELL_W;
     static constexpr int PIECES = BOX_N * CELLS_H * CELLS_W * UNITS, ROUNDS = (PIECES + BLOCK - 1) / BLOCK;
     static constexpr bool WHOLE = CHANNELS % E == 0, DIRECT = WHOLE && MASK == NO_MASK && CELL_H * CELL_W == 1;
@@ -60,10 +68,11 @@ struct Halo {
         }
     };
 
-    __device__ static bool has_piece(int round) { return (round + 1) * BLOCK <= PIECES || round * BLOCK + threadIdx.x < PIECES; }
+    __device__ static bool has_piece(int round) { return takes_part(round, PIECES); }
 
     // `down` moves the halo to a later row of the filter.
-    __device__ void start(u8* stage, const Element* source, const void* mask, int batch, Site box, int down, int first_unit) {
+    __device__ void start(u8* stage, const Element* source, const void* mask, int batch, Site box, int down,
+                          int first_unit) {
         int top = box.y * STEP_H - PAD_H + down, left = box.x * STEP_W - PAD_W;
         skip_y = (top % CELL_H + CELL_H) % CELL_H, skip_x = (left % CELL_W + CELL_W) % CELL_W;
         top = (top - skip_y) / CELL_H, left = (left - skip_x) / CELL_W;
@@ -79,7 +88,8 @@ struct Halo {
                 values[round] = masks[round] = Unit{};
                 if (real) values[round] = *(const Unit*)(source + at);
                 if (real && MASK == OUTPUT_MASK) masks[round] = *(const Unit*)((const Element*)mask + at);
-                if (real && MASK == WINNER_MASK) pack_at<E / 4>(masks[round].values) = pack_at<E / 4>((u32*)((u8*)mask + at));
+                u32* winners = (u32*)((u8*)mask + at);
+                if (real && MASK == WINNER_MASK) pack_at<E / 4>(masks[round].values) = pack_at<E / 4>(winners);
             } else {
                 UNROLLED(i, E) loose[round][i] = i < CHANNELS && real && channel + i < CHANNELS ? source[at + i] : 0;
             }
@@ -93,10 +103,14 @@ struct Halo {
             u32 word = values[round][i], mask = masks[round][MASK == WINNER_MASK ? i * E / 16 : i];
             if constexpr (!WHOLE && E == 4) word = __float_as_uint(loose[round][i]);
             if constexpr (!WHOLE && E == 8) word = u32(loose[round][2 * i]) | u32(loose[round][2 * i + 1]) << 16;
-            // Only a byte that equals `place` leaves the top bit standing.
-            if (MASK == WINNER_MASK) word &= spread_signs(0x80808080 - (mask ^ place * 0x01010101), E == 4 ? i * 0x1111 : i % 2 * 0x2222 + 0x1100);
-            // ReLU's output is +0 exactly where it blocks.
-            if (MASK == OUTPUT_MASK) word &= E == 4 ? (mask ? ~0u : 0) : (mask << 16 ? 0xffff : 0) | (mask >> 16 ? 0xffff0000 : 0);
+            if constexpr (MASK == WINNER_MASK) {
+                // Only a byte that equals `place` keeps its top bit, which then fills its element's bytes.
+                u32 matches = 0x80808080 - (mask ^ place * 0x01010101);
+                word &= spread_signs(matches, E == 4 ? i * 0x1111 : i % 2 * 0x2222 + 0x1100);
+            } else if constexpr (MASK == OUTPUT_MASK) {
+                // ReLU's output is +0 exactly where it blocks.
+                word &= E == 4 ? (mask ? ~0u : 0) : (mask << 16 ? 0xffff : 0) | (mask >> 16 ? 0xffff0000 : 0);
+            }
             unit[i] = word;
         }
         return unit;

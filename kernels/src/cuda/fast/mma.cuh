@@ -49,6 +49,7 @@ __device__ __forceinline__ void mma(float* sums, const u32* a, const u32* b) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
     if constexpr (sizeof(T) == 4) MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
     else MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+#undef MMA
 }
 
 // The nearest tf32.
@@ -58,7 +59,7 @@ __device__ __forceinline__ u32 to_tf32(float value) {
     return bits;
 }
 
-// Byte `i` of the result is all ones or all zeros, as the top bit of the byte of `word` that nibble `i` of `picks` names.
+// Fills byte `i` of the result with the top bit of the byte of `word` that nibble `i` of `picks` names.
 __device__ __forceinline__ u32 spread_signs(u32 word, u32 picks) {
     u32 signs;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(signs) : "r"(word), "r"(picks | 0x8888));
