@@ -191,8 +191,8 @@ impl Memory {
         let mut memory = Self { plan: plan.clone(), device, addresses, checking, blocks: Vec::new() };
         if checking {
             for buffer in memory.placed() {
-                let (bytes, owner) = (memory.bytes(buffer), &plan.graph.buffers[buffer].owner);
-                let block = device.allocate(bytes + 2 * ALIGNMENT, owner)?;
+                let bytes = memory.bytes(buffer);
+                let block = device.allocate_arena(bytes.next_multiple_of(ALIGNMENT) + 2 * ALIGNMENT)?;
                 memory.addresses[buffer] = block.address() + ALIGNMENT as u64;
                 device.upload(block.address(), &host_vec(bytes + 2 * ALIGNMENT, POISON)?)?;
                 memory.blocks.push(block);
