@@ -133,6 +133,7 @@ impl fmt::Display for Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
+            Kind::Cpu { threads: 1 } => f.write_str("cpu (1 thread)"),
             Kind::Cpu { threads } => write!(f, "cpu ({threads} threads)"),
             Kind::Cuda { .. } => write!(f, "{self}"),
         }
