@@ -2,6 +2,11 @@
 
 use crate::{DType, Real};
 
+/// The product of sizes. It saturates, so that an absurd shape asks for absurd scratch rather than overflowing.
+pub(crate) fn product(sizes: impl AsRef<[usize]>) -> usize {
+    sizes.as_ref().iter().copied().fold(1, usize::saturating_mul)
+}
+
 /// How a strided operand's elements lie.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Operand {

@@ -7,7 +7,8 @@ use fearless_simd::prelude::*;
 use super::multiply::{Product, Walk, panels};
 use super::simd::{LINE, padded, with_simd};
 use super::source::{Epilogue, Mask, Source};
-use super::team::{Limits, Shared, Team, block, part, product, unravel};
+use super::team::{Limits, Shared, Team, block, part, unravel};
+use crate::geometry::product;
 use crate::{Linear, Matmul, Pass};
 
 /// The product that a pass of a dense layer comes to.

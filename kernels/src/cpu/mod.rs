@@ -15,8 +15,9 @@ mod team;
 
 pub use simd::Variant;
 use source::{Epilogue, Mask, Source};
-use team::{Limits, Team, product};
+use team::{Limits, Team};
 
+use crate::geometry::product;
 use crate::{Control, Conv, DType, Kernel, Linear, Norm, Pass, Pool, Processor, Target};
 
 /// The instruction set that [`run`] uses: `avx512`, `avx2`, `neon` or `portable`. It is the fastest that the machine

@@ -4,8 +4,9 @@ use fearless_simd::{f32x16, prelude::*};
 
 use super::reduce::{self, Terms};
 use super::simd::{Span, each_line, gated, padded, with_simd};
-use super::team::{Limits, Shared, Team, product};
+use super::team::{Limits, Shared, Team};
 use crate::Norm;
+use crate::geometry::product;
 
 pub(super) fn scratch_floats(limits: Limits, norm: &Norm) -> usize {
     reduce::scratch_floats(limits, 1, norm.channels).saturating_add(product([3, padded(norm.channels)]))

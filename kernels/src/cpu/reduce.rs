@@ -6,8 +6,9 @@ use std::ops::Range;
 use fearless_simd::{f32x16, prelude::*};
 
 use super::simd::{LINE, Span, each_line, with_simd};
-use super::team::{GRAIN, Limits, Shared, Team, block, part, product, unravel};
+use super::team::{GRAIN, Limits, Shared, Team, block, part, unravel};
 use crate::Reduction;
+use crate::geometry::product;
 
 /// The columns that one task folds.
 const COLUMNS: usize = 256;

@@ -134,11 +134,6 @@ pub(super) fn unravel<const N: usize>(mut index: usize, shape: [usize; N]) -> [u
     place
 }
 
-/// A product that saturates.
-pub(super) fn product<const N: usize>(factors: [usize; N]) -> usize {
-    factors.into_iter().fold(1, usize::saturating_mul)
-}
-
 /// An output of which each task writes its own parts.
 #[derive(Clone, Copy)]
 pub(super) struct Shared<'a, T> {

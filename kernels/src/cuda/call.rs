@@ -1,6 +1,7 @@
 //! Builds launches of the general kernels. The other half is `common.cuh`.
 
 use super::{Grid, Launch, Module};
+use crate::geometry::product;
 use crate::{DType, Window};
 
 /// The threads in a block, unless a kernel says otherwise.
@@ -15,11 +16,6 @@ macro_rules! source {
     };
 }
 pub(super) use source;
-
-/// The product, saturating.
-pub(super) fn product(factors: &[usize]) -> usize {
-    factors.iter().fold(1, |product, &factor| product.saturating_mul(factor))
-}
 
 /// The next multiple of `step`, saturating.
 pub(super) fn round_up(size: usize, step: usize) -> usize {
@@ -37,7 +33,7 @@ pub(super) fn window_extent(window: &Window, batch: usize, channels: usize) -> u
         let reach = window.output[axis] * window.stride[axis] + window.size[axis] * window.dilation[axis];
         reach.max(window.input[axis] + window.padding[axis])
     });
-    product(&[batch, height, width, channels])
+    product([batch, height, width, channels])
 }
 
 /// The arguments of a kernel that takes `N`.

@@ -6,9 +6,10 @@
 
 use std::ops::Range;
 
-use super::call::{Call, Source, addresses, product, round_up, source, vector_width, window_extent};
+use super::call::{Call, Source, addresses, round_up, source, vector_width, window_extent};
 use super::reduce::Folding;
 use super::{Gemm, Launch, Matrix};
+use crate::geometry::product;
 use crate::{ALIGNMENT, Conv, DType, Linear, Pass, Precision, Target, Window};
 
 const COLUMNS: Source = source!("columns.cu");
@@ -45,42 +46,42 @@ impl Tiling {
     pub fn new(mut conv: Conv, pass: Pass, target: &Target) -> Self {
         let Window { input, output, size, stride, padding, dilation } = conv.window;
         if (size, stride, padding, output) == ([1; 2], [1; 2], [0; 2], input) && !conv.pool {
-            conv = Conv { batch: product(&[conv.batch, input[0], input[1]]), window: POINT, ..conv };
+            conv = Conv { batch: product([conv.batch, input[0], input[1]]), window: POINT, ..conv };
         }
         let (output, floats) = (conv.window.output, conv.dtype == DType::F32);
         let own_columns = !(floats && conv.window == POINT);
         let own_products = !floats || conv.pool || (conv.relu && pass != Pass::Forward);
-        let patch = product(&[conv.in_channels / conv.groups, size[0], size[1]]);
+        let patch = product([conv.in_channels / conv.groups, size[0], size[1]]);
         let pitch = if own_columns { round_up(patch, 4) } else { patch };
-        let column_bytes = product(&[own_columns.into(), conv.groups, pitch, FLOAT]);
-        let product_bytes = product(&[own_products.into(), conv.out_channels, FLOAT]);
+        let column_bytes = product([own_columns.into(), conv.groups, pitch, FLOAT]);
+        let product_bytes = product([own_products.into(), conv.out_channels, FLOAT]);
         let row_bytes = column_bytes.saturating_add(product_bytes).max(1);
 
         let [height, width] = if pass == Pass::InputGradient { output } else { conv.stored_output() };
         let by_window = conv.pool && pass != Pass::InputGradient;
-        let total_rows = product(&[conv.batch, height, width, if by_window { 4 } else { 1 }]);
+        let total_rows = product([conv.batch, height, width, if by_window { 4 } else { 1 }]);
 
-        let filter_bytes = product(&[conv.out_channels, pitch, FLOAT]);
+        let filter_bytes = product([conv.out_channels, pitch, FLOAT]);
         let mut copies = 1;
         if pass == Pass::WeightGradient && conv.groups == 1 {
             // Aim at 128 blocks of 64×64 results, each summing 256 rows or more, in a quarter of the scratch.
-            let blocks = product(&[conv.out_channels.div_ceil(64), pitch.div_ceil(64)]);
+            let blocks = product([conv.out_channels.div_ceil(64), pitch.div_ceil(64)]);
             let rows = total_rows.min(target.tile_bytes / row_bytes);
             copies = (128 / blocks).min(rows / 256).min(target.tile_bytes / 4 / filter_bytes).max(1);
         }
-        let filter_bytes = if size == [1; 2] && copies == 1 { 0 } else { product(&[copies, filter_bytes]) };
+        let filter_bytes = if size == [1; 2] && copies == 1 { 0 } else { product([copies, filter_bytes]) };
 
         let room = target.tile_bytes.saturating_sub(filter_bytes.saturating_add(3 * ALIGNMENT));
         let fitting = (room.max(target.tile_bytes / 2) / row_bytes).clamp(ROWS.start, ROWS.end);
         let (step, least) = if pass == Pass::InputGradient {
             // Whole lines of positions, and all those that touch one line of the input.
-            let span = product(&[size[0] - 1, dilation[0]]).saturating_add(1);
+            let span = product([size[0] - 1, dilation[0]]).saturating_add(1);
             (width, span.div_ceil(stride[0]).min(height))
         } else {
             (4 * copies, 1)
         };
-        let rows = product(&[(fitting / step).max(least), step]).min(total_rows);
-        let parts = [filter_bytes, product(&[rows, column_bytes]), product(&[rows, product_bytes])];
+        let rows = product([(fitting / step).max(least), step]).min(total_rows);
+        let parts = [filter_bytes, product([rows, column_bytes]), product([rows, product_bytes])];
         let tf32 = target.precision != Precision::F32;
         Self { conv, pass, tf32, pitch, total_rows, rows, copies, parts: parts.map(|part| round_up(part, ALIGNMENT)) }
     }
@@ -93,7 +94,7 @@ impl Tiling {
 
     fn bias_folding(&self) -> Option<Folding> {
         let [height, width] = self.conv.stored_output();
-        let shape = [1, product(&[self.conv.batch, height, width]), self.conv.out_channels];
+        let shape = [1, product([self.conv.batch, height, width]), self.conv.out_channels];
         (self.conv.bias && self.pass == Pass::WeightGradient).then(|| Folding::new(shape))
     }
 

@@ -1,14 +1,15 @@
 //! Launches `loss.cu`.
 
-use super::call::{Call, addresses, product, source};
+use super::call::{Call, addresses, source};
 use super::{Launch, reduce};
+use crate::geometry::product;
 use crate::{DType, Real, Reduction};
 
 const MOST_THREADS: usize = 1024;
 
 /// Beyond about eight logits a thread, a second launch costs less than leaving them all to one block.
 fn blocks(shape: [usize; 2]) -> usize {
-    match product(&shape).div_ceil(MOST_THREADS) {
+    match product(shape).div_ceil(MOST_THREADS) {
         0..=8 => 1,
         full => full.min(shape[0].div_ceil(32)).min(256),
     }
@@ -24,7 +25,7 @@ fn call(entry: &'static str, shape: [usize; 2], dtype: DType, logits_labels: [u6
     let room = 1 << (MOST_THREADS / rows_per_block).max(1).ilog2();
     // Long rows are read in runs even if the block then needs several rounds.
     let lanes = shape[1].min(room.max(shape[1] / 8)).min(32).next_power_of_two();
-    let call = Call::new(source!("loss.cu"), entry, dtype, 1, product(&shape));
+    let call = Call::new(source!("loss.cu"), entry, dtype, 1, product(shape));
     let threads = (rows_per_block * lanes).next_multiple_of(32).min(MOST_THREADS);
     (call.pointers(&logits_labels).sizes(&shape).divisors(&[lanes]), threads)
 }

@@ -1,7 +1,8 @@
 //! Launches `map.cu` and `transpose.cu`.
 
 use super::Launch;
-use super::call::{Call, THREADS, product, source, vector_width};
+use super::call::{Call, THREADS, source, vector_width};
+use crate::geometry::product;
 use crate::{Binary, DType, Function, MAX_RANK, Operand, Unary};
 
 pub(super) fn lower(function: Function, shape: &[usize], operands: &[Operand], arguments: &[u64]) -> Launch {
@@ -22,7 +23,7 @@ pub(super) fn lower(function: Function, shape: &[usize], operands: &[Operand], a
             .pointers(arguments)
             .sizes(&[*rows, *columns, x.strides[0], *x_column_stride, y.strides[0], *y_row_stride])
             .divisors(&tiles)
-            .blocks([product(batch) * product(&tiles), 1], THREADS);
+            .blocks([product(batch) * product(tiles), 1], THREADS);
     }
 
     let inner = shape.len() - 1;

@@ -1,9 +1,10 @@
 //! Launches `norm.cu`.
 
 use super::Launch;
-use super::call::{Call, product, source, vector_width};
+use super::call::{Call, source, vector_width};
 use super::reduce::Folding;
 use crate::Norm;
+use crate::geometry::product;
 
 pub(super) fn folding(norm: &Norm) -> Folding {
     Folding::new([1, norm.rows, norm.channels])
@@ -11,7 +12,7 @@ pub(super) fn folding(norm: &Norm) -> Folding {
 
 /// The pieces of `pointers` make up `dy, x, mean, variance, weight, bias, dweight, dbias, result`.
 fn call(norm: &Norm, entry: &'static str, pointers: &[&[u64]]) -> Call {
-    let extent = product(&[norm.rows + 4, norm.channels]);
+    let extent = product([norm.rows + 4, norm.channels]);
     Call::new(source!("norm.cu"), entry, norm.dtype, vector_width(norm.channels), extent)
         .pointers(&pointers.concat())
         .reals(&[norm.epsilon.0])

@@ -1,7 +1,8 @@
 //! Launches `reduce.cu`, and lays out every kernel that is built on `reduce.cuh`.
 
 use super::Launch;
-use super::call::{Call, THREADS, product, source, vector_width};
+use super::call::{Call, THREADS, source, vector_width};
+use crate::geometry::product;
 use crate::{DType, Reduction};
 
 /// About four blocks for each multiprocessor of a large card. It is fixed because it sets the order of sums.
@@ -27,7 +28,7 @@ impl Folding {
         let width = vector_width(inner);
         let inner_columns = inner / width;
         let lanes = inner_columns.min(if width == 1 { 32 } else { 16 }).next_power_of_two();
-        let whole = Self { len, columns: product(&[outer, inner_columns]), inner_columns, width, lanes, chunks: 1 };
+        let whole = Self { len, columns: product([outer, inner_columns]), inner_columns, width, lanes, chunks: 1 };
         Self { chunks: (BLOCKS / whole.blocks()).min(len / (whole.depth() * ROWS_PER_THREAD)).max(1), ..whole }
     }
 
@@ -68,6 +69,6 @@ pub(super) fn lower(reduction: Reduction, shape: [usize; 3], dtype: DType, x_y: 
         Reduction::Max => ("search", 1.0, 0),
         Reduction::ArgMax => ("search", 1.0, 1),
     };
-    let call = Call::new(source!("reduce.cu"), entry, dtype, vector_width(shape[2]), product(&shape));
+    let call = Call::new(source!("reduce.cu"), entry, dtype, vector_width(shape[2]), product(shape));
     Folding::new(shape).launches(call.pointers(x_y).reals(&[factor]).sizes(&[variant]), scratch)
 }

@@ -1,14 +1,15 @@
 //! Launches `gather.cu` and `step.cu`.
 
 use super::Launch;
-use super::call::{Call, Source, product, source, vector_width};
+use super::call::{Call, Source, source, vector_width};
+use crate::geometry::product;
 use crate::{DType, Gather, Real, Rule, Table, Update};
 
 const STEP: Source = source!("step.cu");
 
 pub(super) fn gather(gather: &Gather, arguments: &[u64]) -> Launch {
     let [height, width, channels] = gather.sample;
-    let sample_len = product(&gather.sample);
+    let sample_len = product(gather.sample);
     let (len, vector) = (gather.batch * sample_len, vector_width(sample_len));
     // Integers that are only moved travel as floats, which keeps every bit.
     let [from, to] = if gather.to == DType::U32 { [DType::F32; 2] } else { [gather.from, gather.to] };
@@ -27,7 +28,7 @@ pub(super) fn next_row(table: Table, arguments: &[u64]) -> Launch {
 
 pub(super) fn dropout(shape: [usize; 2], draws: [u32; 2], scale: Real, dtype: DType, arguments: &[u64]) -> Launch {
     let [stream, threshold] = draws.map(|word| word as usize);
-    let len = product(&shape);
+    let len = product(shape);
     Call::new(STEP, "dropout", dtype, vector_width(len), len)
         .pointers(arguments)
         .sizes(&[stream, threshold, shape[1]])

@@ -9,7 +9,8 @@ use super::{Groups, gcd};
 use crate::cpu::multiply::{Product, ROWS};
 use crate::cpu::simd::{LINE, each_line, padded, with_simd};
 use crate::cpu::source::{Epilogue, Source};
-use crate::cpu::team::{Limits, Shared, Team, block, product, unravel};
+use crate::cpu::team::{Limits, Shared, Team, block, unravel};
+use crate::geometry::product;
 use crate::{Conv, Pass};
 
 /// How a pass is cut up. A *unit* is a block of one group's filters; as many are packed at once as there is room for.

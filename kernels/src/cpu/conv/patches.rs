@@ -6,7 +6,8 @@ use crate::Conv;
 use crate::cpu::multiply::Walk;
 use crate::cpu::simd::{LINE, Variant, padded, with_simd};
 use crate::cpu::source::Source;
-use crate::cpu::team::{block, product, unravel};
+use crate::cpu::team::{block, unravel};
+use crate::geometry::product;
 
 /// A filter's path along one axis. Tap `t` at position `p` reads pixel `origin + p * stride + t * dilation`.
 #[derive(Clone, Copy)]

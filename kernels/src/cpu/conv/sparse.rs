@@ -12,7 +12,8 @@ use super::patches::{Patches, Tile, Tiling, size_of_tile};
 use crate::Conv;
 use crate::cpu::simd::{LINE, Variant, each_line, padded, with_simd};
 use crate::cpu::source::{Mask, Source};
-use crate::cpu::team::{Limits, Shared, Team, block, product, unravel};
+use crate::cpu::team::{Limits, Shared, Team, block, unravel};
+use crate::geometry::product;
 
 /// The terms that one word chooses from.
 const WORD: usize = u64::BITS as usize;

@@ -11,7 +11,8 @@ use crate::Conv;
 use crate::cpu::multiply::{Product, ROWS, Walk, panels};
 use crate::cpu::simd::{LINE, Variant, padded, with_simd};
 use crate::cpu::source::Source;
-use crate::cpu::team::{Limits, Shared, Team, block, part, product, unravel};
+use crate::cpu::team::{Limits, Shared, Team, block, part, unravel};
+use crate::geometry::product;
 
 struct Plan {
     patches: Patches,

@@ -2,7 +2,8 @@
 
 use super::{Definitions, MULTIPROCESSORS, Shape, cheapest, combinations, tile_cycles, uses_tensor_cores};
 use crate::cuda::Launch;
-use crate::cuda::call::{Source, addresses, product, source};
+use crate::cuda::call::{Source, addresses, source};
+use crate::geometry::product;
 use crate::{DType, Linear, Pass, Target};
 
 const SOURCE: Source = source!("dense.cu");
@@ -32,7 +33,7 @@ impl Dense {
             Pass::WeightGradient => [outputs, inputs, rows],
         };
         // A long sum with few results would be left to a few multiprocessors.
-        if !target.fast || product(&size) > LARGEST || size[2] > 1 << 14 {
+        if !target.fast || product(size) > LARGEST || size[2] > 1 << 14 {
             return None;
         }
         let tensor_cores = uses_tensor_cores(target);

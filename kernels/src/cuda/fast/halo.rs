@@ -5,7 +5,7 @@
 //! 16 bytes.
 
 use super::{Definitions, cheapest};
-use crate::cuda::call::product;
+use crate::geometry::product;
 use crate::{Conv, DType, Target, Window};
 
 pub(super) const UNIT: usize = 16;
@@ -50,9 +50,9 @@ impl Slide {
     pub fn forward(conv: &Conv, target: &Target) -> Option<Self> {
         let Conv { batch, in_channels: channels, out_channels: filters, window, dtype, .. } = *conv;
         let sizes = [
-            product(&[batch, window.input[0], window.input[1], channels]),
-            product(&[batch, window.output[0], window.output[1], filters]),
-            product(&[filters, channels.next_multiple_of(8), window.taps() + 1]),
+            product([batch, window.input[0], window.input[1], channels]),
+            product([batch, window.output[0], window.output[1], filters]),
+            product([filters, channels.next_multiple_of(8), window.taps() + 1]),
         ];
         let compact = |axis: usize| window.size[axis] * window.dilation[axis] <= 16 && window.stride[axis] <= 4;
         let suits = conv.groups == 1 && filters.is_multiple_of(8) && compact(0) && compact(1);
