@@ -36,8 +36,12 @@ impl Init {
     }
 }
 
-/// One seed from a seed and a name, by FNV-1a, which unlike the standard hasher will never change.
+/// One seed from a seed and a name.
 pub(crate) fn named_seed(seed: u64, name: &str) -> u64 {
-    let bytes = seed.to_le_bytes().into_iter().chain(name.bytes());
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+    fnv1a(seed.to_le_bytes().into_iter().chain(name.bytes()))
+}
+
+/// 64-bit FNV-1a. Unlike the standard hasher it never changes, so what comes of it may be stored.
+pub fn fnv1a(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
 }

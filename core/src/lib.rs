@@ -25,7 +25,7 @@ pub use bytes::Bytes;
 pub use context::{charge_to, is_training, layer, lock, no_grad, scoped, with_precision, with_training};
 pub use device::{Device, LayerUse, MemoryUse, cache_dir, diagnosis};
 pub use error::{Error, ErrorKind, Result};
-pub use init::Init;
+pub use init::{Init, fnv1a};
 pub use ops::{ConvOptions, Padding, PoolOptions, Size2d, batch_norm, manual_seed};
 pub use param::Param;
 pub use session::Session;

@@ -38,10 +38,9 @@ pub(crate) fn without_targets(split: &Split) -> Split {
     Split { targets: None, ..split.clone() }
 }
 
-/// 64-bit FNV-1a with a final mix. Unlike the standard library's hash it never changes, so it may be stored.
+/// FNV-1a with a final mix. It is stored in caches and checkpoints, so it must never change.
 fn stable_hash(bytes: impl IntoIterator<Item = u8>) -> u64 {
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    let hash = bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, step);
+    let hash = tare_core::fnv1a(bytes);
     let hash = (hash ^ (hash >> 32)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     hash ^ (hash >> 29)
 }
