@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rayon::prelude::*;
-use tare_core::{Bytes, DType, Result, ensure, error};
+use tare_core::{Bytes, DType, Result, ensure, error, lock};
 
 use super::cache::{self, Reader, Slot, Writer};
 use super::column::{Column, Split};
@@ -69,7 +69,7 @@ fn decode_all(
         }
         let mut pixels = vec![0; size];
         let decoded = decode::decode(&paths[index], shape, &mut pixels).map(|()| crc32(&pixels));
-        let (writer, done) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let (writer, done) = &mut *lock(&shared);
         *done += 1;
         loader.report("decoding images", *done, total, false);
         let crc = decoded?;
