@@ -177,7 +177,8 @@ impl Split {
         Self { inputs, targets, names: Arc::new(move |index| names(rows[index] as usize)) }
     }
 
-    pub(super) fn columns(&self) -> impl Iterator<Item = &Column> {
+    /// The inputs, then any targets.
+    pub(crate) fn columns(&self) -> impl Iterator<Item = &Column> {
         std::iter::once(&self.inputs).chain(&self.targets)
     }
 

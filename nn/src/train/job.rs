@@ -104,10 +104,6 @@ pub(super) struct Planned {
     pub choice: Choice,
 }
 
-pub(super) fn columns(split: &Split) -> impl Iterator<Item = &Column> {
-    [split.inputs()].into_iter().chain(split.targets())
-}
-
 impl<'a> Job<'a> {
     pub fn new(
         model: &'a Model,
@@ -141,10 +137,10 @@ impl<'a> Job<'a> {
 
     /// The choice when memory is no object.
     pub fn fastest(&self) -> Choice {
-        let sample_bytes: usize = columns(self.form).map(Column::sample_bytes).sum();
+        let sample_bytes: usize = self.form.columns().map(Column::sample_bytes).sum();
         let is_small =
             |training: Training| (training.len + self.test_len).saturating_mul(sample_bytes) <= RESIDENT_BYTES;
-        let is_fixed = !columns(self.form).any(Column::may_vary);
+        let is_fixed = !self.form.columns().any(Column::may_vary);
         let resident = self.is_benchmark() || is_fixed && self.training.is_some_and(is_small);
         // Products through cuBLAS take turns with its workspace, so keeping their tiles apart would gain nothing.
         let strategy = if self.options.im2col { Strategy::Tight } else { Strategy::Fastest };
@@ -207,7 +203,7 @@ impl<'a> Job<'a> {
         let micro = choice.micro_batch;
         let data = |name: &str, len: usize| -> Result<Vec<Tensor>> {
             let input = |column: &Column| trace::input(name, &[&[len], column.shape()].concat(), column.dtype());
-            columns(self.form).filter(|_| len > 0).map(input).collect()
+            self.form.columns().filter(|_| len > 0).map(input).collect()
         };
         let [train, test] = match (choice.resident, self.training) {
             (true, Some(training)) => [data("training data", training.len)?, data("test data", self.test_len)?],

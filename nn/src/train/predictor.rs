@@ -6,7 +6,7 @@ use tare_core::plan::MemoryReport;
 use tare_core::{DType, Result, Tensor, error, lock};
 
 use super::Metrics;
-use super::job::{Job, Options, columns};
+use super::job::{Job, Options};
 use super::runner::Runner;
 use crate::Model;
 use crate::data::{self, Dataset, Split, Values};
@@ -67,7 +67,7 @@ impl Predictor {
     }
 
     fn run(&self, split: &Split) -> Result<(Metrics, Option<Tensor>)> {
-        let forms = columns(split).map(|column| (column.shape().to_vec(), column.dtype())).collect();
+        let forms = split.columns().map(|column| (column.shape().to_vec(), column.dtype())).collect();
         let purpose = (split.len(), forms);
         let mut open = lock(&self.open);
         // A plan for other data is dropped before the new one takes its memory.

@@ -7,7 +7,7 @@ use tare_core::trace::Program;
 use tare_core::{Augment, Control, Device, Result, Session, Tensor, error, param};
 
 use super::Metrics;
-use super::job::{Job, Planned, Ports, Side, columns};
+use super::job::{Job, Planned, Ports, Side};
 use crate::Model;
 use crate::data::Split;
 
@@ -166,7 +166,7 @@ impl Runner {
                 Ok(())
             })?;
             for Run { program, samples, is_last, .. } in queue {
-                for (column, room) in columns(split).zip(&side.columns).filter(|_| !*resident && !samples.is_empty()) {
+                for (column, room) in split.columns().zip(&side.columns).filter(|_| !*resident && !samples.is_empty()) {
                     session.stream(room, samples.len() * column.sample_bytes(), |bytes| column.fill(samples, bytes))?;
                 }
                 session.run(program)?;
@@ -183,7 +183,7 @@ fn stamp(model: &Model) -> u64 {
 }
 
 fn check_indices(split: &Split, limits: &[Option<(usize, String)>]) -> Result<()> {
-    for ((column, limit), noun) in columns(split).zip(limits).zip(["token id", "label"]) {
+    for ((column, limit), noun) in split.columns().zip(limits).zip(["token id", "label"]) {
         if let Some((limit, reason)) = limit
             && let Some((index, sample)) = column.largest()?
             && index as usize >= *limit
@@ -196,7 +196,7 @@ fn check_indices(split: &Split, limits: &[Option<(usize, String)>]) -> Result<()
 
 fn upload(session: &mut Session, split: &Split, side: &Side) -> Result<()> {
     let indices: Vec<_> = (0..split.len() as u32).collect();
-    for (column, room) in columns(split).zip(&side.columns) {
+    for (column, room) in split.columns().zip(&side.columns) {
         let size = column.sample_bytes();
         let count = (UPLOAD_BYTES / size).clamp(1, indices.len());
         let mut bytes = vec![0; count * size];
