@@ -188,6 +188,37 @@ fn an_index_out_of_range_is_refused_before_any_work(device: Device) -> Result<()
     Ok(())
 }
 
+/// Each of a sample's four ids is raised in turn, and only those that reach the table of five rows are refused.
+#[test]
+fn ids_are_followed_through_views_and_copies() -> Result<()> {
+    type Pick = fn(&Tensor) -> Result<Tensor>;
+    let picks: [(Pick, &[usize]); 5] = [
+        (|x| x.narrow(1, 1, 2), &[1, 2]),
+        (|x| x.reshape(&[3, 2, 2])?.transpose(1, 2)?.flatten(1)?.narrow(1, 0, 2), &[0, 2]),
+        (|x| Tensor::cat(&[x, x], 1)?.narrow(1, 3, 2), &[0, 3]),
+        (|x| Tensor::cat(&[&x.narrow(1, 2, 1)?, &Tensor::from_indices(&[4; 3], &[3, 1], x.device())?], 1), &[2]),
+        (|x| x.narrow(0, 2, 1)?.narrow(1, 3, 1)?.expand(&[3, 2]), &[3]),
+    ];
+    let fit = |pick: Pick, ids: Vec<u32>| {
+        let data = Dataset::new(Values::from(ids).with_shape([3, 4]), vec![0u32, 1, 0])?;
+        let model = Sequential::new().push(Lambda(pick)).push(Embedding::new(5, 2)).push(Flatten);
+        trainer(model, sgd(), Device::cpu()).fit(&data, 1)
+    };
+    for (pick, used) in picks {
+        for place in 0..4 {
+            let outcome = fit(pick, (0..12).map(|at| if at == 4 + place { 5 } else { 4 }).collect());
+            if used.contains(&place) {
+                assert_refused(outcome, ErrorKind::Data, &["sample 1", "id 5", "5 rows"]);
+            } else {
+                assert!(outcome?.history()[0].train.loss.is_finite());
+            }
+        }
+    }
+    let with_a_constant: Pick = |x| Tensor::cat(&[x, &Tensor::from_indices(&[0, 0, 7], &[3, 1], x.device())?], 1);
+    assert_refused(fit(with_a_constant, vec![0; 12]), ErrorKind::Data, &["index 7", "5 rows"]);
+    Ok(())
+}
+
 /// With one-hot inputs and a loss that sums the outputs, each weight falls by 1 for each time its pixel was lit.
 fn lit_pixels(configure: fn(Trainer) -> Trainer, pixels: Values, epochs: usize, device: Device) -> Result<Vec<f32>> {
     let (data, counter) = (Dataset::new(pixels, vec![0f32; 25])?, Linear::new(25, 1).bias(false));

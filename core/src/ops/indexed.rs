@@ -1,5 +1,6 @@
 //! The operations that take labels or indices. One that is out of range is an error: at once when the values are at
-//! hand, and otherwise through the limit that a trace notes for the data. Where neither can tell, it gives NaN.
+//! hand, and otherwise through a graph's [`IndexLimits`](trace::IndexLimits). One that a traced `argmax` gave is known
+//! to neither, and gives NaN.
 
 use tare_kernels::{Kernel, Real};
 
@@ -21,10 +22,10 @@ impl Tensor {
                 return Err(error!(Shape, "{needs}, but got {logits:?} and {labels:?}"));
             }
         };
-        trace::limit_indices(labels, shape[1], "label", format!("the logits {shape:?} have {} classes", shape[1]))?;
+        let kernel = Kernel::CrossEntropy { shape, smoothing: Real(smoothing), dtype: self.dtype };
+        trace::check_indices(&kernel, labels, "label")?;
         let (logits, dense_labels) = (self.dense_rows(self.dtype)?, labels.dense_rows(DType::U32)?);
         let (loss, slope) = (self.empty_f32(&[])?, self.empty(Layout::contiguous(&shape)?, self.dtype)?);
-        let kernel = Kernel::CrossEntropy { shape, smoothing: Real(smoothing), dtype: self.dtype };
         emit(kernel, &[Some(&logits), Some(&dense_labels)], &[Some(&loss), Some(&slope)])?;
         let samples = Samples::through_cross_entropy(self, labels);
         Ok(Self { samples, ..loss }.track_one(self, move |dy| if trace::is_one(dy) { Ok(slope) } else { slope * dy }))
@@ -36,12 +37,11 @@ impl Tensor {
         let &[entries, width] = self.shape() else {
             return Err(error!(Shape, "embedding needs a table [entries, width], but got {:?}", self.shape()));
         };
-        let reason = format!("the embedding {:?} has {entries} rows", self.shape());
-        trace::limit_indices(indices, entries, "index", reason)?;
+        let shape = [entries, indices.layout.len(), width];
+        trace::check_indices(&Kernel::Lookup { shape }, indices, "index")?;
         let samples = Samples::through_layer("embedding", indices, 0..0, &[Some(self)]);
         let (table, indices) = (self.dense_rows(DType::F32)?, indices.dense_rows(DType::U32)?);
         let rows = self.empty_f32(&[indices.shape(), &[width]].concat())?;
-        let shape = [entries, indices.layout.len(), width];
         emit(Kernel::Lookup { shape }, &[Some(&table), Some(&indices)], &[Some(&rows)])?;
         Ok(Self { samples, ..rows }.track_one(self, move |dy| {
             let (dy, dtable) = (dy.dense_rows(DType::F32)?, dy.empty_f32(&[entries, width])?);

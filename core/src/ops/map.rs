@@ -4,7 +4,7 @@ use tare_kernels::{Function, Kernel, Operand, Real};
 
 use crate::dispatch::emit;
 use crate::layout::{Layout, coalesce, row_major};
-use crate::{DType, Result, Tensor, trace};
+use crate::{DType, Result, Tensor};
 
 impl Tensor {
     /// Writes `function` of `inputs`, which broadcast to this tensor's shape, into its elements.
@@ -34,7 +34,6 @@ impl Tensor {
 
     pub(crate) fn copy(&self, order: &[usize], dtype: DType) -> Result<Self> {
         let copy = self.empty(Layout::dense(self.shape(), order)?, dtype)?;
-        trace::note_copy(self, &copy);
         copy.write(Function::Copy, &[self]).map(|()| copy)
     }
 

@@ -26,7 +26,6 @@ pub struct Graph {
     pub(super) coupling: Option<String>,
     /// The functions, with their constants, that the first program applies to the batch.
     pub(super) formula: Vec<Unary>,
-    pub(super) index_limits: Vec<(usize, usize, String)>,
 }
 
 #[derive(Clone)]
@@ -37,8 +36,6 @@ pub(crate) struct Buffer {
     pub role: Role,
     /// The buffer that this one is a part of, and where.
     pub parent: Option<(usize, usize)>,
-    /// The input whose samples this one holds.
-    pub source: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -130,12 +127,6 @@ impl Graph {
         ours == theirs
     }
 
-    /// The number that the labels or indices in an [`input`](super::input) must stay below, and the reason.
-    pub fn index_limit(&self, input: &Tensor) -> Option<(usize, &str)> {
-        let limits = self.index_limits.iter().filter(|(source, ..)| Some(*source) == self.buffer_of(input));
-        limits.map(|(_, limit, reason)| (*limit, reason.as_str())).min()
-    }
-
     /// The parameters and buffers that the programs use.
     pub fn parameters(&self) -> impl Iterator<Item = &Param> {
         self.parameters.iter().map(|held| &held.parameter)
@@ -148,14 +139,8 @@ impl Graph {
         }
     }
 
-    /// The input of which a tensor holds whole samples. A part, such as one column of ids, says nothing of the rest.
-    pub(super) fn source(&self, tensor: &Tensor) -> Option<usize> {
-        let buffer = &self.buffers[self.buffer_of(tensor)?];
-        buffer.source.filter(|_| tensor.layout.distinct() * tensor.dtype.size() == buffer.bytes)
-    }
-
     pub(crate) fn add_buffer(&mut self, bytes: usize, owner: &Arc<str>, role: Role) -> usize {
-        self.buffers.push(Buffer { bytes, owner: owner.clone(), role, parent: None, source: None });
+        self.buffers.push(Buffer { bytes, owner: owner.clone(), role, parent: None });
         self.buffers.len() - 1
     }
 

@@ -2,6 +2,7 @@
 
 mod fusion;
 mod graph;
+mod indices;
 mod parameters;
 mod samples;
 mod step;
@@ -11,12 +12,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use bytemuck::pod_collect_to_vec;
 use tare_kernels::{Kernel, Target};
 
 pub(crate) use fusion::{Fusable, Tail, fuse, offer};
 pub use graph::{Graph, Program};
 pub(crate) use graph::{Held, Role, Slot, Step};
+pub use indices::IndexLimits;
+pub(crate) use indices::check_indices;
 pub(crate) use parameters::{add_gradient, assign, is_one, parameter};
 pub use parameters::{backward, backward_share, squared_norm, update};
 pub(crate) use samples::Samples;
@@ -107,7 +109,6 @@ pub fn record<T>(device: Device, settings: Settings, mut build: impl FnMut() -> 
             layers: Vec::new(),
             coupling: None,
             formula: Vec::new(),
-            index_limits: Vec::new(),
         };
         let tracer = Tracer { graph, program: None, fusions, flat: Vec::new() };
         let (built, tracer) = scoped(&TRACER, Some(tracer), || {
@@ -213,29 +214,4 @@ pub(crate) fn charge(gradient: &Tensor, layer: &Arc<str>) {
 
 pub(crate) fn note_scratch(tensor: &Tensor) {
     change_buffer(tensor, |buffer| buffer.role = Role::Scratch);
-}
-
-pub(crate) fn note_copy(original: &Tensor, copy: &Tensor) {
-    let source = active(|tracer| tracer.graph.source(original)).flatten();
-    change_buffer(copy, |buffer| buffer.source = source);
-}
-
-/// Checks that indices are below `limit`, or notes the limit for the input that they will come from.
-pub(crate) fn limit_indices(indices: &Tensor, limit: usize, noun: &str, reason: String) -> Result<()> {
-    let values = if is_active() {
-        let slot = slot(indices)?;
-        with(|tracer| {
-            let graph = &mut tracer.graph;
-            graph.index_limits.extend(graph.source(indices).map(|source| (source, limit, reason.clone())));
-            let constant = graph.constants.iter().find(|(buffer, _)| *buffer == slot.buffer);
-            let gapless = constant.filter(|_| indices.layout.distinct() == indices.layout.span());
-            Ok(gapless.map_or(Vec::new(), |(_, bytes)| pod_collect_to_vec(&bytes[slot.offset..][..slot.bytes])))
-        })?
-    } else {
-        indices.to_indices()?
-    };
-    match values.iter().enumerate().find(|(_, value)| **value as usize >= limit) {
-        Some((place, value)) => Err(error!(Data, "the {noun} {value} at place {place} is out of range: {reason}")),
-        None => Ok(()),
-    }
 }

@@ -2,7 +2,7 @@
 
 use tare_kernels::{Control, Function, Gather, Kernel, Table};
 
-use super::{Role, Samples, note_copy, with};
+use super::{Role, Samples, with};
 use crate::dispatch::{activation_dtype, emit};
 use crate::layout::{CHANNELS_LAST, Layout, row_major};
 use crate::{DType, Result, Tensor, charge_to, ensure};
@@ -13,7 +13,6 @@ pub fn input(name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
     let (layout, name) = (Layout::contiguous(shape)?, name.into());
     with(|tracer| {
         let buffer = tracer.graph.add_buffer(layout.len() * dtype.size(), &name, Role::Input);
-        tracer.graph.buffers[buffer].source = Some(buffer);
         Ok(tracer.tensor(buffer, layout, dtype))
     })
 }
@@ -51,7 +50,6 @@ pub fn gather(data: &Tensor, batch: Batch) -> Result<Tensor> {
     let gather = Gather { table, batch: batch.size, sample, from: data.dtype, to, augment: batch.augment, normalize };
     charge_to("input batch", || {
         let picked = data.empty(Layout::dense(&shape, &order)?, to)?;
-        note_copy(data, &picked);
         emit(Kernel::Gather(gather), &[Some(data), Some(rows), statistics.as_ref()], &[Some(&picked)])?;
         Ok(Tensor { samples: Samples::Along { axis: 0, batch: batch.size }, ..picked })
     })

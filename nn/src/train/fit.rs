@@ -260,7 +260,7 @@ fn explain(error: Error, good_steps: usize) -> Error {
         ErrorKind::Diverged => error!(
             Diverged,
             "training has diverged: {error}. The weights of step {good_steps} are kept. Try a lower learning rate or \
-             gradient clipping, and check the data for values that are not finite, or ids that are out of range"
+             gradient clipping, and check the data for values that are not finite"
         ),
         _ => error,
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tare_core::plan::MemoryReport;
-use tare_core::trace::Program;
-use tare_core::{Augment, Control, Device, Result, Session, Tensor, error, param};
+use tare_core::trace::{IndexLimits, Program};
+use tare_core::{Augment, Control, DType, Device, Result, Session, Tensor, error, param};
 
 use super::Metrics;
 use super::job::{Job, Planned, Ports, Side};
@@ -22,8 +22,8 @@ pub(super) struct Runner {
     pub session: Session,
     pub ports: Arc<Ports>,
     resident: bool,
-    /// The index that each column must stay below, and the reason.
-    limits: Vec<Option<(usize, String)>>,
+    /// What each column of the data to evaluate must keep to.
+    limits: Vec<IndexLimits>,
     /// The sum of the parameters' change counts when the session last agreed with them.
     stamp: u64,
 }
@@ -42,13 +42,18 @@ impl Runner {
     pub fn open(job: &Job, planned: Planned, [train, test]: [Option<&Split>; 2]) -> Result<Self> {
         job.check_room(&planned)?;
         let Planned { plan, ports, choice } = planned;
-        let (loss, side) = (job.loss(), if train.is_some() { &ports.train } else { &ports.test });
-        let limit = |(index, column)| {
-            let of_loss = loss.as_ref().filter(|_| index == 1).and_then(|loss| loss.label_limit);
-            plan.graph().index_limit(column).or(of_loss).map(|(limit, reason)| (limit, reason.to_owned()))
+        let checked = |split: Option<&Split>, side: &Side| -> Result<_> {
+            let mut limits = plan.graph().index_limits(&side.columns)?;
+            let of_loss = job.loss().and_then(|loss| loss.label_limit).zip(job.form.targets());
+            if let (Some(((limit, reason), targets)), [_, labels]) = (of_loss, &mut limits[..])
+                && targets.dtype() == DType::U32
+            {
+                labels.hold(0..targets.shape().iter().product(), limit, reason.into());
+            }
+            split.map_or(Ok(()), |split| check_indices(split, &limits)).map(|()| limits)
         };
-        let limits: Vec<_> = side.columns.iter().enumerate().map(limit).collect();
-        train.into_iter().chain(test).try_for_each(|split| check_indices(split, &limits))?;
+        checked(train, &ports.train)?;
+        let limits = checked(test, &ports.test)?;
 
         let (stamp, mut session) = (stamp(job.model), Session::open(Arc::new(plan), job.options.checking)?);
         for (split, side) in [(train, &ports.train), (test, &ports.test)] {
@@ -182,13 +187,15 @@ fn stamp(model: &Model) -> u64 {
     model.values().map(|(_, value)| param::changes(value)).sum()
 }
 
-fn check_indices(split: &Split, limits: &[Option<(usize, String)>]) -> Result<()> {
-    for ((column, limit), noun) in split.columns().zip(limits).zip(["token id", "label"]) {
-        if let Some((limit, reason)) = limit
-            && let Some((index, sample)) = column.largest()?
-            && index as usize >= *limit
-        {
-            return Err(error!(Data, "{}: {noun} {index} is out of range: {reason}", split.name(sample)));
+fn check_indices(split: &Split, limits: &[IndexLimits]) -> Result<()> {
+    let columns = split.columns().zip(limits).zip(["token id", "label"]);
+    for ((column, limits), noun) in columns.filter(|((_, limits), _)| !limits.is_empty()) {
+        let mut bytes = vec![0; column.sample_bytes()];
+        for sample in 0..split.len() {
+            column.fill(&[sample as u32], &mut bytes)?;
+            if let Some((index, reason)) = limits.breach(&bytes) {
+                return Err(error!(Data, "{}: {noun} {index} is out of range: {reason}", split.name(sample)));
+            }
         }
     }
     Ok(())
