@@ -122,10 +122,45 @@ fn each_kind_of_coupling_is_detected() -> Result<()> {
     Ok(())
 }
 
+/// No two samples meet in these, but a smaller batch would compute something else.
+#[test]
+fn an_argument_that_follows_the_batch_size_is_coupling() -> Result<()> {
+    fn batch(x: &Tensor) -> usize {
+        x.shape()[0]
+    }
+    let expressions: [fn(&Tensor) -> Result<Tensor>; 7] = [
+        |x| x.reshape(&[6, batch(x)])?.softmax(1)?.reshape(x.shape()),
+        |x| x + x.narrow(1, batch(x) - 1, 1)?,
+        |x| {
+            let wide = x.unsqueeze(2)?.expand(&[batch(x), 6, batch(x)])?;
+            wide.matmul(&wide.transpose(1, 2)?)?.mean(&[2], false)
+        },
+        |x| x * (Tensor::ones(&[], x.device())? / batch(x) as f32)?,
+        |x| x * Tensor::ones(&[], x.device())?.expand(&[batch(x)])?.sum_all()?,
+        |x| x.dropout(0.5 / batch(x) as f32),
+        |x| {
+            x + x
+                .reshape(&[batch(x), 1, 1, 6])?
+                .avg_pool2d(tare::PoolOptions::new([1, batch(x)]).stride(6))?
+                .flatten(1)?
+        },
+    ];
+    let smoothed = Loss::custom(|output, labels| output.cross_entropy(labels, 0.5 / batch(output) as f32));
+    let mut reasons = vec![coupling(Tensor::tanh, smoothed)?];
+    for expression in expressions {
+        reasons.push(coupling(expression, Loss::cross_entropy())?);
+    }
+    assert!(reasons.iter().all(|reason| reason.as_ref().is_some_and(|why| why.contains("batch size"))), "{reasons:?}");
+    Ok(())
+}
+
 #[test]
 fn work_within_each_sample_is_not_coupling() -> Result<()> {
-    let apart: [fn(&Tensor) -> Result<Tensor>; 4] = [
+    let apart: [fn(&Tensor) -> Result<Tensor>; 7] = [
         |x| x.softmax(1),
+        |x| x.reshape(&[2 * x.shape()[0], 3])?.softmax(1)?.reshape(x.shape()),
+        |x| x * x.mean(&[1], true)?.expand(x.shape())?,
+        |x| x + Tensor::ones(&[6], x.device())?.expand(x.shape())?,
         |x| x.unsqueeze(2)?.matmul(&x.unsqueeze(1)?)?.mean(&[1], false),
         |x| x.transpose(0, 1)?.tanh()?.transpose(0, 1),
         |x| Tensor::cat(&[&x.narrow(1, 3, 3)?, &x.narrow(1, 0, 3)?], 1)?.dropout(0.5),

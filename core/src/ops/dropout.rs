@@ -26,6 +26,7 @@ impl Tensor {
     pub fn dropout(&self, p: f32) -> Result<Self> {
         self.expect_float("dropout")?;
         ensure!((0.0..=1.0).contains(&p), Invalid, "dropout: the probability must be from 0 to 1, not {p}");
+        Samples::note(p);
         if p == 0.0 {
             return Ok(self.clone());
         }

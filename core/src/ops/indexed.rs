@@ -27,6 +27,7 @@ impl Tensor {
         let (logits, dense_labels) = (self.dense_rows(self.dtype)?, labels.dense_rows(DType::U32)?);
         let (loss, slope) = (self.empty_f32(&[])?, self.empty(Layout::contiguous(&shape)?, self.dtype)?);
         emit(kernel, &[Some(&logits), Some(&dense_labels)], &[Some(&loss), Some(&slope)])?;
+        Samples::note(smoothing);
         let samples = Samples::through_cross_entropy(self, labels);
         Ok(Self { samples, ..loss }.track_one(self, move |dy| if trace::is_one(dy) { Ok(slope) } else { slope * dy }))
     }

@@ -27,6 +27,7 @@ pub fn batch_norm(x: &Tensor, parameters: [&Param; 4], momentum: Option<f32>, ep
     let operands = Weighted::new(x, &order, x.dtype, &weight?, Some(&bias?))?;
     let mut statistics = [mean?.plain(), variance?.plain()];
     let mixed = if batch_statistics { 0..x.rank() } else { 1..2 };
+    Samples::note(epsilon);
     let samples = Samples::through_layer("batch_norm", x, mixed, &[]);
     if let Some(momentum) = momentum {
         let own = [x.empty_f32(&[channels])?, x.empty_f32(&[channels])?];

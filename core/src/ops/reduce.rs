@@ -78,7 +78,7 @@ impl Tensor {
         let factor = if fold == Fold::Mean { (1.0 / count as f64) as f32 } else { 1.0 };
         let kept =
             self.reduce(if fold == Fold::Max { Reduction::Max } else { Reduction::Sum(Real(factor)) }, &folded)?;
-        let samples = self.samples.through_fold(operation, &folded, fold == Fold::Mean, fold != Fold::Max);
+        let samples = self.samples.through_fold(operation, &folded, count, fold == Fold::Mean, fold != Fold::Max);
         let result = Self { samples, ..kept.plain() }.without(if keepdim { &[] } else { &folded });
         let (shape, kept_shape) = (self.shape().to_vec(), kept.shape().to_vec());
         let maxima = (fold == Fold::Max).then(|| (self.plain(), kept));

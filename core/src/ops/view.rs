@@ -67,6 +67,7 @@ impl Tensor {
         let fits = len > 0 && start.saturating_add(len) <= shape[axis];
         ensure!(fits, Shape, "narrow: cannot take {len} from {start} on along axis {axis} of {shape:?}");
         let whole = Layout::dense(shape, &self.layout.order())?;
+        Samples::note([start, len]);
         let samples = self.samples.apart_from("narrow", &[axis]);
         Ok(Self { samples, ..self.view(self.layout.narrow(axis, start, len)) }.track_one(self, move |dy| {
             let dx = dy.empty(whole, dy.dtype)?;
@@ -80,7 +81,7 @@ impl Tensor {
         let old = self.shape().to_vec();
         checked_len(shape)?;
         ensure!(broadcast_shapes(&old, shape).as_deref() == Some(shape), Shape, "cannot expand {old:?} to {shape:?}");
-        let samples = self.samples.through_broadcast(&old, shape);
+        let samples = self.samples.through_broadcast(&old, shape).shaped(shape);
         Ok(Self { samples, ..self.view(self.layout.broadcast(shape)) }.track_one(self, move |dy| dy.sum_to(&old)))
     }
 

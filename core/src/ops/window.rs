@@ -2,6 +2,7 @@
 
 use tare_kernels::Window;
 
+use crate::trace::Samples;
 use crate::{Result, Tensor, ensure, error};
 
 /// A height and a width: one number for both, or `[height, width]`.
@@ -66,6 +67,7 @@ impl Tensor {
         let fits = (0..2).all(|axis| span[axis] <= input[axis] + total[axis]);
         ensure!(fits, Shape, "{operation}: a window of {span:?} does not fit the input {:?}", self.shape());
         let output = [0, 1].map(|axis| (input[axis] + total[axis] - span[axis]) / stride[axis] + 1);
+        Samples::note([size, stride, dilation, total]);
         Ok((batch, channels, Window { input, output, size, stride, padding: total.map(|total| total / 2), dilation }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tare_kernels::{Function, Kernel, Target, Unary};
+use tare_kernels::{Function, Kernel, Target};
 
 use crate::context::Phase;
 use crate::tensor::Storage;
@@ -24,8 +24,8 @@ pub struct Graph {
     pub(crate) constants: Vec<(usize, Arc<[u8]>)>,
     pub(crate) layers: Vec<Layer>,
     pub(super) coupling: Option<String>,
-    /// The functions, with their constants, that the first program applies to the batch.
-    pub(super) formula: Vec<Unary>,
+    /// The arguments of the forward operations, apart from the batch size.
+    pub(super) formula: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -114,8 +114,8 @@ impl Graph {
         self.coupling.as_deref()
     }
 
-    /// Whether the first programs of two graphs, traced at different batch sizes, use the same constants. Code that
-    /// divides by the batch size does not, and cannot be split into micro-batches either.
+    /// Whether two graphs of one program, traced at different batch sizes, use the same arguments and constants. Code
+    /// that divides by the batch size does not, and cannot be split into micro-batches either.
     pub fn same_formula(&self, other: &Self) -> bool {
         let is_fill = |step: &&Step| {
             step.phase == Phase::Forward && matches!(step.kernel, Kernel::Map { function: Function::Fill(_), .. })

@@ -3,6 +3,7 @@
 //! It can if the loss is a mean over samples that never meet. So each traced tensor says where its samples are, each
 //! operation passes that on, and the first that cannot is noted as the coupling. In doubt, an operation couples.
 
+use std::fmt::Debug;
 use std::ops::Range;
 
 use tare_kernels::{Binary, Unary};
@@ -33,6 +34,22 @@ impl Samples {
         Self::None
     }
 
+    /// Notes an argument that sways a result. One that changes with the batch size rules micro-batches out, which
+    /// [`Graph::same_formula`](super::Graph::same_formula) finds by comparing two traces.
+    pub fn note(argument: impl Debug) {
+        if Modes::current().phase == Phase::Forward {
+            active(|tracer| tracer.graph.formula.push(format!("{argument:?}")));
+        }
+    }
+
+    /// Notes one sample's share of a shape that the caller chose.
+    pub fn shaped(self, shape: &[usize]) -> Self {
+        if let Self::Along { axis, batch } = self {
+            Self::note([&shape[..axis], &[shape[axis] / batch], &shape[axis + 1..]].concat());
+        }
+        self
+    }
+
     pub fn moved(self, to: impl FnOnce(usize) -> usize) -> Self {
         if let Self::Along { axis, batch } = self { Self::Along { axis: to(axis), batch } } else { self }
     }
@@ -47,25 +64,25 @@ impl Samples {
     }
 
     pub fn through_unary(self, operation: &str, function: Unary) -> Self {
-        if self != Self::None {
-            active(|tracer| tracer.graph.programs.is_empty().then(|| tracer.graph.formula.push(function)));
-        }
+        Self::note(function);
         if matches!(function, Unary::Affine(..)) { self } else { self.apart_from(operation, &[]) }
     }
 
-    pub fn through_fold(self, operation: &str, axes: &[usize], averages: bool, linear: bool) -> Self {
-        match self {
-            Self::Along { axis, .. } if averages && axes.contains(&axis) => Self::Mean,
-            Self::Mean if linear => self,
-            _ => self.apart_from(operation, axes),
-        }
+    pub fn through_fold(self, operation: &str, axes: &[usize], count: usize, averages: bool, linear: bool) -> Self {
+        let (samples, batch) = match self {
+            Self::Along { axis, batch } if averages && axes.contains(&axis) => (Self::Mean, batch),
+            Self::Mean if linear => (self, 1),
+            _ => (self.apart_from(operation, axes), 1),
+        };
+        Self::note(count / batch);
+        samples
     }
 
     pub fn through_reshape(self, old: &[usize], new: &[usize]) -> Self {
         let Self::Along { axis, batch } = self else { return self };
         let before = |shape: &[usize], axis| shape[..axis].iter().product::<usize>();
         let same = (0..new.len()).find(|&to| before(new, to) == before(old, axis) && new[to].is_multiple_of(batch));
-        same.map_or_else(|| Self::couple("reshape"), |axis| Self::Along { axis, batch })
+        same.map_or_else(|| Self::couple("reshape"), |axis| Self::Along { axis, batch }.shaped(new))
     }
 
     pub fn through_broadcast(self, old: &[usize], new: &[usize]) -> Self {
