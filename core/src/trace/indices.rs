@@ -86,7 +86,7 @@ pub(crate) fn check_indices(kernel: &Kernel, indices: &Tensor, noun: &str) -> Re
 impl Graph {
     /// The limits of one sample, in its stored order, of each of these [`input`](super::input)s. An index out of range
     /// among the graph's constants is an error. This visits every index of a batch, so it is for plans that will run.
-    pub fn index_limits(&self, inputs: &[Tensor]) -> Result<Vec<IndexLimits>> {
+    pub fn index_limits<const N: usize>(&self, inputs: [&[Tensor]; N]) -> Result<[Vec<IndexLimits>; N]> {
         let mut limits = HashMap::<usize, IndexLimits>::new();
         let start = |slot: Slot| slot.offset / DType::U32.size();
         for step in self.programs.iter().flatten().rev() {
@@ -113,10 +113,8 @@ impl Graph {
         if let Some((index, reason)) = self.constants.iter().find_map(|(id, bytes)| limits.get(id)?.breach(bytes)) {
             return Err(error!(Data, "the model's constant index {index} is out of range: {reason}"));
         }
-        Ok(inputs
-            .iter()
-            .map(|input| self.buffer_of(input).and_then(|id| limits.remove(&id)).unwrap_or_default())
-            .collect())
+        let of = |input| self.buffer_of(input).and_then(|id| limits.get(&id)).cloned().unwrap_or_default();
+        Ok(inputs.map(|inputs| inputs.iter().map(of).collect()))
     }
 }
 

@@ -42,18 +42,17 @@ impl Runner {
     pub fn open(job: &Job, planned: Planned, [train, test]: [Option<&Split>; 2]) -> Result<Self> {
         job.check_room(&planned)?;
         let Planned { plan, ports, choice } = planned;
-        let checked = |split: Option<&Split>, side: &Side| -> Result<_> {
-            let mut limits = plan.graph().index_limits(&side.columns)?;
-            let of_loss = job.loss().and_then(|loss| loss.label_limit).zip(job.form.targets());
+        let mut limits = plan.graph().index_limits([&ports.train.columns, &ports.test.columns])?;
+        let of_loss = job.loss().and_then(|loss| loss.label_limit).zip(job.form.targets());
+        for (limits, split) in limits.iter_mut().zip([train, test]) {
             if let (Some(((limit, reason), targets)), [_, labels]) = (of_loss, &mut limits[..])
                 && targets.dtype() == DType::U32
             {
                 labels.hold(0..targets.shape().iter().product(), limit, reason.into());
             }
-            split.map_or(Ok(()), |split| check_indices(split, &limits)).map(|()| limits)
-        };
-        checked(train, &ports.train)?;
-        let limits = checked(test, &ports.test)?;
+            split.map_or(Ok(()), |split| check_indices(split, limits))?;
+        }
+        let [_, limits] = limits;
 
         let (stamp, mut session) = (stamp(job.model), Session::open(Arc::new(plan), job.options.checking)?);
         for (split, side) in [(train, &ports.train), (test, &ports.test)] {
