@@ -37,9 +37,11 @@ impl Samples {
     /// Notes an argument that sways a result. One that changes with the batch size rules micro-batches out, which
     /// [`Graph::same_formula`](super::Graph::same_formula) finds by comparing two traces.
     pub fn note(argument: impl Debug) {
-        if Modes::current().phase == Phase::Forward {
-            active(|tracer| tracer.graph.formula.push(format!("{argument:?}")));
-        }
+        active(|tracer| {
+            if Modes::current().phase == Phase::Forward {
+                tracer.graph.formula.push(format!("{argument:?}"));
+            }
+        });
     }
 
     /// Notes one sample's share of a shape that the caller chose.
