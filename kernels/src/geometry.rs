@@ -114,6 +114,19 @@ pub struct Linear {
     pub dtype: DType,
 }
 
+impl Linear {
+    /// The product that a pass comes to.
+    pub(crate) fn as_matmul(self, pass: Pass) -> Matmul {
+        let Self { rows, inputs, outputs, .. } = self;
+        let ([m, n, k], transposed) = match pass {
+            Pass::Forward => ([rows, outputs, inputs], [false, true]),
+            Pass::InputGradient => ([rows, inputs, outputs], [false, false]),
+            Pass::WeightGradient => ([outputs, inputs, rows], [true, false]),
+        };
+        Matmul { batch: 1, m, n, k, transposed }
+    }
+}
+
 /// `[batch, m, k]` times `[batch, k, n]`, in `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matmul {

@@ -8,18 +8,8 @@ use super::multiply::{Product, Walk, panels};
 use super::simd::{LINE, padded, with_simd};
 use super::source::{Epilogue, Mask, Source};
 use super::team::{Limits, Shared, Team, block, part, unravel};
+use crate::Matmul;
 use crate::geometry::product;
-use crate::{Linear, Matmul, Pass};
-
-/// The product that a pass of a dense layer comes to.
-pub(super) fn of_linear(&Linear { rows, inputs, outputs, .. }: &Linear, pass: Pass) -> Matmul {
-    let ([m, n, k], transposed) = match pass {
-        Pass::Forward => ([rows, outputs, inputs], [false, true]),
-        Pass::InputGradient => ([rows, inputs, outputs], [false, false]),
-        Pass::WeightGradient => ([outputs, inputs, rows], [true, false]),
-    };
-    Matmul { batch: 1, m, n, k, transposed }
-}
 
 /// The longest side of a block, for which three squares fit in a thread's scratch.
 fn side(limits: Limits) -> usize {

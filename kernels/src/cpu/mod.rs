@@ -36,7 +36,7 @@ fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
         Kernel::Matmul(shape) => matmul::scratch_floats(limits, shape),
         Kernel::Linear(linear, pass) => {
             // As for any number of rows, so that the scratch does not grow with the batch.
-            let shape = matmul::of_linear(&Linear { rows: usize::MAX, ..*linear }, *pass);
+            let shape = Linear { rows: usize::MAX, ..*linear }.as_matmul(*pass);
             matmul::scratch_floats(limits, &shape).max(Source::sum_floats(limits, linear.outputs))
         }
         Kernel::Conv(conv, pass) => conv::scratch_floats(limits, conv, *pass),
@@ -227,7 +227,7 @@ impl<'a> Arguments<'a> {
     }
 
     unsafe fn linear(&self, team: Team, linear: &Linear, pass: Pass, scratch: &mut [f32]) {
-        let shape @ crate::Matmul { m, n, k, .. } = matmul::of_linear(linear, pass);
+        let shape @ crate::Matmul { m, n, k, .. } = linear.as_matmul(pass);
         // SAFETY: as in `run`.
         unsafe {
             let (a, c) = (self.input(0, m * k), self.output(3, m * n));

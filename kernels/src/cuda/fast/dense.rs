@@ -4,7 +4,7 @@ use super::{Definitions, MULTIPROCESSORS, Shape, cheapest, combinations, tile_cy
 use crate::cuda::Launch;
 use crate::cuda::call::{Source, addresses, source};
 use crate::geometry::product;
-use crate::{DType, Linear, Pass, Target};
+use crate::{DType, Linear, Matmul, Pass, Target};
 
 const SOURCE: Source = source!("dense.cu");
 /// Past this many multiplications a product is no longer bound by latency, and cuBLAS is quicker.
@@ -26,12 +26,8 @@ pub(super) struct Dense {
 
 impl Dense {
     pub fn choose(linear: &Linear, pass: Pass, target: &Target) -> Option<Self> {
-        let Linear { rows, inputs, outputs, .. } = *linear;
-        let size = match pass {
-            Pass::Forward => [rows, outputs, inputs],
-            Pass::InputGradient => [rows, inputs, outputs],
-            Pass::WeightGradient => [outputs, inputs, rows],
-        };
+        let Matmul { m, n, k, .. } = linear.as_matmul(pass);
+        let size = [m, n, k];
         // A long sum with few results would be left to a few multiprocessors.
         if !target.fast || product(size) > LARGEST || size[2] > 1 << 14 {
             return None;
