@@ -84,4 +84,8 @@ pub struct Target {
 impl Target {
     /// The usual value of `tile_bytes`.
     pub const TILE_BYTES: usize = 16 << 20;
+
+    pub(crate) fn uses_tensor_cores(&self) -> bool {
+        self.precision != Precision::F32
+    }
 }

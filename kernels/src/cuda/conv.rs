@@ -10,7 +10,7 @@ use super::call::{Call, Source, addresses, round_up, source, vector_width, windo
 use super::reduce::Folding;
 use super::{Gemm, Launch, Matrix};
 use crate::geometry::product;
-use crate::{ALIGNMENT, Conv, DType, Linear, Pass, Precision, Target, Window};
+use crate::{ALIGNMENT, Conv, DType, Linear, Pass, Target, Window};
 
 const COLUMNS: Source = source!("columns.cu");
 const EPILOGUE: Source = source!("epilogue.cu");
@@ -82,7 +82,7 @@ impl Tiling {
         };
         let rows = product([(fitting / step).max(least), step]).min(total_rows);
         let parts = [filter_bytes, product([rows, column_bytes]), product([rows, product_bytes])];
-        let tf32 = target.precision != Precision::F32;
+        let tf32 = target.uses_tensor_cores();
         Self { conv, pass, tf32, pitch, total_rows, rows, copies, parts: parts.map(|part| round_up(part, ALIGNMENT)) }
     }
 

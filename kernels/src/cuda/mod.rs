@@ -15,7 +15,7 @@ mod step;
 pub(crate) use fast::packed_bytes;
 pub use launch::{Card, Gemm, Grid, Launch, Lowered, Matrix, Module};
 
-use crate::{Kernel, Matmul, Precision, Target};
+use crate::{Kernel, Matmul, Target};
 use call::{addresses, source};
 use conv::{Tiling, as_conv};
 
@@ -105,5 +105,5 @@ fn multiply(Matmul { batch, m, n, k, transposed }: Matmul, target: &Target, [a, 
         Matrix { address, row_stride, batch_stride: rows * columns, transposed }
     };
     let matrices = [matrix(a, m, k, transposed[0]), matrix(b, k, n, transposed[1]), matrix(c, m, n, false)];
-    Launch::Gemm(Gemm { batch, size: [m, n, k], matrices, accumulate: false, tf32: target.precision != Precision::F32 })
+    Launch::Gemm(Gemm { batch, size: [m, n, k], matrices, accumulate: false, tf32: target.uses_tensor_cores() })
 }

@@ -1,9 +1,7 @@
 //! Tiles and launches `convolve.cu`: a convolution's forward pass and input gradient.
 
 use super::halo::{Halo, Slide, UNIT, resident_blocks};
-use super::{
-    Definitions, MULTIPROCESSORS, SHARED_BYTES, Shape, cheapest, combinations, tile_cycles, uses_tensor_cores,
-};
+use super::{Definitions, MULTIPROCESSORS, SHARED_BYTES, Shape, cheapest, combinations, tile_cycles};
 use crate::cuda::call::{Source, THREADS, addresses, source};
 use crate::cuda::{Card, Launch};
 use crate::{Conv, Pass, Target};
@@ -25,7 +23,7 @@ impl Convolve {
     pub fn choose(conv: &Conv, pass: Pass, target: &Target) -> Option<Self> {
         let forward = pass == Pass::Forward;
         let slide = if forward { Slide::forward(conv, target) } else { Slide::backward(conv, target) }?;
-        let (tensor_cores, bias, relu) = (uses_tensor_cores(target), forward && conv.bias, forward && conv.relu);
+        let (tensor_cores, bias, relu) = (target.uses_tensor_cores(), forward && conv.bias, forward && conv.relu);
         let places = slide.pool * slide.pool;
         let pixel_cost = 1.5 / (slide.window.taps() * places) as f64;
         let boxes = [32, 64, 128, 256, 512].map(|positions| slide.best_box(positions / places, pixel_cost));

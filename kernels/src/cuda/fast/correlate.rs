@@ -1,9 +1,7 @@
 //! Tiles and launches `correlate.cu`: a convolution's weight and bias gradients.
 
 use super::halo::{Halo, Mask, Slide, UNIT, resident_blocks};
-use super::{
-    Definitions, MULTIPROCESSORS, SHARED_BYTES, Shape, cheapest, combinations, tile_cycles, uses_tensor_cores,
-};
+use super::{Definitions, MULTIPROCESSORS, SHARED_BYTES, Shape, cheapest, combinations, tile_cycles};
 use crate::cuda::Lowered;
 use crate::cuda::call::{Source, THREADS, addresses, source};
 use crate::{Conv, DType, Target, Window};
@@ -29,7 +27,7 @@ pub(super) struct Correlate {
 
 impl Correlate {
     pub fn choose(conv: &Conv, target: &Target) -> Option<Self> {
-        let (whole, tensor_cores) = (Slide::forward(conv, target)?, uses_tensor_cores(target));
+        let (whole, tensor_cores) = (Slide::forward(conv, target)?, target.uses_tensor_cores());
         let ([height, width], mut candidates) = (whole.window.size, Vec::new());
         let grain = if tensor_cores && conv.dtype == DType::F32 { 2 * UNIT } else { UNIT };
         for (bands, capacity) in

@@ -1,6 +1,6 @@
 //! Tiles and launches `dense.cu`: a linear layer's three products at small batches.
 
-use super::{Definitions, MULTIPROCESSORS, Shape, cheapest, combinations, tile_cycles, uses_tensor_cores};
+use super::{Definitions, MULTIPROCESSORS, Shape, cheapest, combinations, tile_cycles};
 use crate::cuda::Launch;
 use crate::cuda::call::{Source, addresses, source};
 use crate::geometry::product;
@@ -32,7 +32,7 @@ impl Dense {
         if !target.fast || product(size) > LARGEST || size[2] > 1 << 14 {
             return None;
         }
-        let tensor_cores = uses_tensor_cores(target);
+        let tensor_cores = target.uses_tensor_cores();
         let shapes = combinations([&[1, 2], &[1, 2, 4], &[1, 2], &[1, 2, 4], &[1, 2, 4, 8, 16]]);
         let candidates =
             shapes.filter(|&[_, _, m, n, k]| (4..=16).contains(&(m * n * k))).map(|[tiles_m, tiles_n, m, n, k]| Self {

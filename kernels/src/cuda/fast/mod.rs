@@ -12,7 +12,7 @@ use std::fmt::Write;
 
 use super::call::{Source, spelling};
 use super::{Card, Grid, Launch, Lowered, Module};
-use crate::{Conv, DType, Kernel, Pass, Precision, Target};
+use crate::{Conv, DType, Kernel, Pass, Target};
 use convolve::Convolve;
 use correlate::Correlate;
 use dense::Dense;
@@ -66,10 +66,6 @@ fn combinations<const N: usize>(lists: [&[usize]; N]) -> impl Iterator<Item = [u
             value
         })
     })
-}
-
-fn uses_tensor_cores(target: &Target) -> bool {
-    target.precision != Precision::F32
 }
 
 /// A multiprocessor's cycles for one step of one 16×8 tile.
