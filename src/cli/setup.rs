@@ -14,7 +14,7 @@ use super::output::{note, printable};
 use super::{Failure, Outcome, progress};
 
 pub fn cores() -> u16 {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(1024) as u16)
+    tare_core::diagnosis::cores().min(1024) as u16
 }
 
 impl Hardware {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use tare_kernels::cuda::Module;
 
+pub use super::host::cores;
 use super::{Device, cuda, pool::Raw};
 use crate::Result;
 

@@ -11,6 +11,7 @@ use tare_kernels::ALIGNMENT;
 use super::lock;
 use crate::{Result, error};
 
+/// The cores that the process may use.
 pub fn cores() -> usize {
     static CORES: OnceLock<usize> = OnceLock::new();
     *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
