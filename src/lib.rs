@@ -33,7 +33,7 @@ pub use tare_core::{
     Bytes, ConvOptions, DType, Device, Error, ErrorKind, Init, LayerUse, MemoryUse, Padding, Param, PoolOptions,
     Precision, Result, Size2d, Tensor, is_training, manual_seed, no_grad, with_precision,
 };
-pub use tare_nn::data::{Dataset, LoadProgress, Loader, Mnist, Source, Values};
+pub use tare_nn::data::{Batch, Batches, Dataset, Description, LoadProgress, Loader, Mnist, Source, Values};
 pub use tare_nn::files::Architecture;
 pub use tare_nn::{
     Adam, AdamW, AvgPool2d, BatchNorm, Conv2d, Dropout, Embedding, Epoch, Flatten, Gelu, GlobalAvgPool2d, LayerNorm,

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod about;
 pub mod data;
 pub mod files;
 mod layers;
@@ -17,5 +18,6 @@ pub use model::{Model, output_shape};
 pub use module::{Module, Part, Parts};
 pub use optimizer::{Adam, AdamW, Optimizer, Schedule, Sgd};
 pub use train::{
-    Benchmark, Epoch, Inspect, Metrics, Predictor, Progress, Trained, Trainer, TrainingState, predict_split,
+    Benchmark, Epoch, Inspect, Metrics, Predictor, Progress, Trained, Trainer, TrainingState, predict_batches,
+    predict_split,
 };

@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tare_core::trace::{self, Settings};
 use tare_core::{DType, Device, Param, Result, Tensor, ensure, error, layer, no_grad, param, with_training};
 
+use crate::about::About;
 use crate::module::{Place, Places, within};
 use crate::{Module, Parts};
 
-/// A [`Module`] whose parts have their names. Clones share the weights and the mode, and threads may share one.
+/// A [`Module`] whose parts have their names. Clones share the weights, their description and the mode, and threads may share one.
 ///
 /// ```
 /// # mod tare { pub use tare_core::*; pub use tare_nn::*; }
@@ -25,18 +26,8 @@ use crate::{Module, Parts};
 #[derive(Clone)]
 pub struct Model {
     shared: Arc<Shared>,
-    /// Each channel's mean, and each one's deviation.
-    pub(crate) statistics: Option<[Vec<f32>; 2]>,
-    /// What saved weights carry besides: training notes the `input` shape and the `classes` here.
+    /// What saved weights carry besides, the input's mean and deviation among it.
     pub(crate) about: About,
-}
-
-/// What is known of a model's data and origin.
-#[derive(Clone, Default)]
-pub(crate) struct About {
-    pub input: Option<Vec<usize>>,
-    pub classes: Vec<String>,
-    pub architecture: Option<crate::files::Architecture>,
 }
 
 struct Shared {
@@ -62,7 +53,7 @@ impl Model {
         let mut names = HashSet::new();
         let clash = distinct(&values).map(|(name, _)| name).find(|name| !names.insert(*name)).cloned();
         let shared = Arc::new(Shared { root, places, values, parameters, clash, training: true.into() });
-        Self { shared, statistics: None, about: About::default() }.seed(0)
+        Self { shared, about: About::default() }.seed(0)
     }
 
     /// Sets the seed of the weights that have yet to be drawn. Each is drawn from this and its name.
@@ -74,12 +65,10 @@ impl Model {
 
     /// Has each input's `mean` subtracted and the rest divided by `std`, in training, prediction and
     /// [`forward`](Self::forward). Both hold a value for each channel, or one for all.
-    pub fn normalize(self, mean: &[f32], std: &[f32]) -> Result<Self> {
-        let paired = !mean.is_empty() && mean.len() == std.len();
-        ensure!(paired, Invalid, "mean and std need one value for each channel, but they are {mean:?} and {std:?}");
-        let usable = mean.iter().chain(std).all(|value| value.is_finite()) && std.iter().all(|&std| std > 0.0);
-        ensure!(usable, Invalid, "mean must be finite and std above 0, but they are {mean:?} and {std:?}");
-        Ok(Self { statistics: Some([mean.to_vec(), std.to_vec()]), ..self })
+    pub fn normalize(mut self, mean: &[f32], std: &[f32]) -> Result<Self> {
+        let description = self.description().clone().with_statistics(mean, std)?;
+        self.about.fork(description);
+        Ok(self)
     }
 
     /// Runs the model at once, on the device of `x`.
@@ -173,11 +162,11 @@ impl Model {
 
     /// The mean and the deviation of each channel of a sample.
     pub(crate) fn statistics_for(&self, sample: &[usize]) -> Result<Option<[Vec<f32>; 2]>> {
-        let Some(statistics) = &self.statistics else { return Ok(None) };
+        let Some(statistics) = self.description().statistics() else { return Ok(None) };
         let (given, channels) = (statistics[0].len(), sample.first().copied().unwrap_or(1));
         let suits = given == 1 || given == channels;
         ensure!(suits, Shape, "mean and std hold {given} values, but samples of {sample:?} have {channels} channels");
-        Ok(Some(statistics.each_ref().map(|values| values.repeat(channels / given))))
+        Ok(Some(statistics.map(|values| values.repeat(channels / given))))
     }
 
     fn set_frozen(&self, part: &str, frozen: bool) -> Result<()> {

@@ -172,7 +172,7 @@ impl Run {
         extras.set(recipe::KEY, self.recipe.clone().canonical());
         extras.set(DATA_KEY, identity(data));
         Ok(trainer.on_checkpoint(move |state| {
-            let (model, history) = (model_archive(&model, data.classes())?, state.history().to_vec());
+            let (model, history) = (model_archive(&model)?, state.history().to_vec());
             let mut state = state_archive(state);
             state.metadata.extend(extras.metadata.clone());
             saver.save(Checkpoint { state, model, history })

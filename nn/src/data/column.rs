@@ -10,6 +10,9 @@ use super::{crc32, product, stable_hash};
 /// Writes one sample as [`Column::fill`] describes. The index is in range and the buffer has the sample's size.
 type Read = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
 
+/// A number that follows from what a sample holds, whatever its place and however it is converted afterwards.
+type Key = dyn Fn(usize) -> Result<u32> + Send + Sync;
+
 /// Where a column's samples come from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
@@ -20,7 +23,7 @@ pub(super) enum Origin {
     User,
 }
 
-/// The inputs or the targets of a [`Split`]. Cheap to clone.
+/// One input or one target of every sample in a [`Split`](super::Split). Cheap to clone.
 #[derive(Clone)]
 pub struct Column {
     pub(super) len: usize,
@@ -30,6 +33,10 @@ pub struct Column {
     pub(super) host_bytes: usize,
     /// Changes with the contents, where those are known beforehand.
     pub(super) checksum: u64,
+    /// The least and the greatest of floats that are held in memory.
+    pub(super) range: Option<[f32; 2]>,
+    /// Absent where the contents are not known beforehand.
+    pub(super) key: Option<Arc<Key>>,
     pub(super) read: Arc<Read>,
 }
 
@@ -44,18 +51,45 @@ impl Column {
         ensure!(len > 0, Data, "there are no samples");
         ensure!(u32::try_from(len).is_ok(), Data, "{len} samples are more than the limit of {}", u32::MAX);
         check_shape(shape)?;
-        let (shape, read) = (shape.to_vec(), Arc::new(read));
-        Ok(Self { len, shape, dtype, origin: Origin::Computed, host_bytes: 0, checksum: 0, read })
+        let shape = shape.to_vec();
+        let read = Arc::new(read);
+        Ok(Self {
+            len,
+            shape,
+            dtype,
+            origin: Origin::Computed,
+            host_bytes: 0,
+            checksum: 0,
+            range: None,
+            key: None,
+            read,
+        })
     }
 
     /// Samples that lie back to back in `bytes`, each as [`Column::fill`] gives it.
     pub(super) fn held(len: usize, shape: &[usize], dtype: DType, bytes: Vec<u8>) -> Result<Self> {
-        let (host_bytes, checksum) = (bytes.len(), crc32(&bytes).into());
+        let host_bytes = bytes.len();
+        let checksum = crc32(&bytes).into();
+        let widen = |[low, high]: [f32; 2], value: f32| [low.min(value), high.max(value)];
+        let range = (dtype == DType::F32).then(|| floats(&bytes).fold([f32::MAX, f32::MIN], widen));
+        let bytes = Arc::new(bytes);
+        let contents = bytes.clone();
         let column = Self::computed(len, shape, dtype, move |index, out| {
             out.copy_from_slice(&bytes[index * out.len()..][..out.len()]);
             Ok(())
         })?;
-        Ok(Self { origin: Origin::Memory, host_bytes, checksum, ..column })
+        let size = column.sample_bytes();
+        let column = column.keyed(move |index| Ok(crc32(&contents[index * size..][..size])));
+        Ok(Self { origin: Origin::Memory, host_bytes, checksum, range, ..column })
+    }
+
+    pub(super) fn keyed(self, key: impl Fn(usize) -> Result<u32> + Send + Sync + 'static) -> Self {
+        Self { key: Some(Arc::new(key)), ..self }
+    }
+
+    /// Each sample's key, if they have any.
+    pub(super) fn keys(&self) -> Result<Option<Vec<u32>>> {
+        self.key.as_ref().map(|key| (0..self.len).map(&**key).collect()).transpose()
     }
 
     pub(super) fn labels(labels: &[u32]) -> Result<Self> {
@@ -64,21 +98,66 @@ impl Column {
 
     /// These samples, each passed through `f` as it is read.
     pub(super) fn map(&self, shape: &[usize], f: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static) -> Self {
-        let (read, size) = (self.read.clone(), self.sample_bytes());
+        let source = self.read.clone();
+        let size = self.sample_bytes();
         let read = Arc::new(move |index, out: &mut [u8]| {
             let mut sample = vec![0; size];
-            read(index, &mut sample).map(|()| f(&sample, out))
+            source(index, &mut sample).map(|()| f(&sample, out))
         });
         let origin = if self.may_vary() { Origin::User } else { Origin::Computed };
-        Self { shape: shape.to_vec(), origin, read, ..*self }
+        Self { shape: shape.to_vec(), origin, read, ..self.clone() }
+    }
+
+    /// Bytes or floats as floats, with each sample divided by what `divisor` says of its numbers.
+    pub(super) fn divided(&self, divisor: impl Fn(&[f32]) -> f32 + Send + Sync + 'static) -> Self {
+        let dtype = self.dtype;
+        let column = self.map(&self.shape, move |sample, out| {
+            let numbers = numbers(sample, dtype);
+            let divisor = divisor(&numbers);
+            for (out, number) in out.as_chunks_mut().0.iter_mut().zip(numbers) {
+                *out = (number / divisor).to_ne_bytes();
+            }
+        });
+        Self { dtype: DType::F32, range: None, ..column }
+    }
+
+    /// One sample of bytes or floats, undivided, in the order of [`fill`](Self::fill).
+    pub(super) fn numbers(&self, index: usize) -> Result<Vec<f32>> {
+        let mut sample = vec![0; self.sample_bytes()];
+        (self.read)(index, &mut sample)?;
+        Ok(numbers(&sample, self.dtype))
     }
 
     /// It counts its share of the memory, so that the two sides of a split do not count it twice.
-    fn subset(&self, rows: Arc<[u32]>) -> Self {
-        let (read, len) = (self.read.clone(), rows.len());
+    pub(super) fn subset(&self, rows: Arc<[u32]>) -> Self {
+        let len = rows.len();
         let checksum = self.checksum ^ stable_hash(rows.iter().flat_map(|row| row.to_le_bytes()));
-        let read = Arc::new(move |index: usize, out: &mut [u8]| read(rows[index] as usize, out));
-        Self { len, host_bytes: self.host_bytes / self.len * len, checksum, read, ..self.clone() }
+        let mut column = Self { len, host_bytes: self.host_bytes / self.len * len, checksum, ..self.clone() };
+        if let Some(key) = self.key.clone() {
+            let rows = rows.clone();
+            column = column.keyed(move |index| key(rows[index] as usize));
+        }
+        let source = self.read.clone();
+        Self { read: Arc::new(move |index, out| source(rows[index] as usize, out)), ..column }
+    }
+
+    /// These samples and then those of `other`, which has the same shape and type.
+    pub(super) fn joined(&self, other: &Self) -> Self {
+        let boundary = self.len;
+        let locate = move |index: usize| if index < boundary { (0, index) } else { (1, index - boundary) };
+        let sources = [self.read.clone(), other.read.clone()];
+        let read = Arc::new(move |index, out: &mut [u8]| {
+            let (part, index) = locate(index);
+            sources[part](index, out)
+        });
+        let mut column = Self { len: self.len + other.len, key: None, read, ..self.clone() };
+        column.host_bytes += other.host_bytes;
+        column.checksum = stable_hash([self.checksum, other.checksum].into_iter().flat_map(u64::to_le_bytes));
+        let Some(keys) = self.key.clone().zip(other.key.clone()).map(<[_; 2]>::from) else { return column };
+        column.keyed(move |index| {
+            let (part, index) = locate(index);
+            keys[part](index)
+        })
     }
 
     /// One sample's shape as users see it: `[C, H, W]` for an image, `[]` for a class label.
@@ -105,7 +184,8 @@ impl Column {
     /// axes is written channels-last, any other row-major. Long work is spread over the current rayon pool.
     pub fn fill(&self, indices: &[u32], out: &mut [u8]) -> Result<()> {
         const WORTH_THREADS: usize = 1 << 20;
-        let (size, count) = (self.sample_bytes(), indices.len());
+        let size = self.sample_bytes();
+        let count = indices.len();
         ensure!(out.len() / size >= count, Invalid, "{} bytes cannot hold {count} samples", out.len());
         let read = |(&index, out): (&u32, &mut [u8])| {
             ensure!((index as usize) < self.len, Invalid, "there is no sample {index} among {}", self.len);
@@ -134,6 +214,15 @@ impl Column {
     }
 }
 
+pub(super) fn floats(bytes: &[u8]) -> impl ExactSizeIterator<Item = f32> + Clone {
+    bytes.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value))
+}
+
+/// Bytes or floats as floats, undivided.
+pub(super) fn numbers(bytes: &[u8], dtype: DType) -> Vec<f32> {
+    if dtype == DType::U8 { bytes.iter().map(|&level| level.into()).collect() } else { floats(bytes).collect() }
+}
+
 /// Refuses a sample shape that is empty or absurd, before anything is sized by it.
 pub(super) fn check_shape(shape: &[usize]) -> Result<()> {
     const MAX_VALUES: usize = 1 << 28;
@@ -148,57 +237,5 @@ pub(super) fn transpose(from: &[u8], rows: usize, size: usize, out: &mut [u8]) {
         for (value, column) in values.chunks_exact(size).zip(out.chunks_exact_mut(rows * size)) {
             column[row * size..][..size].copy_from_slice(value);
         }
-    }
-}
-
-/// Samples with their names, and their targets unless they are only to be predicted. Never empty; cheap to clone.
-#[derive(Clone)]
-pub struct Split {
-    pub(super) inputs: Column,
-    pub(super) targets: Option<Column>,
-    pub(super) names: Arc<dyn Fn(usize) -> String + Send + Sync>,
-}
-
-#[expect(clippy::len_without_is_empty, reason = "a split is never empty")]
-impl Split {
-    pub(super) fn new(inputs: Column, names: impl Fn(usize) -> String + Send + Sync + 'static) -> Self {
-        Self { inputs, targets: None, names: Arc::new(names) }
-    }
-
-    pub(super) fn with_targets(self, targets: Column) -> Result<Self> {
-        ensure!(self.len() == targets.len, Data, "there are {} samples but {} labels", self.len(), targets.len);
-        Ok(Self { targets: Some(targets), ..self })
-    }
-
-    pub(super) fn subset(&self, rows: Vec<u32>) -> Self {
-        let (rows, names) = (Arc::<[u32]>::from(rows), self.names.clone());
-        let pick = |all: &Column| all.subset(rows.clone());
-        let (inputs, targets) = (pick(&self.inputs), self.targets.as_ref().map(pick));
-        Self { inputs, targets, names: Arc::new(move |index| names(rows[index] as usize)) }
-    }
-
-    /// The inputs, then any targets.
-    pub(crate) fn columns(&self) -> impl Iterator<Item = &Column> {
-        std::iter::once(&self.inputs).chain(&self.targets)
-    }
-
-    /// The number of samples.
-    pub fn len(&self) -> usize {
-        self.inputs.len
-    }
-
-    /// What the model is given.
-    pub fn inputs(&self) -> &Column {
-        &self.inputs
-    }
-
-    /// What the loss compares with. Both splits of a [`Dataset`](super::Dataset) have them.
-    pub fn targets(&self) -> Option<&Column> {
-        self.targets.as_ref()
-    }
-
-    /// Where a user finds a sample: an image's path, `file.csv:LINE`, `file.npz:x_test[INDEX]` or the like.
-    pub fn name(&self, index: usize) -> String {
-        (self.names)(index)
     }
 }

@@ -1,16 +1,16 @@
-//! A training split, a test split and the names of their classes.
+//! A training split, a test split and their description.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use tare_core::{DType, Result, ensure, error};
+use tare_core::{DType, Result, ensure};
 
-use super::column::{Column, Split};
-use super::{Loader, Source, Values, resize, source, stable_hash, unlabelled};
+use super::description::{Classes, Scaling};
+use super::{Column, Description, Loader, Numbers, Source, Split, Values, resize, source, stable_hash};
 
 /// A larger label is taken for a mistake: it would make a name, and an output of the model, for every number below it.
-const MAX_CLASSES: u32 = 1 << 20;
+pub(super) const MAX_CLASSES: u32 = 1 << 20;
 
 /// Samples to train on and, optionally, samples to test on. Cheap to clone.
 ///
@@ -25,11 +25,13 @@ const MAX_CLASSES: u32 = 1 << 20;
 /// ```
 #[derive(Clone)]
 pub struct Dataset {
-    train: Split,
-    test: Option<Split>,
-    classes: Arc<[String]>,
+    pub(super) train: Split,
+    pub(super) test: Option<Split>,
+    pub(super) description: Description,
     /// Whether the labels came as bare numbers, so that the names of the classes are only those numbers.
-    numbered: bool,
+    pub(super) numbered: bool,
+    /// Whether a loader drew the test split unasked, so that a model's own split may replace it.
+    pub(super) split_is_default: bool,
     pub(super) notes: Vec<String>,
 }
 
@@ -43,37 +45,78 @@ impl Dataset {
     /// Training data from memory. The first axis of both counts the samples. Targets of `u32` are class labels, and
     /// targets of `f32`, in any shape, are for regression or binary cross-entropy.
     pub fn new(inputs: impl Into<Values>, targets: impl Into<Values>) -> Result<Self> {
-        let inputs = unlabelled(inputs.into()).map_err(|error| error.context("inputs"))?;
-        let targets = targets.into().into_column().map_err(|error| error.context("targets"))?;
-        Self::from_splits(inputs.with_targets(targets)?, None, None)
+        Self::from_columns([inputs.into()], [targets.into()])?.with_usual_targets()
+    }
+
+    /// Data from memory with any number of inputs and targets, each of its own shape and type, for a loop over
+    /// [`batches`](Self::batches). The first axis of each counts the samples. The classes are those of the first target.
+    pub fn from_columns(
+        inputs: impl IntoIterator<Item = Values>,
+        targets: impl IntoIterator<Item = Values>,
+    ) -> Result<Self> {
+        Self::from_splits(Split::from_values(inputs, targets)?, None, None)
     }
 
     /// Training data that is read as it is needed.
     pub fn from_source(source: impl Source) -> Result<Self> {
-        Self::from_splits(source::split(Arc::new(source))?, None, None)
+        Self::from_splits(source::split(Arc::new(source))?, None, None)?.with_usual_targets()
     }
 
     /// Without `names`, the classes are the numbers up to the largest label.
     pub(super) fn from_splits(train: Split, test: Option<Split>, names: Option<Vec<String>>) -> Result<Self> {
-        let describe = |split: &Split| {
-            let sides = split.columns().map(|column| format!("{:?} {:?}", column.dtype, column.shape));
-            sides.collect::<Vec<_>>().join(" with targets of ")
-        };
         let mut count = 0;
         for split in std::iter::once(&train).chain(&test) {
-            let (ours, theirs) = (describe(&train), describe(split));
-            ensure!(ours == theirs, Shape, "the training samples are {ours}, but the test samples are {theirs}");
-            let targets = split.targets().ok_or_else(|| error!(Data, "there are no labels to train with"))?;
-            ensure!(targets.dtype != DType::U8, Shape, "targets must be u32 class labels or f32 values, not u8");
-            if let Some((label, at)) = targets.largest()? {
+            if let Some((label, at)) = split.targets().map(Column::largest).transpose()?.flatten() {
                 let at = split.name(at);
                 ensure!(label < MAX_CLASSES, Data, "{at}: label {label} is out of range: the limit is {MAX_CLASSES}");
-                count = count.max(label + 1);
+                count = count.max(label as usize + 1);
             }
         }
         let numbered = names.is_none();
-        let classes = names.unwrap_or_else(|| (0..count).map(|label| label.to_string()).collect()).into();
-        Ok(Self { train, test, classes, numbered, notes: Vec::new() })
+        let description = Description {
+            input: Some(train.inputs().shape.clone()),
+            scaling: Scaling::of(&train),
+            classes: names.map_or_else(|| Classes::numbered(count), Classes::named),
+            ..Description::default()
+        };
+        let data = Self { train, test: None, description, numbered, split_is_default: false, notes: Vec::new() };
+        match test {
+            Some(test) => data.with_test_split(test),
+            None => Ok(data),
+        }
+    }
+
+    /// Tests on `test`, whose labels are this data's already, and which is scaled as the training samples are.
+    pub(super) fn with_test_split(mut self, mut test: Split) -> Result<Self> {
+        if test.numbers != Numbers::Given || self.train.numbers != Numbers::Given {
+            test = test.read_as(&self.description, &mut self.notes)?;
+            self.train.share_type_with(&mut test);
+        }
+        let ours = self.train.form();
+        let theirs = test.form();
+        ensure!(ours == theirs, Shape, "the training samples are {ours}, but the test samples are {theirs}");
+        Ok(Self { test: Some(test), ..self })
+    }
+
+    fn with_usual_targets(self) -> Result<Self> {
+        let are_bytes = self.train.targets().is_some_and(|targets| targets.dtype == DType::U8);
+        ensure!(!are_bytes, Shape, "targets must be u32 class labels or f32 values, not u8");
+        Ok(self)
+    }
+
+    /// Refuses what only a step of the user's own can take.
+    pub(crate) fn check_columns(&self, needs_target: bool) -> Result<()> {
+        let inputs = self.train.inputs.len();
+        let targets = self.train.targets.len();
+        let wanted = if needs_target {
+            "a Trainer takes one input and one target"
+        } else {
+            "evaluation takes one input and at most one target"
+        };
+        let fits = inputs == 1 && (targets == 1 || targets == 0 && !needs_target);
+        let advice = "run a `Step` of your own on its `batches`";
+        ensure!(fits, Invalid, "{wanted}, but the data has {inputs} and {targets}; {advice}");
+        Ok(())
     }
 
     /// Puts `earlier` notes before its own. Those that both splits gave rise to are said once.
@@ -87,86 +130,32 @@ impl Dataset {
     /// A stray label in a file, such as 77 among digits, makes a class of every number below it.
     pub(super) fn noting_empty_classes(mut self) -> Result<Self> {
         let used = HashSet::<u32>::from_iter(self.train.targets().map(Column::ids).transpose()?.unwrap_or_default());
-        let (empty, all) = (self.classes.len() - used.len(), self.classes.len());
+        let all = self.classes().len();
+        let empty = all - used.len();
         self.notes.extend((empty > 0).then(|| format!("{empty} of the {all} classes have no training samples")));
         Ok(self)
     }
 
-    /// The same training split, with the training split of `test` to test on. Classes are matched by name.
+    /// The same training split, with the training split of `test` to test on. Classes and columns are matched by name.
     pub fn with_test(self, test: Dataset) -> Result<Self> {
         ensure!(test.test.is_none(), Invalid, "the test data has a test split of its own, which would be lost");
-        let names = if self.numbered { (!test.numbered).then_some(&test.classes) } else { Some(&self.classes) };
-        let names = names.map(|names| names.to_vec());
-        let align = |data: Self| if let Some(names) = &names { data.with_classes(names) } else { Ok(data) };
-        let (train, test) = (align(Self { test: None, ..self })?, align(test)?);
-        let notes = [train.notes, test.notes].concat();
-        Ok(Self::from_splits(train.train, Some(test.train), names)?.with_notes(notes))
-    }
-
-    /// Moves a `share` of each class, rounded down and chosen by `seed`, from the training split to a new test split.
-    pub fn hold_out(mut self, share: f64, seed: u64) -> Result<Self> {
-        ensure!((0.0..1.0).contains(&share), Invalid, "the share to hold out must be from 0 to below 1, not {share}");
-        ensure!(self.test.is_none(), Invalid, "the data already has a test split");
-        let labels = self.train.targets().filter(|targets| targets.shape.is_empty()).map(Column::ids).transpose()?;
-        let mut groups = BTreeMap::<_, Vec<u32>>::new();
-        for row in 0..self.train.len() {
-            groups.entry(labels.as_ref().and_then(|labels| labels.get(row))).or_default().push(row as u32);
-        }
-        let (mut kept, mut held) = (Vec::new(), Vec::new());
-        for mut rows in groups.into_values() {
-            rows.sort_by_cached_key(|row| stable_hash(seed.to_le_bytes().into_iter().chain(row.to_le_bytes())));
-            // The small term keeps 0.29 of 100 from coming to 28.
-            let count = ((rows.len() as f64 * share + 1e-9) as usize).min(rows.len() - 1);
-            held.extend(rows.drain(..count));
-            kept.extend(rows);
-        }
-        if held.is_empty() {
-            self.notes.push("there are too few samples to hold any out for testing".into());
-            return Ok(self);
-        }
-        let (count, all) = (held.len(), self.train.len());
-        self.notes.push(format!("split with seed {seed}: {count} of {all} samples are held out for testing"));
-        kept.sort_unstable();
-        held.sort_unstable();
-        Ok(Self { train: self.train.subset(kept), test: Some(self.train.subset(held)), ..self })
-    }
-
-    /// Sets the classes and their order. Labels that are bare numbers index `names`. Classes that have names already,
-    /// such as an image folder's, are renumbered to match, and must all be among them.
-    pub fn with_classes(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        ensure!(!self.classes.is_empty(), Invalid, "the targets are not class labels, so there are no classes to name");
-        let names: Arc<[String]> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
-        let numbers: HashMap<&String, u32> = names.iter().zip(0..).collect();
-        ensure!(numbers.len() == names.len(), Invalid, "two classes have the same name");
-        let renumber = |(old, name): (u32, &String)| match self.numbered {
-            true => ((old as usize) < names.len()).then_some(old),
-            false => numbers.get(name).copied(),
-        };
-        let new: Arc<[Option<u32>]> = (0..).zip(self.classes.iter()).map(renumber).collect();
-        for split in std::iter::once(&mut self.train).chain(&mut self.test) {
-            let Some(targets) = &split.targets else { continue };
-            let labels = targets.ids()?;
-            if let Some(at) = labels.iter().position(|&label| new.get(label as usize).is_none_or(Option::is_none)) {
-                let (place, class) = (split.name(at), self.classes.get(labels[at] as usize).map_or("?", |name| name));
-                return Err(error!(Data, "{place}: label '{class}' is not among the {} known classes", names.len()));
-            }
-            if (0..).zip(new.iter()).any(|(old, new)| new.is_some_and(|new| new != old)) {
-                ensure!(targets.shape.is_empty(), Invalid, "classes can only be reordered with one label a sample");
-                let labels: Vec<u32> = labels.iter().filter_map(|&label| new[label as usize]).collect();
-                split.targets = Some(Column::labels(&labels)?);
-            }
-        }
-        Ok(Self { classes: names, numbered: false, ..self })
+        let mut data = Self { test: None, split_is_default: false, ..self };
+        data.description.split = None;
+        let test = data.share_classes_with(test)?;
+        let notes = [std::mem::take(&mut data.notes), test.notes].concat();
+        Ok(data.with_test_split(test.train)?.with_notes(notes))
     }
 
     /// The same images for a model whose input is `[channels, height, width]`: converted to that many channels, scaled
     /// to cover the height and width, and cropped at the centre. A shape of other than three axes only regroups the
     /// values, as `[784]` does for a digit. The work is done as samples are read, so it takes no memory.
     pub fn resized(mut self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        let (from, to) = (self.input_shape().to_vec(), shape.as_ref());
-        for split in std::iter::once(&mut self.train).chain(&mut self.test) {
-            split.inputs = resize::column(&split.inputs, to)?;
+        let from = self.input_shape().to_vec();
+        let to = shape.as_ref();
+        for split in self.splits_mut() {
+            split.inputs[0] = resize::column(split.inputs(), to)?;
         }
+        self.description.input = Some(to.to_vec());
         self.notes.extend(resize::note(&from, to));
         Ok(self)
     }
@@ -181,19 +170,28 @@ impl Dataset {
         self.test.as_ref().map_or(0, Split::len)
     }
 
-    /// One input's shape, without a batch axis.
+    /// One sample's shape, without a batch axis: that of the first input, if there are several.
     pub fn input_shape(&self) -> &[usize] {
-        &self.train.inputs.shape
+        &self.train.inputs().shape
     }
 
     /// The names of the classes, in the order of their labels. Empty when the targets are not labels.
     pub fn classes(&self) -> &[String] {
-        &self.classes
+        self.description.classes()
     }
 
     /// What was decided while reading and is worth showing: a split made, files left out, conversions, the cache.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+
+    pub(super) fn splits_mut(&mut self) -> impl Iterator<Item = &mut Split> {
+        std::iter::once(&mut self.train).chain(&mut self.test)
+    }
+
+    /// The test split, or the training split of data that has no other.
+    pub(crate) fn evaluated(&self) -> &Split {
+        self.test.as_ref().unwrap_or(&self.train)
     }
 
     fn columns(&self) -> impl Iterator<Item = &Column> {
@@ -203,7 +201,10 @@ impl Dataset {
 
 impl std::fmt::Debug for Dataset {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (train, test, shape, classes) = (self.train_len(), self.test_len(), self.input_shape(), self.classes.len());
+        let train = self.train_len();
+        let test = self.test_len();
+        let shape = self.input_shape();
+        let classes = self.classes().len();
         write!(f, "Dataset({train} training and {test} test samples of {shape:?}, {classes} classes)")
     }
 }
@@ -248,6 +249,6 @@ pub fn random(len: usize, shape: &[usize], classes: usize, seed: u64) -> Result<
         Ok(())
     })?;
     let train = Split::new(inputs, |index| format!("sample {index}")).with_targets(targets)?;
-    let classes = (0..classes).map(|label| label.to_string()).collect();
-    Ok(Dataset { train, test: None, classes, numbered: true, notes: Vec::new() })
+    let description = Description { classes: Classes::numbered(classes), ..Description::default() };
+    Ok(Dataset { train, test: None, description, numbered: true, split_is_default: false, notes: Vec::new() })
 }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use tare_core::{Error, Result, ensure, error};
 
+use super::Dataset;
 use super::column::check_shape;
-use super::{Dataset, csv, decode, folder, idx, npz};
+use super::formats::images::{decode, folder};
+use super::formats::{idx, npz, table};
 
 /// How far a long piece of loading has come.
 #[derive(Clone, Copy, Debug)]
@@ -117,7 +119,7 @@ impl Loader {
     /// All of MNIST, fetched into the cache folder unless it is there already, and checked against its SHA-256 sums.
     pub fn download_mnist(&self) -> Result<Dataset> {
         #[cfg(feature = "download")]
-        return super::download::mnist(self);
+        return super::formats::download::mnist(self);
         #[cfg(not(feature = "download"))]
         Err(error!(Invalid, "downloading needs tare's `download` feature"))
     }
@@ -127,7 +129,7 @@ impl Loader {
         let advice = match Format::of(path)? {
             Format::Folder => return idx::open(path, self)?.map_or_else(|| folder::open(path, self, alone), Ok),
             Format::Npz => return npz::open(path, self),
-            Format::Text => return csv::open(path, self),
+            Format::Text => return table::open(path, self),
             Format::Image => "one image is not enough to train on; give a folder with a subfolder for each class",
             Format::Idx => "for IDX data, give the folder that holds the images and the labels; unpack any other file",
             Format::Npy => "one array has no labels; save x_train and y_train together with numpy.savez",

@@ -1,41 +1,44 @@
 //! Samples from files, from memory or from a user's own source, in the form that the trainer feeds to a device.
 //!
-//! `tare` exports [`Dataset`], [`Loader`], [`LoadProgress`], [`Mnist`], [`Source`] and [`Values`]. The rest serves the
-//! trainer and the command line.
+//! Each reader in `formats` gives a [`Dataset`]. What it decided on the way is a [`Description`], which training hands
+//! to the model, and to which `conform` brings any data that the model meets later.
 
-mod array;
-mod cache;
+mod batches;
 mod column;
-mod csv;
+mod conform;
 mod dataset;
-mod decode;
-#[cfg(feature = "download")]
-mod download;
-mod folder;
-mod idx;
-mod images;
+mod description;
+mod formats;
 mod loader;
-mod mnist;
-mod npz;
 mod predict;
 mod resize;
 mod source;
-mod table;
+mod split;
 
-pub use column::{Column, Split};
+pub use batches::{Batch, Batches};
+pub use column::Column;
+pub(crate) use conform::unlabelled;
 pub use dataset::{Dataset, fingerprint, host_bytes, random, test_split, train_split};
+pub use description::Description;
+pub use formats::mnist::Mnist;
 pub use loader::{LoadProgress, Loader};
-pub use mnist::Mnist;
 pub use predict::{Inputs, inputs};
 pub use source::{Source, Values};
-
-/// Samples from memory that are only to be predicted. The first axis counts them.
-pub(crate) fn unlabelled(inputs: Values) -> tare_core::Result<Split> {
-    Ok(Split::new(inputs.into_column()?, |index| format!("sample {index}")))
-}
+use split::Numbers;
+pub use split::Split;
 
 pub(crate) fn without_targets(split: &Split) -> Split {
-    Split { targets: None, ..split.clone() }
+    Split { targets: Vec::new(), ..split.clone() }
+}
+
+/// The first few of `items`, for a message.
+fn listed(items: impl IntoIterator<Item = impl std::fmt::Display>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(most).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
 }
 
 /// FNV-1a with a final mix. It is stored in caches and checkpoints, so it must never change.

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use tare_core::{Result, ensure};
 
 use super::column::check_shape;
-use super::folder::Walk;
+use super::formats::images::folder::Walk;
+use super::formats::{array, idx, images, npz, table};
 use super::loader::Format;
-use super::{Loader, Split, array, csv, idx, images, npz};
+use super::{Loader, Split};
 
 /// Samples without labels.
 pub struct Inputs {
@@ -49,7 +50,7 @@ pub fn inputs(loader: &Loader, paths: &[impl AsRef<Path>]) -> Result<Inputs> {
         splits.extend(flush(take(&mut walk.images), &mut notes)?);
         splits.push(match array {
             Some(array) => array::inputs(array, loader, &mut notes)?,
-            None => csv::read(path, loader, false, &mut notes)?.0,
+            None => table::read(path, loader, false, &mut notes)?.0,
         });
     }
     splits.extend(flush(take(&mut walk.images), &mut notes)?);

@@ -26,6 +26,11 @@ impl Level for f32 {
     }
 }
 
+/// `value` as a byte, if it is a whole number from 0 to 255.
+pub(super) fn as_byte(value: f32) -> Option<u8> {
+    (f32::from(value as u8) == value).then_some(value as u8)
+}
+
 /// For each output row or column, the first input that it draws on and the weights from there on.
 type Taps = Vec<(usize, Vec<f32>)>;
 
@@ -94,6 +99,19 @@ impl Resize {
         }
     }
 
+    /// Gives `len` levels. An 8-bit image that is stored as floats comes out as it would from any other file.
+    fn floats(&self, image: &[f32], len: usize) -> Vec<f32> {
+        let bytes: Option<Vec<u8>> = image.iter().map(|&level| as_byte(level)).collect();
+        if let Some(bytes) = bytes.filter(|bytes| bytes.iter().any(|&level| level > 1)) {
+            let mut levels = vec![0; len];
+            self.apply(&bytes, &mut levels);
+            return levels.into_iter().map(f32::from).collect();
+        }
+        let mut levels = vec![0.0; len];
+        self.apply(image, &mut levels);
+        levels
+    }
+
     /// Comes before any mixing of pixels, which would bring out the colours that hide under transparent ones.
     fn on_white<'a, T: Level>(&self, image: &'a [T]) -> Cow<'a, [T]> {
         if self.colours == self.from[0] {
@@ -121,8 +139,7 @@ pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
         (Some((from, shape)), DType::F32) => {
             let resize = Resize::new(from, shape)?;
             inputs.map(to, move |image, out| {
-                let mut levels = vec![0f32; out.len() / size];
-                resize.apply(&bytemuck::pod_collect_to_vec(image), &mut levels);
+                let levels = resize.floats(&bytemuck::pod_collect_to_vec(image), out.len() / size);
                 out.copy_from_slice(bytemuck::cast_slice(&levels));
             })
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use tare_core::{DType, Result, ensure};
 
-use super::column::{Column, Origin, Split, transpose};
-use super::product;
+use super::column::{Column, Origin, transpose};
+use super::{Split, crc32, product};
 
 /// Numbers on the host with their shape, in PyTorch's order: the last axis changes fastest.
 ///
@@ -107,7 +107,7 @@ pub trait Source: Send + Sync + 'static {
     /// Its class as a `u32`, or its `f32` target. Classes are all read once before training, to count them.
     fn target(&self, index: usize) -> Result<Values>;
 
-    /// What messages and reports call it.
+    /// What messages and reports call it. [`Dataset::hold_out`](super::Dataset::hold_out) knows it by this too.
     fn name(&self, index: usize) -> String {
         format!("sample {index}")
     }
@@ -134,6 +134,8 @@ fn side<S: Source>(source: Arc<S>, get: fn(&S, usize) -> Result<Values>) -> Resu
 
 pub(super) fn split<S: Source>(source: Arc<S>) -> Result<Split> {
     ensure!(source.samples() > 0, Data, "the source has no samples");
-    let (inputs, targets) = (side(source.clone(), S::input)?, side(source.clone(), S::target)?);
+    let named = source.clone();
+    let inputs = side(source.clone(), S::input)?.keyed(move |index| Ok(crc32(named.name(index).as_bytes())));
+    let targets = side(source.clone(), S::target)?;
     Split::new(inputs, move |index| source.name(index)).with_targets(targets)
 }

@@ -131,7 +131,10 @@ impl Architecture {
         if let Some([mean, std]) = &self.normalization {
             model = model.normalize(mean, std)?;
         }
-        (model.about.input, model.about.architecture) = (Some(self.input.clone()), Some(self.clone()));
+        let mut description = model.description().clone();
+        description.input = Some(self.input.clone());
+        model.about.fork(description);
+        model.about.architecture = Some(self.clone());
         Ok(model)
     }
 }

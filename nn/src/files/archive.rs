@@ -11,7 +11,7 @@ use tare_core::{Error, Result, ensure, error};
 use super::write_atomically;
 
 const VERSION_KEY: &str = "tare.version";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The buffer in which PyTorch's batch norm counts its steps, as an `i64`. Nothing computed depends on it.
 pub(super) const BATCH_COUNT: &str = "num_batches_tracked";

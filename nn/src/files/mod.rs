@@ -6,6 +6,7 @@
 mod architecture;
 mod archive;
 mod atomic;
+mod description;
 mod model_file;
 mod onnx;
 mod resnet;
@@ -15,5 +16,6 @@ mod weights;
 pub use architecture::{Architecture, BUILT_IN, describe, head, layer_names, rebuild};
 pub use archive::{Archive, Array};
 pub use atomic::write_atomically;
+pub(crate) use description::export_metadata;
 pub use state::{read_state, state_archive};
 pub use weights::{model_archive, restore};

@@ -176,11 +176,12 @@ pub(super) fn encode(
     model: &Architecture,
     weights: &BTreeMap<String, Array>,
     outputs: usize,
-    classes: &[String],
+    statistics: Option<[Vec<f32>; 2]>,
+    metadata: &[(&str, String)],
 ) -> Vec<u8> {
     let mut graph = Graph { weights, nodes: Vec::new(), initializers: Vec::new(), rank: model.input.len() + 1 };
     let mut x = String::from("input");
-    for (operator, values) in ["Sub", "Div"].into_iter().zip(model.normalization.iter().flatten()) {
+    for (operator, values) in ["Sub", "Div"].into_iter().zip(statistics.iter().flatten()) {
         let shape = [&model.input[..1], &vec![1; model.input.len() - 1]].concat();
         x = graph.with_constant(operator, &x, shape, values);
     }
@@ -188,7 +189,7 @@ pub(super) fn encode(
     graph.nodes.push(message().bytes(1, y).bytes(2, "logits").bytes(4, "Identity"));
     let graph = message().each(1, &graph.nodes).bytes(2, "model").each(5, &graph.initializers);
     let graph = graph.bytes(11, batch_of("input", &model.input)).bytes(12, batch_of("logits", &[outputs]));
-    let classes = message().bytes(1, "classes").bytes(2, serde_json::json!(classes).to_string());
+    let metadata: Vec<_> = metadata.iter().map(|(key, value)| message().bytes(1, key).bytes(2, value)).collect();
     let head = message().ints(1, &[IR_VERSION]).bytes(2, "tare");
-    head.bytes(7, graph).bytes(8, message().ints(2, &[OPSET])).bytes(14, classes).0
+    head.bytes(7, graph).bytes(8, message().ints(2, &[OPSET])).each(14, &metadata).0
 }

@@ -9,6 +9,7 @@ use super::{Archive, Array};
 use crate::{Epoch, Metrics, TrainingState};
 
 pub(super) const KEY: &str = "tare.state";
+const BEST: &str = "best";
 
 /// What a state holds besides tensors. These names and their order are the stored format.
 #[derive(Deserialize, Serialize)]
@@ -20,6 +21,9 @@ struct Record {
     settings: Vec<(String, String)>,
     /// Each weight's name and the number of its moments, in the model's order.
     tensors: Vec<(String, usize)>,
+    /// Whether each weight is also stored as the best epoch had it.
+    #[serde(default)]
+    has_best: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -48,8 +52,8 @@ impl TrainingState {
     }
 }
 
-/// Slot 0 is the weight itself, and the later ones are its optimizer's moments.
-fn slot_name(slot: usize, name: &str) -> String {
+/// Slot 0 is the weight itself, and the later ones are its optimizer's moments. [`BEST`] is the best epoch's weight.
+fn slot_name(slot: impl std::fmt::Display, name: &str) -> String {
     format!("{slot}/{name}")
 }
 
@@ -63,6 +67,10 @@ pub fn state_archive(state: &TrainingState) -> Archive {
         }
         tensors.push((name.clone(), moments.len()));
     }
+    for (name, values) in &state.best {
+        archive.arrays.insert(slot_name(BEST, name), Array { shape: vec![values.len()], values: values.clone() });
+    }
+    let has_best = !state.best.is_empty();
     let scores = |Metrics { loss, accuracy, samples }| (loss, accuracy, samples);
     let history =
         state.history.iter().map(|&Epoch { number, steps, complete, train, test, learning_rate, seconds }| {
@@ -77,14 +85,14 @@ pub fn state_archive(state: &TrainingState) -> Archive {
             }
         });
     let (totals, settings) = (state.totals.map(f64::to_bits), state.settings.clone());
-    archive.set(KEY, Record { steps: state.steps, totals, history: history.collect(), settings, tensors });
+    archive.set(KEY, Record { steps: state.steps, totals, history: history.collect(), settings, tensors, has_best });
     archive
 }
 
 /// What [`TrainingState::load`] does with a file's contents.
 pub fn read_state(mut archive: Archive) -> Result<TrainingState> {
     let record = archive.get(KEY)?.ok_or_else(|| error!(Data, "it holds weights alone, and no state of training"))?;
-    let Record { steps, totals, history, settings, tensors } = record;
+    let Record { steps, totals, history, settings, tensors, has_best } = record;
     let metrics = |(loss, accuracy, samples)| Metrics { loss, accuracy, samples };
     let history =
         history.into_iter().map(|EpochRecord { number, steps, complete, train, test, learning_rate, seconds }| Epoch {
@@ -96,17 +104,22 @@ pub fn read_state(mut archive: Archive) -> Result<TrainingState> {
             learning_rate,
             seconds,
         });
-    let (mut weights, mut moments) = (Vec::new(), Vec::new());
+    let mut weights = Vec::new();
+    let mut moments = Vec::new();
+    let mut best = Vec::new();
     for (name, count) in tensors {
-        let mut take = |slot| {
+        let mut take = |slot: &dyn std::fmt::Display| {
             let array = archive.arrays.remove(&slot_name(slot, &name));
             array
                 .map(|array| array.values)
                 .ok_or_else(|| error!(Data, "the tensor {} is missing", slot_name(slot, &name)))
         };
-        weights.push((name.clone(), take(0)?));
+        weights.push((name.clone(), take(&0)?));
+        if has_best {
+            best.push((name.clone(), take(&BEST)?));
+        }
         if count > 0 {
-            moments.push((name.clone(), (1..=count).map(take).collect::<Result<_>>()?));
+            moments.push((name.clone(), (1..=count).map(|slot| take(&slot)).collect::<Result<_>>()?));
         }
     }
     Ok(TrainingState {
@@ -116,5 +129,6 @@ pub fn read_state(mut archive: Archive) -> Result<TrainingState> {
         settings,
         weights,
         moments,
+        best,
     })
 }

@@ -5,12 +5,11 @@ use std::path::Path;
 use tare_core::{Result, ensure, error, param};
 
 use super::archive::BATCH_COUNT;
-use super::{Architecture, Archive, Array, describe, onnx, rebuild, state, write_atomically};
+use super::{
+    Architecture, Archive, Array, describe, description, export_metadata, onnx, rebuild, state, write_atomically,
+};
 use crate::Model;
 use crate::model::is_under;
-
-const CLASSES_KEY: &str = "tare.classes";
-const PREPROCESSING_KEY: &str = "tare.preprocessing";
 
 impl Model {
     /// Writes the weights as safetensors, under PyTorch's names and layouts, with the class names, the preprocessing
@@ -27,7 +26,7 @@ impl Model {
     /// # Ok::<(), tare_core::Error>(())
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        model_archive(self, self.classes())?.write(path.as_ref())
+        model_archive(self)?.write(path.as_ref())
     }
 
     /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. On an
@@ -52,53 +51,40 @@ impl Model {
         open().map_err(|error: tare_core::Error| error.context(path.as_ref().display()))
     }
 
-    /// The description that it was built from, if it was.
-    pub fn architecture(&self) -> Option<&Architecture> {
-        self.about.architecture.as_ref()
-    }
-
-    /// The names of the classes that it was trained on, in the order of its outputs; empty if they are not known.
-    pub fn classes(&self) -> &[String] {
-        &self.about.classes
-    }
-
     /// Writes a model that has an [`Architecture`] as ONNX, in evaluation mode and for any batch size. The input is
     /// named `input`, and the mean and standard deviation are applied inside; the output is named `logits`.
     pub fn export_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
         let undescribed = || error!(Invalid, "only built-in models and those from model files can be exported to ONNX");
         let architecture = self.architecture().ok_or_else(undescribed)?;
-        let weights = model_archive(self, &[])?.arrays;
-        let bytes = onnx::encode(architecture, &weights, architecture.outputs()?, self.classes());
+        let weights = model_archive(self)?.arrays;
+        let statistics = self.statistics_for(architecture.input_shape())?;
+        let bytes = onnx::encode(architecture, &weights, architecture.outputs()?, statistics, &export_metadata(self));
         ensure!(bytes.len() <= i32::MAX as usize, Invalid, "the model is larger than an ONNX file's limit of 2 GiB");
         write_atomically(path.as_ref(), |file| file.write_all(&bytes))
     }
 }
 
-/// What [`Model::save`] writes, for a model of these classes.
-pub fn model_archive(model: &Model, classes: &[String]) -> Result<Archive> {
+/// What [`Model::save`] writes.
+pub fn model_archive(model: &Model) -> Result<Archive> {
     let mut archive = Archive::default();
     for (name, parameter) in model.state_dict() {
         archive.arrays.insert(name, Array { shape: parameter.shape().into(), values: parameter.to_vec()? });
     }
     model.architecture().map(|architecture| describe(architecture, &mut archive)).transpose()?;
-    // Written through their shortest decimal form, so that 0.485 does not show as 0.48500001430511475.
-    let short = |values: &[f32]| values.iter().flat_map(|value| value.to_string().parse()).collect::<Vec<f64>>();
-    let [mean, std] = [0, 1].map(|index| model.statistics.as_ref().map(|statistics| short(&statistics[index])));
-    archive.set(PREPROCESSING_KEY, serde_json::json!({ "input": model.about.input, "mean": mean, "std": std }));
-    archive.set(CLASSES_KEY, classes);
+    description::write(model.description(), &mut archive);
     Ok(archive)
 }
 
 /// A model with the weights and the class names of a file.
 pub fn restore(architecture: &Architecture, archive: Archive) -> Result<Model> {
-    let mut model = architecture.build()?;
-    model.about.classes = archive.get(CLASSES_KEY)?.unwrap_or_default();
+    let model = architecture.build()?;
     fill(&model, archive, &[]).map(|()| model)
 }
 
 fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
     let is_state = archive.metadata.contains_key(state::KEY);
     ensure!(!is_state, Data, "this is a state of training, for resuming; a run's weights are in model.safetensors");
+    let stored = description::read(&archive)?;
     let mut parameters = model.state_dict();
     for part in kept {
         let mut names = parameters.iter().map(|(name, _)| name).chain(archive.arrays.keys());
@@ -124,5 +110,9 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
     }
     faults.extend(archive.arrays.iter().map(|(name, array)| format!("\n  extra: {name} {:?}", array.shape)));
     ensure!(faults.is_empty(), Shape, "the weights do not fit the model:{faults}");
-    matched.into_iter().try_for_each(|(parameter, values)| parameter.set(values))
+    matched.into_iter().try_for_each(|(parameter, values)| parameter.set(values))?;
+    let built_for = model.architecture().map(Architecture::input_shape);
+    let stored = if kept.is_empty() { stored } else { stored.without_classes() };
+    model.about.set(stored.loaded_over(model.description(), built_for));
+    Ok(())
 }

@@ -42,13 +42,17 @@ impl Trainer<'_> {
     /// A loss or a weight that is no longer finite is an error of the kind `Diverged`. After any error the model holds
     /// the weights of the last checkpoint. Another call starts from the model's weights with a fresh optimizer.
     pub fn fit(&self, data: &Dataset, epochs: usize) -> Result<Trained> {
+        let data = &data.for_training(&self.model)?;
         let (train, test) = (data::train_split(data), data::test_split(data));
         let job = self.fitting(data)?;
         let planned = job.plan()?;
         let mut report = job.report(&planned);
+        report.notes.extend_from_slice(data.notes());
         let state = self.starting_state(train.len(), job.batch)?;
+        self.selection.check(data.test_len(), &state)?;
         let mut runner = Runner::open(&job, planned, [Some(train), test])?;
         self.restore(&state, &mut runner)?;
+        self.model.record(data)?;
 
         let callbacks = &mut *lock(&self.callbacks);
         callbacks.start.iter_mut().for_each(|callback| callback(&report));
@@ -60,6 +64,10 @@ impl Trainer<'_> {
         let mut fit = Fit { trainer: self, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress };
         let (interrupted, mut evaluation) = fit.epochs(train, test)?;
 
+        if fit.state.restore_best(&self.model)? {
+            fit.runner.refresh(&self.model)?;
+            evaluation = None;
+        }
         if !interrupted && evaluation.is_none() {
             evaluation = test.map(|test| fit.runner.evaluate(test, true)).transpose()?;
         }
@@ -67,9 +75,7 @@ impl Trainer<'_> {
         // The rest was trained around the frozen weights, so no later seed may draw them anew.
         let mut frozen = self.model.parameters().iter().filter(|parameter| !parameter.is_trainable());
         frozen.try_for_each(|parameter| parameter.set(parameter.to_vec()?))?;
-        let mut model = self.model.clone();
-        model.about.input = Some(data.input_shape().to_vec());
-        model.about.classes = data.classes().to_vec();
+        let model = self.model.clone();
         let (test, test_outputs) = evaluation.map_or((None, None), |(metrics, outputs)| (Some(metrics), outputs));
         Ok(Trained { model, report, state: fit.state, test, test_outputs, interrupted, options: self.options.clone() })
     }
@@ -152,7 +158,7 @@ impl Fit<'_, '_> {
     fn epochs(&mut self, train: &Split, test: Option<&Split>) -> Result<(bool, Option<Evaluation>)> {
         let stop_is_raised = || self.trainer.stop.load(Ordering::Relaxed);
         self.runner.refresh(&self.trainer.model)?;
-        if self.state.steps >= self.progress.steps {
+        if self.state.steps >= self.progress.steps || self.trainer.selection.has_stalled(&self.state) {
             return self.checkpoint(true).map(|()| (false, None));
         }
         loop {
@@ -162,9 +168,11 @@ impl Fit<'_, '_> {
             let interrupted = !is_done && (!epoch.complete || stop_is_raised());
             self.state.history.retain(|earlier| earlier.complete);
             self.state.history.push(epoch.clone());
+            self.trainer.selection.note_epoch(&mut self.state, &self.trainer.model)?;
             self.checkpoint(false)?;
+            let is_over = is_done || interrupted || self.trainer.selection.has_stalled(&self.state);
             let callback = self.callbacks.epoch.as_mut().filter(|_| is_done || epoch.complete);
-            if callback.is_some_and(|callback| callback(&epoch).is_break()) || is_done || interrupted {
+            if callback.is_some_and(|callback| callback(&epoch).is_break()) || is_over {
                 if self.callbacks.checkpoint.is_none() {
                     self.snapshot()?;
                 }

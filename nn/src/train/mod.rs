@@ -45,6 +45,7 @@ macro_rules! plan_options {
 }
 
 mod benchmark;
+mod best;
 mod budget;
 mod fit;
 mod job;
@@ -54,6 +55,6 @@ mod runner;
 mod trainer;
 
 pub use benchmark::{Benchmark, Inspect};
-pub use predictor::{Predictor, predict_split};
+pub use predictor::{Predictor, predict_batches, predict_split};
 pub use records::{Epoch, Metrics, Progress, Trained, TrainingState};
 pub use trainer::Trainer;

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use tare_core::plan::MemoryReport;
-use tare_core::{DType, Result, Tensor, error, lock};
+use tare_core::{DType, Result, Tensor, ensure, error, lock};
 
 use super::Metrics;
 use super::job::{Job, Options};
@@ -27,13 +27,13 @@ use crate::data::{self, Dataset, Split, Values};
 /// ```
 #[must_use]
 pub struct Predictor {
-    model: Model,
+    pub(crate) model: Model,
     options: Options,
     open: Mutex<Option<(Purpose, Runner)>>,
 }
 
-/// What an open plan was made for: the number of samples, and the form of each column.
-type Purpose = (usize, Vec<(Vec<usize>, DType)>);
+/// What an open plan was made for: the number of samples, the form of each column, and the input's statistics.
+type Purpose = (usize, Vec<(Vec<usize>, DType)>, Option<[Vec<f32>; 2]>);
 
 impl Predictor {
     /// Takes a [`Module`](crate::Module), or a [`Model`] or a reference to one.
@@ -49,26 +49,30 @@ impl Predictor {
 
     /// The outputs for inputs whose first axis counts the samples, on the CPU.
     pub fn predict(&self, inputs: impl Into<Values>) -> Result<Tensor> {
-        predict_split(self, &data::unlabelled(inputs.into())?)
+        predict_split(self, &data::unlabelled(inputs.into(), &self.model)?)
     }
 
-    /// The loss and accuracy on the test split, or on the training split of data that has no other.
+    /// The loss and accuracy on the test split, or on the training split of data that has no other. Columns,
+    /// scaling and classes are matched to those that the model was trained with.
     pub fn evaluate(&self, data: &Dataset) -> Result<Metrics> {
-        Ok(self.run(evaluated(data))?.0)
+        let data = data.for_evaluation(&self.model)?;
+        let split = data.evaluated();
+        ensure!(split.targets().is_some(), Invalid, "the data has no targets to evaluate against");
+        self.run(split, |runner| runner.stream(split, None))
     }
 
     /// The memory that [`evaluate`](Self::evaluate) will take.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        self.job(evaluated(data))?.survey()
+        self.job(data.for_evaluation(&self.model)?.evaluated())?.survey()
     }
 
     fn job<'j>(&'j self, split: &'j Split) -> Result<Job<'j>> {
         Job::new(&self.model, &self.options, split, None, split.len())
     }
 
-    fn run(&self, split: &Split) -> Result<(Metrics, Option<Tensor>)> {
+    fn run<T>(&self, split: &Split, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
         let forms = split.columns().map(|column| (column.shape().to_vec(), column.dtype())).collect();
-        let purpose = (split.len(), forms);
+        let purpose = (split.len(), forms, self.model.statistics_for(split.inputs().shape())?);
         let mut open = lock(&self.open);
         // A plan for other data is dropped before the new one takes its memory.
         let mut runner = match open.take().filter(|(known, _)| *known == purpose) {
@@ -76,7 +80,7 @@ impl Predictor {
             None => self.job(split).and_then(|job| Runner::open(&job, job.plan()?, [None, Some(split)]))?,
         };
         runner.refresh(&self.model)?;
-        let result = runner.evaluate(split, true)?;
+        let result = work(&mut runner)?;
         *open = Some((purpose, runner));
         Ok(result)
     }
@@ -87,11 +91,20 @@ impl Predictor {
     }
 }
 
-fn evaluated(data: &Dataset) -> &Split {
-    data::test_split(data).unwrap_or(data::train_split(data))
-}
-
 /// [`Predictor::predict`], for a split. Any targets are ignored.
 pub fn predict_split(predictor: &Predictor, split: &Split) -> Result<Tensor> {
-    predictor.run(&data::without_targets(split))?.1.ok_or_else(|| error!(Invalid, "the plan keeps no outputs"))
+    let split = &data::without_targets(split);
+    let (_, outputs) = predictor.run(split, |runner| runner.evaluate(split, true))?;
+    outputs.ok_or_else(|| error!(Invalid, "the plan keeps no outputs"))
+}
+
+/// As [`predict_split`], but nothing is gathered: `each` gets every batch's outputs, in order, with its count of samples,
+/// and tells whether to go on.
+pub fn predict_batches(
+    predictor: &Predictor,
+    split: &Split,
+    mut each: impl FnMut(&[f32], usize) -> Result<bool>,
+) -> Result<()> {
+    let split = &data::without_targets(split);
+    predictor.run(split, |runner| runner.stream(split, Some(&mut each))).map(drop)
 }

@@ -100,6 +100,8 @@ pub struct TrainingState {
     pub(crate) settings: Vec<(String, String)>,
     pub(crate) weights: Vec<(String, Vec<f32>)>,
     pub(crate) moments: Vec<(String, Vec<Vec<f32>>)>,
+    /// The weights of the best complete epoch, if they are kept.
+    pub(crate) best: Vec<(String, Vec<f32>)>,
 }
 
 impl TrainingState {
@@ -124,7 +126,7 @@ impl fmt::Debug for TrainingState {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Trained {
-    /// The model, which now also knows the data's input shape and classes.
+    /// The model, which now has the [`Description`](crate::data::Description) of its data.
     pub model: Model,
     /// The plan, with what was measured.
     pub report: MemoryReport,

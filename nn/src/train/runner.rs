@@ -17,6 +17,9 @@ const UPLOAD_BYTES: usize = 4 << 20;
 /// The summed loss, the right answers and the samples.
 pub(super) type Totals = [f64; 3];
 
+/// Takes the outputs of a batch and its count of samples, and tells whether to go on.
+pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32], usize) -> Result<bool>;
+
 /// An open plan.
 pub(super) struct Runner {
     pub session: Session,
@@ -106,8 +109,23 @@ impl Runner {
 
     /// Runs the model over a split. The outputs, which cost a wait for each batch, come if they are wanted and kept.
     pub fn evaluate(&mut self, split: &Split, want_outputs: bool) -> Result<(Metrics, Option<Tensor>)> {
-        let (ports, indices) = (&*self.ports.clone(), (0..split.len() as u32).collect::<Vec<_>>());
-        let (room, mut outputs) = (ports.outputs.as_ref().filter(|_| want_outputs), Vec::new());
+        let Some(room) = self.ports.outputs.clone().filter(|_| want_outputs) else {
+            return Ok((self.stream(split, None)?, None));
+        };
+        let mut outputs = Vec::new();
+        let mut keep = |batch: &[f32], _| {
+            outputs.extend_from_slice(batch);
+            Ok(true)
+        };
+        let metrics = self.stream(split, Some(&mut keep))?;
+        let shape = [&[split.len()], &room.shape()[1..]].concat();
+        Ok((metrics, Some(Tensor::new(&outputs, &shape, Device::cpu())?)))
+    }
+
+    /// Runs the model over a split, and hands each batch's outputs to `sink` for as long as that wants more.
+    pub fn stream(&mut self, split: &Split, mut sink: Option<Sink>) -> Result<Metrics> {
+        let ports = &*self.ports.clone();
+        let indices: Vec<_> = (0..split.len() as u32).collect();
         let runs = indices.chunks(ports.layout.samples).map(|samples| Run {
             program: ports.test.program(samples.len()),
             control: Control::default(),
@@ -115,16 +133,12 @@ impl Runner {
             is_last: true,
         });
         self.set_totals(Totals::default())?;
-        let keep_outputs = |session: &mut Session, samples: usize| {
-            if let Some(room) = room {
-                outputs.extend(session.read::<f32>(room, samples * room.shape()[1..].iter().product::<usize>())?);
-            }
-            Ok(true)
+        let hand_over = |session: &mut Session, samples: usize| {
+            let Some((sink, room)) = sink.as_mut().zip(ports.outputs.as_ref()) else { return Ok(true) };
+            sink(&session.read::<f32>(room, samples * room.shape()[1..].iter().product::<usize>())?, samples)
         };
-        self.feed(split, &ports.test, runs, |_| Augment::default(), keep_outputs)?;
-        let outputs =
-            room.map(|room| Tensor::new(&outputs, &[&[split.len()], &room.shape()[1..]].concat(), Device::cpu()));
-        Ok((Metrics::of(self.totals()?, ports.scored), outputs.transpose()?))
+        self.feed(split, &ports.test, runs, |_| Augment::default(), hand_over)?;
+        Ok(Metrics::of(self.totals()?, ports.scored))
     }
 
     /// Waits for the runs so far.

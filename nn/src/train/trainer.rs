@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use tare_core::plan::MemoryReport;
 use tare_core::{DType, Result, ensure, lock};
 
+use super::best::Selection;
 use super::job::{Job, Options, Training};
 use super::{Epoch, Progress, TrainingState};
 use crate::data::{self, Dataset, Split};
@@ -38,6 +39,7 @@ pub struct Trainer<'a> {
     pub(super) crop: usize,
     pub(super) schedule: Schedule,
     pub(super) max_steps: usize,
+    pub(super) selection: Selection,
     pub(super) stop: Arc<AtomicBool>,
     pub(super) resume: Option<TrainingState>,
     pub(super) callbacks: Mutex<Callbacks<'a>>,
@@ -66,6 +68,7 @@ impl<'a> Trainer<'a> {
             crop: 0,
             schedule: Schedule::Constant,
             max_steps: usize::MAX,
+            selection: Selection::default(),
             stop: Arc::default(),
             resume: None,
             callbacks: Mutex::default(),
@@ -105,6 +108,19 @@ impl<'a> Trainer<'a> {
         Self { max_steps, ..self }
     }
 
+    /// Whether the model ends with the weights of the [best epoch](TrainingState::best_epoch) rather than the last. The
+    /// test samples choose it, so its result on them is a little better than new samples will see.
+    pub fn keep_best(mut self, keep_best: bool) -> Self {
+        self.selection.keep_best = keep_best;
+        self
+    }
+
+    /// Ends the run once this many epochs have followed the [best one](TrainingState::best_epoch).
+    pub fn patience(mut self, epochs: usize) -> Self {
+        self.selection.patience = Some(epochs);
+        self
+    }
+
     /// A flag for a Ctrl-C handler or another thread to raise. The run then ends after the step under way, with a
     /// checkpoint.
     pub fn stop_flag(self, stop: Arc<AtomicBool>) -> Self {
@@ -139,7 +155,7 @@ impl<'a> Trainer<'a> {
 
     /// The memory that [`fit`](Self::fit) will take, layer by layer. It allocates no tensor and reads no sample.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        self.fitting(data)?.survey()
+        self.fitting(&data.for_training(&self.model)?)?.survey()
     }
 
     pub(super) fn fitting<'j>(&'j self, data: &'j Dataset) -> Result<Job<'j>> {

@@ -5,6 +5,7 @@ mod idx;
 #[cfg(feature = "images")]
 mod images;
 mod memory;
+mod model;
 mod npz;
 
 use std::fs;

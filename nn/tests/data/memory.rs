@@ -125,3 +125,52 @@ fn random_data_follows_its_seed() {
     assert_ne!(pixels(train_split(&a)), pixels(train_split(&b)));
     assert_eq!(labels(train_split(&a)).into_iter().max(), Some(4));
 }
+
+#[test]
+fn batches_hold_every_column_in_pytorchs_order() {
+    let images = Values::from((0..30).collect::<Vec<u8>>()).with_shape([5, 3, 1, 2]);
+    let tokens = Values::from((0..10).collect::<Vec<u32>>()).with_shape([5, 2]);
+    let data = Dataset::from_columns([images, tokens], [vec![0.5f32, 1.5, 2.5, 3.5, 4.5].into()]).unwrap();
+    let batches: Vec<_> = data.batches(2).map(Result::unwrap).collect();
+    assert_eq!(batches.iter().map(|batch| batch[0].shape()[0]).collect::<Vec<_>>(), [2, 2, 1]);
+    let [images, tokens] = batches[1].inputs() else { panic!("there are two inputs") };
+    assert_eq!(images.shape(), [2, 3, 1, 2]);
+    assert!(images.to_vec().unwrap().into_iter().eq((12..24u8).map(|level| f32::from(level) / 255.0)));
+    assert_eq!(tokens.to_indices().unwrap(), [4, 5, 6, 7]);
+    assert_eq!(batches[1].targets()[0].to_vec().unwrap(), [2.5, 3.5]);
+    assert_eq!(data.batches(2).full_only().count(), 2);
+}
+
+#[test]
+fn shuffled_batches_follow_their_seed_and_miss_no_sample() {
+    let data = counting((0..50).collect());
+    let order = |seed| data.batches(8).shuffle(seed).flat_map(|batch| batch.unwrap()[1].to_indices().unwrap());
+    assert!(order(1).eq(order(1)) && order(1).ne(order(2)));
+    assert!(std::collections::BTreeSet::from_iter(order(1)).into_iter().eq(0..50));
+}
+
+#[test]
+fn batches_that_cannot_be_had_are_one_error() {
+    let data = counting(vec![0, 1]);
+    for (mut batches, cause) in [
+        (data.batches(0), "at least 1"),
+        (data.batches(3).full_only(), "fill one batch"),
+        (data.test_batches(1), "no test"),
+    ] {
+        refused(batches.next().unwrap(), &[cause]);
+        assert!(batches.next().is_none());
+    }
+    refused(Dataset::from_columns([], []), &["at least one input"]);
+    refused(Dataset::from_columns([vec![0u8; 2].into(), vec![0u8; 3].into()], []), &["[2, 3]"]);
+}
+
+#[test]
+fn a_trainer_and_a_predictor_point_to_a_step_for_other_columns() {
+    let column = || Values::from(vec![0f32; 2]).with_shape([2, 1]);
+    let model = tare_nn::Model::new(tare_nn::Linear::new(1, 1));
+    let trainer = tare_nn::Trainer::new(&model, tare_nn::Sgd::new(0.1));
+    let pair = Dataset::from_columns([column(), column()], [column()]).unwrap();
+    refused(trainer.fit(&pair, 1), &["`Step`", "has 2 and 1"]);
+    refused(trainer.plan(&Dataset::from_columns([column()], []).unwrap()), &["`Step`", "has 1 and 0"]);
+    refused(tare_nn::Predictor::new(&model).evaluate(&pair), &["`Step`"]);
+}

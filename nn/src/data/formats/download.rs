@@ -11,7 +11,8 @@ use tare_core::{Error, Result, ensure, error};
 use ureq::tls::TlsConfig;
 
 use super::array::{self, Array};
-use super::{Dataset, Loader, idx};
+use super::idx;
+use crate::data::{Dataset, Loader};
 use crate::files::write_atomically;
 
 const MIRRORS: [&str; 2] =
@@ -100,7 +101,7 @@ fn download(files: &Files, mirrors: &[String], loader: &Loader) -> Result<Datase
 }
 
 /// Mirrors that the user names replace the public ones.
-pub(super) fn mnist(loader: &Loader) -> Result<Dataset> {
+pub fn mnist(loader: &Loader) -> Result<Dataset> {
     let variable = std::env::var("TARE_MNIST_MIRROR").unwrap_or_default();
     let listed = variable.split([',', ' ']).filter(|url| !url.is_empty()).map(String::from).collect();
     let mirrors = [loader.mirrors.clone(), listed].into_iter().find(|mirrors| !mirrors.is_empty());

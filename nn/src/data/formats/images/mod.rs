@@ -1,5 +1,9 @@
 //! A list of image files as a column: all checked before the first is used, and then read without decoding again.
 
+mod cache;
+pub mod decode;
+pub mod folder;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -7,9 +11,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rayon::prelude::*;
 use tare_core::{Bytes, DType, Result, ensure, error, lock};
 
-use super::cache::{self, Reader, Slot, Writer};
-use super::column::{Column, Split};
-use super::{Loader, crc32, decode, resize, stable_hash};
+use self::cache::{Reader, Slot, Writer};
+use crate::data::{Column, Split};
+use crate::data::{Loader, crc32, resize, stable_hash};
 
 /// Without a cache folder, decoded images stay in memory up to this size.
 const MEMORY_BYTES: usize = 256 << 20;
@@ -36,6 +40,7 @@ fn column(images: Arc<[(PathBuf, Kept)]>, shape: [usize; 3], cache: Option<Reade
     let pixels = |kept: &Kept| if let Kept::Pixels(pixels) = kept { pixels.len() } else { 0 };
     let held: usize = images.iter().map(|(path, kept)| path.as_os_str().len() + pixels(kept)).sum();
     let host_bytes = size_of_val(&*images) + held;
+    let keys: Vec<u32> = images.iter().map(|(_, kept)| kept.crc()).collect();
     let column = Column::computed(images.len(), &shape, DType::U8, move |index, out| {
         match (&images[index], &cache) {
             ((_, Kept::Cached(slot)), Some(cache)) if cache.read(*slot, out) => {}
@@ -44,7 +49,7 @@ fn column(images: Arc<[(PathBuf, Kept)]>, shape: [usize; 3], cache: Option<Reade
         }
         Ok(())
     })?;
-    Ok(Column { host_bytes, checksum, ..column })
+    Ok(Column { host_bytes, checksum, ..column.keyed(move |index| Ok(keys[index])) })
 }
 
 /// Decodes the images that are not in the cache of `folder` yet, in parallel, and adds them to it.
@@ -113,7 +118,7 @@ fn on_own_threads<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
 
 /// The images at `paths` without the damaged ones, and for each the place in `paths` that it had. They are cached on
 /// disk if they are those of a `folder`.
-pub(super) fn split(
+pub fn split(
     paths: Vec<PathBuf>,
     folder: Option<&Path>,
     loader: &Loader,
@@ -146,6 +151,7 @@ pub(super) fn split(
         notes.push(format!("skipped {count} of {all} images, which cannot be read:{list}"));
     }
     let sound: Arc<[_]> = sound.into();
-    let inputs = resize::column(&column(sound.clone(), shape, cache)?, wanted)?;
+    let mut inputs = resize::column(&column(sound.clone(), shape, cache)?, wanted)?;
+    inputs.key.take_if(|_| loader.lazy);
     Ok((Split::new(inputs, move |index| sound[index].0.display().to_string()), places))
 }

@@ -4,15 +4,15 @@ use std::io::{self, Read};
 
 use tare_core::{Bytes, DType, Error, Result, ensure, error};
 
-use super::column::Column;
-use super::{Dataset, Loader, Split, Values, product, resize};
+use crate::data::column::Column;
+use crate::data::{Dataset, Loader, Numbers, Split, Values, product, resize};
 
 /// The largest array that is read from a file, since it is held in memory.
 const MAX_BYTES: u64 = 16 << 30;
 
 /// A number format, with its width in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Number {
+pub enum Number {
     Bool,
     Unsigned(usize),
     Signed(usize),
@@ -20,7 +20,7 @@ pub(super) enum Number {
 }
 
 impl Number {
-    pub(super) fn size(self) -> usize {
+    pub fn size(self) -> usize {
         match self {
             Self::Bool => 1,
             Self::Unsigned(size) | Self::Signed(size) | Self::Float(size) => size,
@@ -38,13 +38,13 @@ impl Number {
     }
 }
 
-pub(super) fn damaged(cause: impl std::fmt::Display) -> Error {
+pub fn damaged(cause: impl std::fmt::Display) -> Error {
     error!(Data, "the file is damaged or cut short: {cause}")
 }
 
 /// Makes sure that `stored` bytes on disk can give the `claimed` ones, before any memory is taken for them. A claim
 /// that only unusually good compression could meet is tested by reading `contents` through, keeping nothing.
-pub(super) fn check_claim<R: Read>(claimed: u64, stored: u64, contents: impl FnOnce() -> Result<R>) -> Result<()> {
+pub fn check_claim<R: Read>(claimed: u64, stored: u64, contents: impl FnOnce() -> Result<R>) -> Result<()> {
     const BEST_DEFLATE: u64 = 1032;
     let refusal = || error!(Data, "the header claims {claimed} bytes, which is more than the file holds");
     if claimed > stored.saturating_mul(BEST_DEFLATE) {
@@ -59,14 +59,14 @@ pub(super) fn check_claim<R: Read>(claimed: u64, stored: u64, contents: impl FnO
 }
 
 /// What a file's header says of the row-major array that follows it.
-pub(super) struct Header {
+pub struct Header {
     pub shape: Vec<usize>,
     pub number: Number,
     pub big_endian: bool,
 }
 
 impl Header {
-    pub(super) fn body_bytes(&self) -> Result<u64> {
+    pub fn body_bytes(&self) -> Result<u64> {
         let bytes = product(&self.shape).and_then(|count| count.checked_mul(self.number.size()));
         let bytes =
             bytes.ok_or_else(|| error!(Data, "the header claims a shape of {:?}, which no file holds", self.shape));
@@ -74,7 +74,7 @@ impl Header {
     }
 
     /// Reads the body, whose size has passed [`check_claim`], and then the end, where checksums are verified.
-    pub(super) fn read(self, mut body: impl Read) -> Result<Array> {
+    pub fn read(self, mut body: impl Read) -> Result<Array> {
         let (claimed, shape, mut bytes) = (self.body_bytes()?, &self.shape, Vec::new());
         ensure!(claimed > 0 && !shape.is_empty(), Data, "there are no samples: the shape is {shape:?}");
         let no_room = |_| error!(OutOfMemory, "there is no memory for an array of {}", Bytes(claimed as usize));
@@ -88,13 +88,13 @@ impl Header {
 }
 
 /// A file's array. It has at least one axis and one value.
-pub(super) struct Array {
+pub struct Array {
     pub header: Header,
     pub bytes: Vec<u8>,
 }
 
 /// `value` as a class label, if it is a whole number that can be one.
-pub(super) fn as_label(value: f64) -> Option<u32> {
+pub fn as_label(value: f64) -> Option<u32> {
     (f64::from(value as u32) == value).then_some(value as u32)
 }
 
@@ -159,7 +159,7 @@ fn check_scale(values: &Values, wanted: &[usize], notes: &mut Vec<String>) -> Re
 }
 
 /// Works out which axes of a file's samples are channels, height and width, and converts them to the model's shape.
-pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
+pub fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
     const MIN_SIDE: usize = 5;
     const OPTION: &str = "the channel order (--channels first or last)";
     let (len, sample, wanted) = (values.shape[0], &values.shape[1..], &loader.shape[..]);
@@ -207,15 +207,15 @@ pub(super) fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) 
 }
 
 /// An array with the name of its file.
-pub(super) type Named = (String, Array);
+pub type Named = (String, Array);
 
-pub(super) fn inputs((name, images): Named, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+pub fn inputs((name, images): Named, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
     let inputs = images.into_inputs(loader, notes).map_err(|error| error.context(&name))?;
-    Ok(Split::new(inputs, move |index| format!("{name}[{index}]")))
+    Ok(Split::new(inputs, move |index| format!("{name}[{index}]")).holding(Numbers::Written))
 }
 
 /// Takes the training images and labels, and then those for testing if there are any.
-pub(super) fn dataset(arrays: Vec<Named>, loader: &Loader) -> Result<Dataset> {
+pub fn dataset(arrays: Vec<Named>, loader: &Loader) -> Result<Dataset> {
     let (mut arrays, mut splits, mut notes) = (arrays.into_iter(), Vec::new(), Vec::new());
     while let (Some(images), Some((name, labels))) = (arrays.next(), arrays.next()) {
         let both = format!("{} and {name}", images.0);

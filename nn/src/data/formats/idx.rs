@@ -9,18 +9,18 @@ use rayon::prelude::*;
 use tare_core::{Error, Result, ensure, error};
 
 use super::array::{self, Array, Header, Named, Number, check_claim, damaged};
-use super::folder::entries;
-use super::{Dataset, Loader};
+use super::images::folder::entries;
+use crate::data::{Dataset, Loader};
 
-pub(super) const GZIP: [u8; 2] = [0x1f, 0x8b];
+pub const GZIP: [u8; 2] = [0x1f, 0x8b];
 const ROLES: [&str; 4] = ["training images", "training labels", "test images", "test labels"];
 
 /// A file's contents, inflated if it is gzipped.
-pub(super) fn contents(file: &[u8]) -> Box<dyn Read + '_> {
+pub fn contents(file: &[u8]) -> Box<dyn Read + '_> {
     if file.starts_with(&GZIP) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) }
 }
 
-pub(super) fn parse(file: &[u8]) -> Result<Array> {
+pub fn parse(file: &[u8]) -> Result<Array> {
     let mut reader = contents(file);
     let mut word = || {
         let mut bytes = [0; 4];
@@ -42,7 +42,7 @@ pub(super) fn parse(file: &[u8]) -> Result<Array> {
     header.read(reader)
 }
 
-pub(super) fn read(path: &Path) -> Result<Named> {
+pub fn read(path: &Path) -> Result<Named> {
     let file = fs::read(path).map_err(|cause| Error::io(path, cause))?;
     Ok((path.display().to_string(), parse(&file).map_err(|error| error.context(path.display()))?))
 }
@@ -71,7 +71,7 @@ fn pick(files: &[(String, PathBuf)], role: &str) -> Result<Option<PathBuf>> {
 }
 
 /// The test images of a folder, or else its training images.
-pub(super) fn find_images(folder: &Path) -> Result<Option<PathBuf>> {
+pub fn find_images(folder: &Path) -> Result<Option<PathBuf>> {
     let [train, _, test, _] = list(folder)?;
     pick(if test.is_empty() { &train } else { &test }, "images")
 }
@@ -89,7 +89,7 @@ fn role(path: &Path) -> Option<(usize, String)> {
 }
 
 /// Reads a folder's IDX files, if it has any.
-pub(super) fn open(folder: &Path, loader: &Loader) -> Result<Option<Dataset>> {
+pub fn open(folder: &Path, loader: &Loader) -> Result<Option<Dataset>> {
     let found = list(folder)?;
     let Some(last) = found.iter().rposition(|files| !files.is_empty()) else { return Ok(None) };
     let files = found.iter().zip(ROLES).take(if last < 2 { 2 } else { 4 }).map(|(files, role)| {

@@ -7,14 +7,14 @@ use std::path::Path;
 use tare_core::{Result, error};
 
 /// The first bytes of a file: enough to tell its format.
-pub(super) fn head(path: &Path) -> std::io::Result<Vec<u8>> {
+pub fn head(path: &Path) -> std::io::Result<Vec<u8>> {
     let mut head = Vec::with_capacity(16);
     File::open(path)?.take(16).read_to_end(&mut head)?;
     Ok(head)
 }
 
 /// Whether a file that starts with `head` is JPEG, PNG, BMP or WebP.
-pub(super) fn is_image(head: &[u8]) -> bool {
+pub fn is_image(head: &[u8]) -> bool {
     matches!(
         head,
         [0xff, 0xd8, 0xff, ..]
@@ -25,33 +25,33 @@ pub(super) fn is_image(head: &[u8]) -> bool {
 }
 
 /// Whether a file's name promises an image, so that leaving it out unasked would surprise.
-pub(super) fn has_image_name(path: &Path) -> bool {
+pub fn has_image_name(path: &Path) -> bool {
     const ENDINGS: [&str; 11] = ["jpg", "jpeg", "jfif", "png", "bmp", "webp", "gif", "tif", "tiff", "heic", "avif"];
     path.extension().is_some_and(|ending| ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known)))
 }
 
 /// Fails unless this build can decode images.
-pub(super) fn available() -> Result<()> {
+pub fn available() -> Result<()> {
     cfg!(feature = "images")
         .then_some(())
         .ok_or_else(|| error!(Invalid, "reading images needs tare's `images` feature"))
 }
 
 #[cfg(not(feature = "images"))]
-pub(super) fn decode(_: &Path, _: [usize; 3], _: &mut [u8]) -> Result<()> {
+pub fn decode(_: &Path, _: [usize; 3], _: &mut [u8]) -> Result<()> {
     available()
 }
 
 /// Writes the image at `path`, upright and converted to `shape`, channels-last.
 #[cfg(feature = "images")]
-pub(super) fn decode(path: &Path, shape: [usize; 3], out: &mut [u8]) -> Result<()> {
+pub fn decode(path: &Path, shape: [usize; 3], out: &mut [u8]) -> Result<()> {
     let decoded = std::panic::catch_unwind(|| pixels(path, shape[0]));
     let decoded = decoded.unwrap_or_else(|_| Err("the decoder failed on it".into()));
     // Some decoders' messages run over several lines.
     let one_line = |cause: String| cause.split_whitespace().collect::<Vec<_>>().join(" ");
     let (from, pixels) =
         decoded.map_err(|cause| error!(Data, "{}: {}", path.display(), one_line(cause.to_string())))?;
-    super::resize::Resize::new(from, shape).map_err(|error| error.context(path.display()))?.apply(&pixels, out);
+    crate::data::resize::Resize::new(from, shape).map_err(|error| error.context(path.display()))?.apply(&pixels, out);
     Ok(())
 }
 

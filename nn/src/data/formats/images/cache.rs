@@ -9,7 +9,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use super::{Loader, crc32, stable_hash};
+use crate::data::{Loader, crc32, stable_hash};
 
 /// Raised whenever the same file would decode to other pixels.
 const VERSION: u32 = 1;
@@ -17,13 +17,13 @@ const ENTRY_BYTES: usize = 12;
 
 /// Where an image is in the cache, and what it must add up to.
 #[derive(Clone, Copy)]
-pub(super) struct Slot {
+pub struct Slot {
     number: u32,
     pub crc: u32,
 }
 
 /// A number that changes whenever the file at `path` may have.
-pub(super) fn key(folder: &Path, path: &Path) -> Option<u64> {
+pub fn key(folder: &Path, path: &Path) -> Option<u64> {
     let file = path.metadata().ok()?;
     #[cfg(unix)]
     let stamps = {
@@ -37,7 +37,7 @@ pub(super) fn key(folder: &Path, path: &Path) -> Option<u64> {
 }
 
 /// The `.pixels` file for the images in `folder`.
-pub(super) fn place(folder: &Path, shape: [usize; 3], loader: &Loader) -> PathBuf {
+pub fn place(folder: &Path, shape: [usize; 3], loader: &Loader) -> PathBuf {
     let folder = folder.canonicalize().unwrap_or(folder.into());
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
@@ -46,7 +46,7 @@ pub(super) fn place(folder: &Path, shape: [usize; 3], loader: &Loader) -> PathBu
 }
 
 /// A cache that is locked for adding to.
-pub(super) struct Writer {
+pub struct Writer {
     index: File,
     pixels: File,
     len: usize,
@@ -54,7 +54,7 @@ pub(super) struct Writer {
 
 impl Writer {
     /// Opens the cache at `path`, whose slots have `size` bytes, and looks `keys` up in it.
-    pub(super) fn open(
+    pub fn open(
         path: &Path,
         size: usize,
         keys: &[Option<u64>],
@@ -91,7 +91,7 @@ impl Writer {
     }
 
     /// Adds an image whose CRC is `crc`. After a failure, nothing more may be added.
-    pub(super) fn add(&mut self, key: u64, image: &[u8], crc: u32) -> io::Result<Slot> {
+    pub fn add(&mut self, key: u64, image: &[u8], crc: u32) -> io::Result<Slot> {
         self.pixels.write_all(image)?;
         self.index.write_all(&[&key.to_le_bytes()[..], &crc.to_le_bytes()].concat())?;
         self.len += 1;
@@ -99,17 +99,17 @@ impl Writer {
     }
 
     /// Releases the lock.
-    pub(super) fn finish(self) -> Reader {
+    pub fn finish(self) -> Reader {
         Reader(self.pixels)
     }
 }
 
 /// Reads by position rather than through a memory map, so that the process stays small however large the cache is.
-pub(super) struct Reader(File);
+pub struct Reader(File);
 
 impl Reader {
     /// Whether `out` now holds the image.
-    pub(super) fn read(&self, slot: Slot, out: &mut [u8]) -> bool {
+    pub fn read(&self, slot: Slot, out: &mut [u8]) -> bool {
         let offset = u64::from(slot.number) * out.len() as u64;
         #[cfg(unix)]
         let read = std::os::unix::fs::FileExt::read_exact_at(&self.0, out, offset);

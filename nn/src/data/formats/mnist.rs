@@ -3,7 +3,8 @@
 use rayon::prelude::*;
 use tare_core::Result;
 
-use super::{Dataset, Loader, array, idx};
+use super::{array, idx};
+use crate::data::{Dataset, Loader};
 
 const SHAPE: [usize; 3] = [1, 28, 28];
 
@@ -24,10 +25,10 @@ impl Mnist {
     /// ```
     pub fn sample() -> Result<Dataset> {
         static FILES: [(&str, &[u8]); 4] = [
-            ("mnist-train", include_bytes!("../../data/train-images-idx3-ubyte.gz")),
-            ("mnist-train", include_bytes!("../../data/train-labels-idx1-ubyte.gz")),
-            ("mnist-test", include_bytes!("../../data/t10k-images-idx3-ubyte.gz")),
-            ("mnist-test", include_bytes!("../../data/t10k-labels-idx1-ubyte.gz")),
+            ("mnist-train", include_bytes!("../../../data/train-images-idx3-ubyte.gz")),
+            ("mnist-train", include_bytes!("../../../data/train-labels-idx1-ubyte.gz")),
+            ("mnist-test", include_bytes!("../../../data/t10k-images-idx3-ubyte.gz")),
+            ("mnist-test", include_bytes!("../../../data/t10k-labels-idx1-ubyte.gz")),
         ];
         let arrays = FILES.par_iter().map(|(name, file)| Ok((name.to_string(), idx::parse(file)?)));
         array::dataset(arrays.collect::<Result<_>>()?, &Loader::new(SHAPE))

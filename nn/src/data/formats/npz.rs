@@ -10,10 +10,10 @@ use rayon::prelude::*;
 use tare_core::{Error, Result, ensure, error};
 
 use super::array::{self, Array, Header, Named, Number, check_claim, damaged};
-use super::column::transpose;
-use super::{Dataset, Loader};
+use crate::data::column::transpose;
+use crate::data::{Dataset, Loader};
 
-pub(super) const NPY: &[u8] = b"\x93NUMPY";
+pub const NPY: &[u8] = b"\x93NUMPY";
 
 /// The header, and whether the first axis changes fastest.
 fn read_header(reader: &mut dyn Read) -> Result<(Header, bool)> {
@@ -67,7 +67,7 @@ fn read_array<R: Read>(stored: u64, open: impl Fn() -> Result<R>) -> Result<Arra
     Ok(array)
 }
 
-pub(super) fn read_npy(path: &Path) -> Result<Named> {
+pub fn read_npy(path: &Path) -> Result<Named> {
     let stored = path.metadata().map_err(|cause| Error::io(path, cause))?.len();
     let array = read_array(stored, || File::open(path).map_err(damaged));
     Ok((path.display().to_string(), array.map_err(|error| error.context(path.display()))?))
@@ -125,7 +125,7 @@ impl<'a> Archive<'a> {
     }
 }
 
-pub(super) fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
+pub fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
     const NAMES: [&str; 4] = ["x_train", "y_train", "x_test", "y_test"];
     let archive = Archive::open(path)?;
     let wanted = &NAMES[..if archive.find("y_test").is_some() { 4 } else { 2 }];
@@ -142,7 +142,7 @@ pub(super) fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
 }
 
 /// The array that is most likely meant for prediction.
-pub(super) fn read_inputs(path: &Path) -> Result<Named> {
+pub fn read_inputs(path: &Path) -> Result<Named> {
     let archive = Archive::open(path)?;
     let named = ["x_test", "x", "x_train"].into_iter().find_map(|name| archive.find(name));
     archive.read(named.or((archive.arrays.len() == 1).then_some(0)).ok_or_else(|| archive.missing("x_test"))?)

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use tare_core::{Error, Result, ensure, error};
 
-use super::{Column, Dataset, Loader, decode, images};
+use super::decode;
+use crate::data::{Column, Dataset, Loader};
 
 const TRAIN_NAMES: [&str; 2] = ["train", "training"];
 /// In order of preference.
@@ -14,7 +15,7 @@ const TEST_NAMES: [&str; 5] = ["val", "valid", "validation", "test", "testing"];
 const HELD_OUT: f64 = 0.2;
 
 /// What a folder holds, sorted by name, without what operating systems and editors leave behind.
-pub(super) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = paths.map_err(|cause| Error::io(folder, cause))?;
     paths.retain(|path| {
@@ -33,14 +34,14 @@ fn name(path: &Path) -> String {
 
 /// The images found so far, and what was passed over.
 #[derive(Default)]
-pub(super) struct Walk {
+pub struct Walk {
     pub images: Vec<PathBuf>,
     passed_over: Vec<PathBuf>,
 }
 
 impl Walk {
     /// Adds the images at any depth below `folder`. `above` holds the real paths of the folders on the way to it.
-    pub(super) fn descend(&mut self, folder: &Path, above: &[PathBuf]) -> Result<()> {
+    pub fn descend(&mut self, folder: &Path, above: &[PathBuf]) -> Result<()> {
         let real = folder.canonicalize().map_err(|cause| Error::io(folder, cause))?;
         if above.iter().any(|visited| visited.starts_with(&real)) {
             self.passed_over.push(folder.into());
@@ -78,7 +79,7 @@ impl Walk {
         Ok(classes)
     }
 
-    pub(super) fn note(&self) -> Option<String> {
+    pub fn note(&self) -> Option<String> {
         let examples: Vec<_> = self.passed_over.iter().take(3).map(|path| path.display().to_string()).collect();
         let more = Some(self.passed_over.len() - examples.len()).filter(|&more| more > 0);
         let more = more.map_or(String::new(), |more| format!(" and {more} more"));
@@ -88,7 +89,7 @@ impl Walk {
 
 /// Reads the folder at `root`. If it is `alone`, with no other data to test on or for, it must have several classes,
 /// and a test split is made when it has none.
-pub(super) fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset> {
+pub fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset> {
     let (top, mut walk) = (entries(root)?, Walk::default());
     let has_folders = |path: &&PathBuf| entries(path).is_ok_and(|paths| paths.iter().any(|path| path.is_dir()));
     let folders: Vec<&PathBuf> = top.iter().filter(|path| path.is_dir()).collect();
@@ -133,11 +134,15 @@ pub(super) fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset>
     if let Some(deep) = walk.images[..train_files].iter().find(|path| path.ancestors().nth(2) != Some(train)) {
         notes.push(format!("the classes are the folders right under {place}, even for {}", deep.display()));
     }
-    let (all, places) = images::split(walk.images, Some(root), loader, &mut notes)?;
+    let (all, places) = super::split(walk.images, Some(root), loader, &mut notes)?;
     let all = all.with_targets(Column::labels(&places.iter().map(|&place| labels[place]).collect::<Vec<_>>())?)?;
     let (boundary, len) = (places.partition_point(|&place| place < train_files) as u32, all.len() as u32);
     ensure!(boundary > 0, Data, "{place}: none of the images can be read");
     let test = (boundary < len).then(|| all.subset((boundary..len).collect()));
     let data = Dataset::from_splits(all.subset((0..boundary).collect()), test, Some(names))?.with_notes(notes);
-    if alone && boundary == len { data.hold_out(HELD_OUT, loader.seed) } else { Ok(data) }
+    if alone && boundary == len {
+        Dataset { split_is_default: true, ..data }.hold_out(HELD_OUT, loader.seed)
+    } else {
+        Ok(data)
+    }
 }

@@ -4,12 +4,12 @@ use rayon::prelude::*;
 use tare_core::{Result, ensure, error};
 
 /// Names that mark the label's column. The last is only trusted when none of the others is there.
-pub(super) const LABEL_NAMES: [&str; 8] = ["label", "labels", "class", "target", "digit", "category", "class_id", "y"];
+pub const LABEL_NAMES: [&str; 8] = ["label", "labels", "class", "target", "digit", "category", "class_id", "y"];
 /// Names of columns that only number the rows.
-pub(super) const INDEX_NAMES: [&str; 7] = ["", "id", "imageid", "image_id", "index", "row", "unnamed: 0"];
+pub const INDEX_NAMES: [&str; 7] = ["", "id", "imageid", "image_id", "index", "row", "unnamed: 0"];
 
 /// UTF-8 or UTF-16, and failing both, Latin-1.
-pub(super) fn decode(mut file: Vec<u8>) -> Result<String> {
+pub fn decode(mut file: Vec<u8>) -> Result<String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&file[2..].as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };
@@ -26,14 +26,14 @@ pub(super) fn decode(mut file: Vec<u8>) -> Result<String> {
 }
 
 /// A finite number, with a decimal point or comma.
-pub(super) fn number(cell: &str) -> Option<f64> {
+pub fn number(cell: &str) -> Option<f64> {
     let value = cell.parse::<f64>().or_else(|_| cell.replace(',', ".").replace('\u{2212}', "-").parse());
     value.ok().filter(|value| value.is_finite())
 }
 
 /// A line that is not blank.
 #[derive(Clone, Copy)]
-pub(super) struct Row<'a> {
+pub struct Row<'a> {
     /// Counted from 1.
     pub line: usize,
     text: &'a str,
@@ -42,7 +42,7 @@ pub(super) struct Row<'a> {
 
 impl<'a> Row<'a> {
     /// Without their quotes and surrounding space, and without the empty ones at the end.
-    pub(super) fn cells(self) -> impl Iterator<Item = &'a str> {
+    pub fn cells(self) -> impl Iterator<Item = &'a str> {
         let mut quoted = false;
         let ends_cell = move |c| {
             quoted ^= c == '"';
@@ -73,14 +73,14 @@ impl<'a> Row<'a> {
 }
 
 /// At least one row, and all of one width.
-pub(super) struct Table<'a> {
+pub struct Table<'a> {
     pub header: Option<Vec<String>>,
     pub rows: Vec<Row<'a>>,
     pub width: usize,
 }
 
 impl<'a> Table<'a> {
-    pub(super) fn parse(text: &'a str, notes: &mut Vec<String>) -> Result<Self> {
+    pub fn parse(text: &'a str, notes: &mut Vec<String>) -> Result<Self> {
         const SAMPLE: usize = 50;
         const DELIMITERS: [char; 5] = ['\t', ';', '|', ',', ' '];
         let blank = |text: &str| text.chars().all(|c| DELIMITERS.contains(&c) || c == '"' || c.is_whitespace());
@@ -125,7 +125,7 @@ impl<'a> Table<'a> {
     }
 
     /// One cell of each row.
-    pub(super) fn column(&self, index: usize) -> Vec<&'a str> {
+    pub fn column(&self, index: usize) -> Vec<&'a str> {
         self.rows.par_iter().map(|row| row.cells().nth(index).unwrap_or_default()).collect()
     }
 }

@@ -1,5 +1,7 @@
 //! Pixel CSV: one sample a row, with or without a label.
 
+mod text;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
@@ -7,9 +9,9 @@ use std::path::Path;
 use rayon::prelude::*;
 use tare_core::{Error, Result, ensure, error};
 
+use self::text::{INDEX_NAMES, LABEL_NAMES, Row, Table, number};
 use super::array::{arrange, as_label};
-use super::table::{self, INDEX_NAMES, LABEL_NAMES, Row, Table, number};
-use super::{Column, Dataset, Loader, Split, Values, resize};
+use crate::data::{Column, Dataset, Loader, Numbers, Split, Values, resize};
 
 const OPTION: &str = "set the label column (--label-column NAME, NUMBER, first or last)";
 
@@ -188,7 +190,7 @@ fn labels(table: &Table, column: usize, notes: &mut Vec<String>) -> Result<(Colu
 type Samples = (Split, Option<Vec<String>>);
 
 fn parse(file: Vec<u8>, name: String, loader: &Loader, training: bool, notes: &mut Vec<String>) -> Result<Samples> {
-    let text = table::decode(file)?;
+    let text = text::decode(file)?;
     let table = Table::parse(&text, notes)?;
     let columns = data_columns(&table, notes);
     let (label, width) = (label_column(&table, &columns, loader, training)?, columns.len());
@@ -198,20 +200,21 @@ fn parse(file: Vec<u8>, name: String, loader: &Loader, training: bool, notes: &m
     ensure!(count > 0, Data, "there are no values beside the label");
     let values = values(&table, &places, loader.shape.len() == 3)?.with_shape([table.rows.len(), count]);
     let lines: Vec<usize> = table.rows.iter().map(|row| row.line).collect();
-    let split = Split::new(arrange(values, loader, notes)?, move |index| format!("{name}:{}", lines[index]));
+    let split = Split::new(arrange(values, loader, notes)?, move |index| format!("{name}:{}", lines[index]))
+        .holding(Numbers::Written);
     let Some(column) = label.filter(|_| training) else { return Ok((split, None)) };
     let (labels, names) = labels(&table, column, notes)?;
     Ok((split.with_targets(labels)?, names))
 }
 
-pub(super) fn read(path: &Path, loader: &Loader, training: bool, notes: &mut Vec<String>) -> Result<Samples> {
+pub fn read(path: &Path, loader: &Loader, training: bool, notes: &mut Vec<String>) -> Result<Samples> {
     let (file, name, mut own) = (fs::read(path).map_err(|cause| Error::io(path, cause))?, path.display(), Vec::new());
     let samples = parse(file, name.to_string(), loader, training, &mut own).map_err(|error| error.context(&name))?;
     notes.extend(own.iter().map(|note| format!("{name}: {note}")));
     Ok(samples)
 }
 
-pub(super) fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
+pub fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
     let mut notes = Vec::new();
     let (split, names) = read(path, loader, true, &mut notes)?;
     Ok(Dataset::from_splits(split, None, names)?.with_notes(notes))

@@ -1,0 +1,94 @@
+//! What is decided once about a model's inputs and outputs, and then holds for every file that it meets.
+
+mod classes;
+mod hold_out;
+mod scaling;
+
+use serde::{Deserialize, Serialize};
+use tare_core::{Result, ensure};
+
+pub use self::classes::Classes;
+pub use self::hold_out::HoldOut;
+pub use self::scaling::Scaling;
+
+/// What a model was trained with: the input's shape, scaling, mean and standard deviation, a table's columns and their
+/// encodings, the classes, and how the test split was drawn. Training records it, and it is saved with the weights.
+// The names of these fields, and of those within them, are the stored format.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Description {
+    pub(crate) input: Option<Vec<usize>>,
+    /// One for each channel or for all. It comes with `std` or not at all.
+    pub(super) mean: Option<Vec<f32>>,
+    pub(super) std: Option<Vec<f32>>,
+    /// Unknown for weights from PyTorch or from version 1, for which each file is judged by itself.
+    pub(super) scaling: Option<Scaling>,
+    #[serde(flatten)]
+    pub(super) classes: Classes,
+    pub(super) split: Option<HoldOut>,
+    /// The smallest keys among the samples that were trained on. Whatever data overlaps those samples much has some.
+    pub(super) trained_on: Vec<u32>,
+}
+
+impl Description {
+    /// One sample's shape, if it is known.
+    pub fn input_shape(&self) -> Option<&[usize]> {
+        self.input.as_deref()
+    }
+
+    /// The names of the classes, in the order of the outputs; empty if they are not known.
+    pub fn classes(&self) -> &[String] {
+        &self.classes.names
+    }
+
+    /// The same for a model with a new last layer, whose outputs are free for any classes.
+    #[must_use]
+    pub fn without_classes(self) -> Self {
+        Self { classes: Classes::default(), ..self }
+    }
+
+    /// Each channel's mean, and each one's standard deviation.
+    pub(crate) fn statistics(&self) -> Option<[&[f32]; 2]> {
+        Some([self.mean.as_deref()?, self.std.as_deref()?])
+    }
+
+    pub(crate) fn with_statistics(self, mean: &[f32], std: &[f32]) -> Result<Self> {
+        let paired = !mean.is_empty() && mean.len() == std.len();
+        ensure!(paired, Invalid, "mean and std need one value for each channel, but they are {mean:?} and {std:?}");
+        let usable = mean.iter().chain(std).all(|value| value.is_finite()) && std.iter().all(|&std| std > 0.0);
+        ensure!(usable, Invalid, "mean must be finite and std above 0, but they are {mean:?} and {std:?}");
+        Ok(Self { mean: Some(mean.to_vec()), std: Some(std.to_vec()), ..self })
+    }
+
+    /// A description from a file, with the class names that are stored beside it.
+    pub(crate) fn checked(mut self, classes: Vec<String>) -> Result<Self> {
+        self.classes.names = classes;
+        self.classes.check()?;
+        match [self.mean.take(), self.std.take()] {
+            [None, None] => Ok(self),
+            [mean, std] => self.with_statistics(&mean.unwrap_or_default(), &std.unwrap_or_default()),
+        }
+    }
+
+    /// The same without the class names, which are stored apart.
+    pub(crate) fn unnamed(mut self) -> Self {
+        self.classes.names.clear();
+        self
+    }
+
+    /// Whether it tells more than a model file does.
+    pub(crate) fn is_from_training(&self) -> bool {
+        self.scaling.is_some()
+    }
+
+    /// That of a model which `own` described until it took the weights that this describes. A model keeps the shape
+    /// that it was built for, and its mean and deviation unless the weights have theirs.
+    pub(crate) fn loaded_over(mut self, own: &Self, built_for: Option<&[usize]>) -> Self {
+        self.input = built_for.map(<[_]>::to_vec).or(self.input).or_else(|| own.input.clone());
+        if self.mean.is_none() {
+            self.mean = own.mean.clone();
+            self.std = own.std.clone();
+        }
+        self
+    }
+}

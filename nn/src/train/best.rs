@@ -1,0 +1,69 @@
+//! Keeping the best epoch, and stopping when there has been none for a while.
+
+use tare_core::{Result, ensure};
+
+use super::{Epoch, Metrics, TrainingState};
+use crate::Model;
+
+/// What a run does about its best epoch.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Selection {
+    pub keep_best: bool,
+    pub patience: Option<usize>,
+}
+
+impl Selection {
+    /// Refuses a run in which it could do nothing.
+    pub fn check(self, test_len: usize, state: &TrainingState) -> Result<()> {
+        let is_used = self.keep_best || self.patience.is_some();
+        let advice = "hold some out (--hold-out), or give test data";
+        ensure!(!is_used || test_len > 0, Invalid, "finding the best epoch needs samples to test on; {advice}");
+        ensure!(self.patience != Some(0), Invalid, "the patience must be at least 1 epoch");
+        let is_lost = self.keep_best && state.best.is_empty() && state.history.iter().any(|epoch| epoch.complete);
+        ensure!(!is_lost, Invalid, "cannot resume: the run began without keeping its best epoch");
+        Ok(())
+    }
+
+    /// To be called when an epoch has joined the history, and `model` holds its weights.
+    pub fn note_epoch(self, state: &mut TrainingState, model: &Model) -> Result<()> {
+        if !self.keep_best {
+            state.best.clear();
+        } else if state.last_is_best() && state.history.last().is_some_and(|epoch| epoch.complete) {
+            state.best =
+                model.values().map(|(name, value)| Ok((name.clone(), value.to_vec()?))).collect::<Result<_>>()?;
+        }
+        Ok(())
+    }
+
+    /// Whether the run has waited long enough for a better epoch.
+    pub fn has_stalled(self, state: &TrainingState) -> bool {
+        let Some(best) = state.best_epoch() else { return false };
+        let since = state.history.iter().filter(|epoch| epoch.complete && epoch.number > best.number).count();
+        self.patience.is_some_and(|patience| since >= patience)
+    }
+}
+
+impl TrainingState {
+    /// The epoch with the highest test accuracy, and among equals or without an accuracy, the lowest test loss.
+    pub fn best_epoch(&self) -> Option<&Epoch> {
+        let merit = |epoch: &Epoch| epoch.test.map(|Metrics { accuracy, loss, .. }| (accuracy, -loss));
+        let tested = self.history.iter().filter(|epoch| epoch.test.is_some());
+        tested.reduce(|best, epoch| if merit(epoch) > merit(best) { epoch } else { best })
+    }
+
+    fn last_is_best(&self) -> bool {
+        self.best_epoch().map(|epoch| epoch.steps) == Some(self.steps)
+    }
+
+    /// The weights of the best epoch, if they are kept and are not the latest.
+    pub(crate) fn earlier_best(&self) -> Option<&[(String, Vec<f32>)]> {
+        (!self.best.is_empty() && !self.last_is_best()).then_some(&self.best)
+    }
+
+    /// Gives `model` those weights, and tells whether there were any.
+    pub(super) fn restore_best(&self, model: &Model) -> Result<bool> {
+        let Some(best) = self.earlier_best() else { return Ok(false) };
+        model.values().zip(best).try_for_each(|((_, value), (_, saved))| value.set(saved.clone()))?;
+        Ok(true)
+    }
+}
