@@ -33,12 +33,13 @@ pub use tare_core::{
     Bytes, ConvOptions, DType, Device, Error, ErrorKind, Init, LayerUse, MemoryUse, Padding, Param, PoolOptions,
     Precision, Result, Size2d, Tensor, is_training, manual_seed, no_grad, with_precision,
 };
-pub use tare_nn::data::{Batch, Batches, Dataset, Description, LoadProgress, Loader, Mnist, Source, Values};
+pub use tare_nn::data::{Batch, Batches, Dataset, Description, Inputs, LoadProgress, Loader, Mnist, Source, Values};
 pub use tare_nn::files::Architecture;
 pub use tare_nn::{
-    Adam, AdamW, AvgPool2d, BatchNorm, Conv2d, Dropout, Embedding, Epoch, Flatten, Gelu, GlobalAvgPool2d, LayerNorm,
-    LeakyRelu, Linear, Loss, MaxPool2d, Metrics, Model, Module, Optimizer, Part, Parts, Predictor, Progress, Relu,
-    Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Trained, Trainer, TrainingState, parts,
+    Adam, AdamW, Answer, AvgPool2d, BatchNorm, ClassScore, Conv2d, Dropout, Embedding, Epoch, Evaluation, Flatten,
+    Gelu, GlobalAvgPool2d, LayerNorm, LeakyRelu, Linear, Loss, MaxPool2d, Metrics, Model, Module, Optimizer, Part,
+    Parts, Predictor, Progress, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Trained, Trainer, TrainingState,
+    parts,
 };
 
 /// What most programs need, for `use tare::prelude::*`. It leaves out [`Result`] and [`Error`].

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use tare_core::Result;
+use tare_core::{Result, ensure};
 
 use crate::Model;
 use crate::data::{Dataset, Description};
@@ -68,6 +68,36 @@ impl Model {
     /// The model file or built-in model that it was built from, if it was.
     pub fn architecture(&self) -> Option<&Architecture> {
         self.about.architecture.as_ref()
+    }
+
+    /// Names classes that have only numbers, from the lowest up, or the outputs of a model whose classes are unknown.
+    /// Files may go on labelling them by number.
+    pub fn with_classes(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        if let Some(outputs) = self.architecture().map(Architecture::outputs).transpose()? {
+            let fits = names.len() == outputs || names.len() == self.classes().len();
+            ensure!(fits, Invalid, "there are {} names for the model's {outputs} outputs", names.len());
+        }
+        let description = self.description().clone().with_class_names(names)?;
+        self.about.fork(description);
+        Ok(self)
+    }
+
+    /// Replaces its description, for weights that come from elsewhere than a file of their own, such as a checkpoint.
+    #[must_use]
+    pub fn with_description(mut self, description: &Description) -> Self {
+        let built_for = self.architecture().map(Architecture::input_shape);
+        let description = description.clone().loaded_over(self.description(), built_for);
+        self.about.fork(description);
+        self
+    }
+
+    /// The names of its layers that have weights, at the top level and in order. The last is the head.
+    pub fn layer_names(&self) -> Vec<String> {
+        let top = |(name, _): (String, _)| name.split('.').next().unwrap_or_default().to_owned();
+        let mut names: Vec<_> = self.state_dict().into_iter().map(top).collect();
+        names.dedup();
+        names
     }
 
     /// Notes that it is being trained on `data`, which [`Dataset::for_training`] has given.

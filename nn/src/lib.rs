@@ -4,6 +4,7 @@
 
 mod about;
 pub mod data;
+mod evaluation;
 pub mod files;
 mod layers;
 mod loss;
@@ -12,6 +13,7 @@ mod module;
 mod optimizer;
 mod train;
 
+pub use evaluation::{Answer, ClassScore, Evaluation};
 pub use layers::*;
 pub use loss::Loss;
 pub use model::{Model, output_shape};

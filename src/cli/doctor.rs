@@ -1,16 +1,22 @@
-//! `tare doctor`.
+//! `tare doctor`, and what the other commands need to know of the machine.
 
 use serde_json::json;
 use tare::{Bytes, Device, Result};
+pub use tare_core::diagnosis::why_cpu;
 use tare_core::diagnosis::{self, CardFound, LibraryFound};
 
 use super::Outcome;
 use super::output::say;
 
+pub fn cores() -> u16 {
+    diagnosis::cores().min(1024) as u16
+}
+
 pub fn run(json: bool) -> Outcome {
-    let (found, cpu) = (diagnosis::examine(), Device::cpu());
-    let room = diagnosis::free_and_total(cpu)?.map(|(free, all)| format!(", {} free of {}", Bytes(free), Bytes(all)));
-    let threads = super::setup::cores();
+    let found = diagnosis::examine();
+    let room = diagnosis::free_and_total(Device::cpu())?
+        .map(|(free, all)| format!(", {} free of {}", Bytes(free), Bytes(all)));
+    let threads = cores();
     let processor =
         format!("{threads} threads, {} kernels{}", tare_kernels::cpu::simd_name(), room.unwrap_or_default());
     let card = |(number, CardFound { name, capability, total_bytes }): (usize, &CardFound)| {
@@ -18,7 +24,7 @@ pub fn run(json: bool) -> Outcome {
     };
     let library = |library: LibraryFound| format!("version {}, {}", library.version, library.path.display());
     let homeless = || tare_core::error!(Io, "there is no cache folder; set TARE_CACHE_DIR to one");
-    let choice = diagnosis::why_cpu().map_or_else(|| Device::auto().to_string(), |_| "cpu".into());
+    let choice = why_cpu().map_or_else(|| Device::auto().to_string(), |_| "cpu".into());
     let checks: [(&str, Result<String>); 8] = [
         ("tare", Ok(env!("CARGO_PKG_VERSION").into())),
         ("CPU", Ok(processor)),
@@ -30,7 +36,8 @@ pub fn run(json: bool) -> Outcome {
         ("auto", Ok(format!("--device auto chooses {choice}"))),
     ];
     for (name, check) in checks {
-        let (found, detail) = (check.is_ok(), check.unwrap_or_else(|error| error.to_string()));
+        let found = check.is_ok();
+        let detail = check.unwrap_or_else(|error| error.to_string());
         match json {
             true => say(json!({ "name": name, "found": found, "detail": detail })),
             false => say(format!("{name:<7} {:<8} {detail}", if found { "ok" } else { "missing" })),

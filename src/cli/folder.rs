@@ -10,14 +10,25 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
 use serde_json::{Value, json};
-use tare::{Epoch, Error, Result};
+use tare::{Architecture, Dataset, Epoch, Error, Model, Result, TrainingState};
 use tare_core::{ensure, error};
-use tare_nn::files::{Archive, write_atomically};
+use tare_nn::data::fingerprint;
+pub use tare_nn::data::splitting_by_row;
+pub use tare_nn::files::write_atomically;
+use tare_nn::files::{Archive, checkpoint_archive, describe, read_state, rebuild, state_archive};
+
+use super::recipe::Recipe;
+use super::start::Origin;
 
 pub const MODEL: &str = "model.safetensors";
-pub const STATE: &str = "resume.safetensors";
+const STATE: &str = "resume.safetensors";
 pub const REPORT: &str = "report.html";
 const METRICS: &str = "metrics.jsonl";
+
+// What `resume.safetensors` has besides the state of training and the model.
+const OPTIONS_KEY: &str = "tare.options";
+const ORIGIN_KEY: &str = "tare.origin";
+const DATA_KEY: &str = "tare.data";
 
 /// The weights that a user means by a file or by a run folder.
 pub fn weights_at(path: &Path) -> PathBuf {
@@ -84,6 +95,48 @@ impl Drop for Folder {
     }
 }
 
+/// The data's fingerprint and its classes.
+type Identity = (String, Vec<String>);
+
+fn identity(data: &Dataset) -> Identity {
+    (format!("{:016x}", fingerprint(data)), data.classes().to_vec())
+}
+
+/// A run's checkpoint.
+pub struct Stored {
+    pub recipe: Recipe,
+    pub architecture: Architecture,
+    pub origin: Origin,
+    pub state: TrainingState,
+    data: Identity,
+}
+
+impl Stored {
+    /// Takes over the run in the folder `out`.
+    pub fn read(out: &Path) -> Result<(Folder, Self)> {
+        let path = out.join(STATE);
+        ensure!(path.exists(), Io, "cannot resume: there is no {}", path.display());
+        let folder = Folder::named(out, true)?;
+        let stored = Self::parse(Archive::read(&path)?).map_err(|error| error.context(path.display()))?;
+        Ok((folder, stored))
+    }
+
+    fn parse(archive: Archive) -> Result<Self> {
+        let foreign = || error!(Data, "`tare train` did not write this file");
+        Ok(Self {
+            recipe: archive.get(OPTIONS_KEY)?.ok_or_else(foreign)?,
+            architecture: rebuild(&archive)?.ok_or_else(foreign)?,
+            origin: archive.get(ORIGIN_KEY)?.unwrap_or(Origin { splits_by_row: true, ..Origin::default() }),
+            data: archive.get(DATA_KEY)?.ok_or_else(foreign)?,
+            state: read_state(archive)?,
+        })
+    }
+
+    pub fn began_with(&self, data: &Dataset) -> bool {
+        self.data == identity(data)
+    }
+}
+
 pub fn epoch_line(epoch: &Epoch) -> Value {
     json!({
         "epoch": epoch.number,
@@ -98,24 +151,46 @@ pub fn epoch_line(epoch: &Epoch) -> Value {
     })
 }
 
-pub struct Checkpoint {
-    pub state: Archive,
-    pub model: Archive,
-    pub history: Vec<Epoch>,
+struct Checkpoint {
+    state: Archive,
+    model: Archive,
+    history: Vec<Epoch>,
 }
 
 /// Writes checkpoints on a thread of its own, since a disk can take longer over one than a GPU over an epoch.
-pub struct Saver(Option<(SyncSender<Checkpoint>, JoinHandle<Result<bool>>)>);
+pub struct Saver {
+    /// The metadata that every checkpoint of the run has.
+    constants: Archive,
+    writer: Option<(SyncSender<Checkpoint>, JoinHandle<Result<bool>>)>,
+}
 
 impl Saver {
-    pub fn start(folder: PathBuf) -> Self {
+    pub fn start(
+        folder: &Folder,
+        recipe: &Recipe,
+        architecture: &Architecture,
+        origin: &Origin,
+        data: &Dataset,
+    ) -> Result<Self> {
+        let mut constants = Archive::default();
+        describe(architecture, &mut constants)?;
+        constants.set(OPTIONS_KEY, recipe.clone().canonical());
+        constants.set(ORIGIN_KEY, origin);
+        constants.set(DATA_KEY, identity(data));
         let (sender, queue) = sync_channel(2);
-        Self(Some((sender, std::thread::spawn(move || write_newest(&folder, &queue)))))
+        let folder = folder.path.clone();
+        Ok(Self { constants, writer: Some((sender, std::thread::spawn(move || write_newest(&folder, &queue)))) })
     }
 
-    /// The error is that of an earlier checkpoint.
-    pub fn save(&mut self, checkpoint: Checkpoint) -> Result<()> {
-        if self.0.as_ref().is_some_and(|(sender, _)| sender.send(checkpoint).is_ok()) {
+    /// The error may be that of an earlier checkpoint.
+    pub fn save(&mut self, model: &Model, state: &TrainingState) -> Result<()> {
+        let mut checkpoint = Checkpoint {
+            state: state_archive(state),
+            model: checkpoint_archive(model, state)?,
+            history: state.history().to_vec(),
+        };
+        checkpoint.state.metadata.extend(self.constants.metadata.clone());
+        if self.writer.as_ref().is_some_and(|(sender, _)| sender.send(checkpoint).is_ok()) {
             Ok(())
         } else {
             self.finish().map(drop)
@@ -124,7 +199,7 @@ impl Saver {
 
     /// Waits until all is on the disk, and tells whether there was anything to save.
     pub fn finish(&mut self) -> Result<bool> {
-        let Some((sender, writer)) = self.0.take() else { return Ok(false) };
+        let Some((sender, writer)) = self.writer.take() else { return Ok(false) };
         drop(sender);
         writer.join().unwrap_or_else(|_| Err(error!(Io, "the checkpoint could not be written")))
     }

@@ -1,10 +1,24 @@
 //! A plan's memory as a part of a web page.
 
-use tare::{Bytes, LayerMemory, MemoryReport};
+use tare::{Bytes, LayerMemory, MemoryReport, MemoryRow};
 
 use super::chart::{Axis, COLOURS, GREYS, escape, figures, legend, rectangle, svg, text};
 
 const ROLES: [&str; 5] = ["parameters", "gradients", "optimizer", "activations", "scratch"];
+
+/// Whether a row of the plan holds all the samples. They can outweigh a small model many times, and never change.
+fn is_dataset(row: &MemoryRow) -> bool {
+    ["training data", "test data"].contains(&&*row.name)
+}
+
+/// A copy of `report` for the charts.
+fn without_dataset(report: &MemoryReport) -> MemoryReport {
+    let mut report = report.clone();
+    report.peak_bytes -= report.other.iter().filter(|row| is_dataset(row)).map(|row| row.bytes).sum::<usize>();
+    report.other.retain(|row| !is_dataset(row));
+    report.timeline.iter_mut().for_each(|moment| moment.live.retain(|row| !is_dataset(row)));
+    report
+}
 
 fn by_role(layer: &LayerMemory) -> [usize; 5] {
     [layer.parameter_bytes, layer.gradient_bytes, layer.optimizer_bytes, layer.activation_bytes, layer.workspace_bytes]
@@ -24,12 +38,17 @@ pub fn section(report: &MemoryReport) -> String {
     ]);
     let notes: String = report.notes.iter().map(|note| format!("<p>{}</p>", escape(note))).collect();
     let printed: String = report.to_string().lines().map(|line| escape(line) + "\n").collect();
+    let charted = without_dataset(report);
+    let aside = match report.peak_bytes - charted.peak_bytes {
+        0 => String::new(),
+        bytes => format!("<p>The charts leave out the samples, which hold {} throughout.</p>", size(bytes)),
+    };
     format!(
-        "<h2>Memory at batch size {}</h2>{headline}{notes}\n<h3>Through one step</h3>\n{}\
+        "<h2>Memory at batch size {}</h2>{headline}{notes}{aside}\n<h3>Through one step</h3>\n{}\
          <h3>Held at the peak, by layer</h3>\n{}<h3>In figures</h3><pre class=wide>{printed}</pre>\n",
         report.batch_size,
-        timeline(report),
-        bars(report)
+        timeline(&charted),
+        bars(&charted)
     )
 }
 

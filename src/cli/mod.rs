@@ -2,8 +2,10 @@
 
 mod chart;
 mod doctor;
+mod evaluate;
 mod folder;
 mod memory;
+mod narrate;
 mod options;
 mod output;
 mod plan;
@@ -12,7 +14,9 @@ mod progress;
 mod recipe;
 mod report;
 mod setup;
+mod start;
 mod train;
+mod trained;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -45,8 +49,10 @@ enum Command {
     Bench(plan::Bench),
     /// Classify image files, folders or data files
     Predict(predict::Predict),
+    /// Test a trained model on labelled data: accuracy by class, and the confusion matrix
+    Evaluate(evaluate::Evaluate),
     /// Write a trained model as ONNX
-    Export(predict::Export),
+    Export(trained::Export),
     /// Say which devices and libraries were found, which were not, and the remedy
     Doctor,
 }
@@ -77,6 +83,7 @@ pub fn run(started: Instant) -> ExitCode {
         Command::Train(train) => train.run(matches.subcommand().map_or(&matches, |(_, given)| given), json),
         Command::Bench(bench) => bench.run(started, json),
         Command::Predict(predict) => predict.run(json),
+        Command::Evaluate(evaluate) => evaluate.run(json),
         Command::Export(export) => export.run(json),
         Command::Doctor => doctor::run(json),
     };

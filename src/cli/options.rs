@@ -30,23 +30,23 @@ pub struct Hardware {
 #[derive(Args, Clone, Deserialize, Serialize)]
 #[command(next_help_heading = "Model and optimizer", allow_negative_numbers = true)]
 pub struct Learning {
-    /// mlp, lenet, cnn5, resnet18, or the path of a model file
-    #[arg(long, default_value = "lenet")]
-    pub model: String,
+    /// mlp, lenet, cnn5, resnet18, dense, or the path of a model file [default: that of --init; dense for a table; lenet]
+    #[arg(long)]
+    pub model: Option<String>,
     /// [default: adam; sgd for bench, and for plan without data]
     #[arg(long)]
     pub optimizer: Option<Optimizer>,
-    /// The learning rate [default: 0.001; 0.01 for bench]
+    /// The learning rate [default: 0.001; 0.003 for dense; 0.01 for bench]
     #[arg(long, value_name = "RATE", value_parser = not_negative)]
     pub lr: Option<f64>,
     /// For sgd [default: 0; 0.9 for bench]
-    #[arg(long, value_name = "M", value_parser = |text: &str| number(text, |m| (0.0..1.0).contains(&m), "from 0 to below 1"))]
+    #[arg(long, value_name = "M", value_parser = below_one)]
     pub momentum: Option<f64>,
     /// An L2 penalty, or decoupled decay for adamw
     #[arg(long, value_name = "W", default_value_t = 0.0, value_parser = not_negative)]
     pub weight_decay: f64,
     /// Scale the gradients down to this norm when they exceed it
-    #[arg(long, value_name = "NORM", value_parser = |text: &str| number(text, |norm| norm > 0.0, "above 0"))]
+    #[arg(long, value_name = "NORM", value_parser = above_zero)]
     pub clip_grad_norm: Option<f64>,
     /// The share of each label that is spread over all classes
     #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = share)]
@@ -63,12 +63,19 @@ pub struct Learning {
 #[derive(Args, Clone, Deserialize, Serialize)]
 #[command(next_help_heading = "Training")]
 pub struct Course {
-    /// Stop after this many passes over the data
-    #[arg(long, value_name = "N", default_value_t = 5)]
-    pub epochs: usize,
+    /// Stop after this many passes over the data [default: 5; from 10 to 100 for dense]
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<usize>,
     /// Stop sooner, after this many steps in all
     #[arg(long, value_name = "N")]
     pub steps: Option<usize>,
+    /// Stop sooner, once this many epochs have followed the best one on the test samples
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub patience: Option<usize>,
+    /// Save the weights of the best epoch on the test samples, rather than those of the last
+    #[arg(long)]
+    #[serde(default)]
+    pub keep_best: bool,
     /// How the learning rate changes. It spans --epochs, whatever --steps says
     #[arg(long, default_value = "constant")]
     pub schedule: Schedule,
@@ -88,9 +95,9 @@ pub struct Course {
 }
 
 #[derive(Args, Clone, Deserialize, Serialize)]
-#[command(next_help_heading = "Data")]
+#[command(next_help_heading = "Data", allow_negative_numbers = true)]
 pub struct Data {
-    /// A folder of IDX files, an image folder, a .csv or an .npz [default for train: the bundled MNIST sample]
+    /// An image folder, a .csv, an .npz, or a folder of IDX or CIFAR-10 files [default for train: the bundled MNIST sample]
     #[arg(long, value_name = "PATH")]
     #[serde(serialize_with = "lossy")]
     pub data: Option<PathBuf>,
@@ -98,6 +105,17 @@ pub struct Data {
     #[arg(long, value_name = "PATH", requires = "data")]
     #[serde(serialize_with = "lossy")]
     pub test_data: Option<PathBuf>,
+    /// The share of each class to test on, such as 0.2; 0 for none [default: 0.2 for image folders and for dense]
+    #[arg(long, value_name = "SHARE", conflicts_with = "test_data", num_args = 0..=1, default_missing_value = "0.2", value_parser = below_one)]
+    pub hold_out: Option<f64>,
+    /// Give the model the mean and std of the training samples, by column or by channel [default: on for dense]
+    #[arg(long)]
+    #[serde(default)]
+    pub standardize: bool,
+    /// Names for classes that have only numbers, from the lowest up
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = name)]
+    #[serde(default)]
+    pub classes: Vec<String>,
     /// Fetch all of MNIST into the cache folder and use it. Nothing else touches the network
     #[arg(long, conflicts_with = "data")]
     pub download: bool,
@@ -119,6 +137,13 @@ pub struct Reading {
     /// The labels' column in a CSV file: its name, its number from 1, first or last
     #[arg(long, value_name = "COLUMN")]
     pub label_column: Option<String>,
+    /// Columns of a CSV file to leave out, by name or by number from 1. May be repeated
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
+    #[serde(default)]
+    pub ignore_column: Vec<String>,
+    /// The number for white in an array or a CSV file, such as 1, 255 or 65535, if tare cannot tell
+    #[arg(long, value_name = "N", value_parser = above_zero)]
+    pub pixel_max: Option<f64>,
     /// Where an array or a CSV row has its channels, if its shape cannot tell
     #[arg(long, value_name = "PLACE")]
     pub channels: Option<Channels>,
@@ -157,6 +182,18 @@ fn number(text: &str, allowed: fn(f64) -> bool, range: &str) -> Result<f64, Stri
 
 fn not_negative(text: &str) -> Result<f64, String> {
     number(text, |number| number >= 0.0, "of 0 or more")
+}
+
+fn above_zero(text: &str) -> Result<f64, String> {
+    number(text, |number| number > 0.0, "above 0")
+}
+
+fn below_one(text: &str) -> Result<f64, String> {
+    number(text, |number| (0.0..1.0).contains(&number), "from 0 to below 1")
+}
+
+pub fn name(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name cannot be empty")
 }
 
 fn share(text: &str) -> Result<f64, String> {

@@ -32,6 +32,18 @@ pub fn memory_table(reports: &[MemoryReport]) -> String {
     full.filter(fits).unwrap_or_else(|| side_by_side(reports))
 }
 
+/// Rows as lines, with the first column set left and the others right.
+pub fn aligned(rows: Vec<Vec<String>>) -> String {
+    let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let cell = |(column, (cell, width)): (usize, (&String, &usize))| {
+        if column == 0 { format!("{cell:width$}") } else { format!("  {cell:>width$}") }
+    };
+    let lines: Vec<String> = rows.iter().map(|row| row.iter().zip(&widths).enumerate().map(cell).collect()).collect();
+    lines.join("\n")
+}
+
 pub fn percent(share: f64) -> String {
     format!("{:.2}%", 100.0 * share)
 }

@@ -10,7 +10,9 @@ use tare_nn::Inspect;
 
 use super::options::{Course, Data, Hardware, Learning, count};
 use super::output::{memory_table, note, say};
-use super::{Outcome, memory, report, setup};
+use super::recipe::Recipe;
+use super::start::{self, Choice};
+use super::{Outcome, memory, report};
 
 #[derive(Args)]
 pub struct Plan {
@@ -34,34 +36,57 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn run(mut self, json: bool) -> Outcome {
-        let has_data = self.sample || self.data.download || self.data.data.is_some();
-        self.learning.settle(!has_data)?;
-        let mut architecture = setup::architecture(&self.learning.model)?;
-        let (input, device) = (architecture.input_shape().to_vec(), self.hardware.choose()?);
-        // Only decoding tells which images would be left out.
-        let lazy = !self.data.reading.skip_damaged;
-        let data = has_data.then(|| self.data.open(&input, self.learning.seed, lazy)).transpose()?;
-        if let Some(data) = &data {
-            data.notes().iter().for_each(note);
-            architecture = self.learning.widen(architecture, data)?;
-        }
-        let model = self.learning.build(&architecture)?;
-        let plan = |&batch_size: &usize| {
-            let trainer = self.learning.trainer(&model, &self.hardware, device, batch_size);
-            let report = match &data {
-                Some(data) => self.course.apply(trainer, &input).plan(data),
-                None => trainer.plan_benchmark(&input, architecture.outputs()?),
-            };
-            report.map(|report| self.learning.label(report))
+    /// The plans of `tare train`.
+    fn of_training(&self) -> Outcome<(Vec<MemoryReport>, Learning)> {
+        self.learning.clone().settle(false)?;
+        let choice = Choice::new(&self.learning, &self.course)?;
+        let device = self.hardware.choose()?;
+        // Only decoding tells which images would be left out, and what their mean is.
+        let lazy = !self.data.reading.skip_damaged && !self.data.standardize;
+        let data = self.data.open(choice.loader(), self.learning.seed, lazy)?;
+        data.notes().iter().for_each(note);
+        let mut recipe = Recipe {
+            batch_size: self.batch_size[0],
+            data: self.data.clone(),
+            learning: self.learning.clone(),
+            course: self.course.clone(),
+            hardware: self.hardware.clone(),
         };
-        let reports = self.batch_size.iter().map(plan).collect::<Result<Vec<_>, _>>()?;
+        let (architecture, origin) = choice.fit(&data, &mut recipe)?;
+        let model = recipe.learning.build(&architecture)?.with_description(&origin.description);
+        let model = recipe.data.standardized(model, &data, &origin)?;
+        note(data.summary(&model)?);
+        let plan = |&batch_size: &usize| {
+            Recipe { batch_size, ..recipe.clone() }.trainer(&model, device, data.input_shape()).plan(&data)
+        };
+        Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, recipe.learning))
+    }
+
+    /// The plans of `tare bench`.
+    fn of_timing(&self) -> Outcome<(Vec<MemoryReport>, Learning)> {
+        let mut learning = self.learning.clone();
+        learning.settle(true)?;
+        let architecture = start::architecture(learning.name())?;
+        let device = self.hardware.choose()?;
+        let model = learning.build(&architecture)?;
+        let plan = |&batch_size: &usize| {
+            learning
+                .trainer(&model, &self.hardware, device, batch_size)
+                .plan_benchmark(architecture.input_shape(), architecture.outputs()?)
+        };
+        Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, learning))
+    }
+
+    pub fn run(self, json: bool) -> Outcome {
+        let has_data = self.sample || self.data.download || self.data.data.is_some();
+        let (reports, learning) = if has_data { self.of_training()? } else { self.of_timing()? };
+        let reports: Vec<_> = reports.into_iter().map(|report| learning.label(report)).collect();
         if !has_data && !json {
             note("With no data, this is the plan of `tare bench`. For that of `tare train`, add --data or --sample");
         }
         if let Some(path) = &self.html {
             let sections: String = reports.iter().map(memory::section).collect();
-            report::write_page(path, &format!("Memory of {}", self.learning.model), &sections)?;
+            report::write_page(path, &format!("Memory of {}", learning.name()), &sections)?;
         }
         let lines = || reports.iter().map(|report| plan_line(report).to_string()).collect::<Vec<_>>().join("\n");
         say(if json { lines() } else { memory_table(&reports) })?;
@@ -131,17 +156,19 @@ pub struct Bench {
 impl Bench {
     pub fn run(mut self, started: Instant, json: bool) -> Outcome {
         self.learning.settle(true)?;
-        let architecture = setup::architecture(&self.learning.model)?;
-        let (model, device) = (self.learning.build(&architecture)?, self.hardware.choose()?);
+        let architecture = start::architecture(self.learning.name())?;
+        let model = self.learning.build(&architecture)?;
+        let device = self.hardware.choose()?;
         let trainer = self.learning.trainer(&model, &self.hardware, device, self.batch_size);
         let trainer = trainer.max_steps(self.steps.unwrap_or(usize::MAX));
         let timed = trainer.benchmark(architecture.input_shape(), architecture.outputs()?)?;
-        let (step_ms, first_step_s) = (timed.step_ms, (timed.first_step - started).as_secs_f64());
+        let step_ms = timed.step_ms;
+        let first_step_s = (timed.first_step - started).as_secs_f64();
         let rate = 1e3 * self.batch_size as f64 / step_ms;
         if json {
             timed.report.notes.iter().for_each(note);
             let line = json!({
-                "model": self.learning.model,
+                "model": self.learning.name(),
                 "device": device.to_string(),
                 "precision": self.hardware.arithmetic(device).to_string(),
                 "step_ms": step_ms,

@@ -1,60 +1,30 @@
-//! `tare predict` and `tare export`: what is done with a trained model.
+//! `tare predict`.
 
-use std::path::{Path, PathBuf};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
 
 use clap::Args;
 use serde::Serialize;
-use serde_json::json;
-use tare::{Architecture, Bytes, Model, Predictor};
-use tare_nn::files::{self, Archive, BUILT_IN};
-use tare_nn::{data, predict_split};
+use tare::{Error, Inputs, Loader, Result};
 
-use super::folder::weights_at;
-use super::options::{Conv, Hardware, Reading, count};
+use super::options::{Hardware, Reading, count};
 use super::output::{note, percent, printable, say};
-use super::{Failure, Outcome, setup};
-
-#[derive(Args)]
-struct Checkpoint {
-    /// A model.safetensors, or the run folder that holds one
-    #[arg(long, value_name = "FILE")]
-    checkpoint: PathBuf,
-    /// The built-in model or the model file, for weights that do not describe theirs, such as PyTorch's
-    #[arg(long)]
-    model: Option<String>,
-}
-
-impl Checkpoint {
-    fn open(&self) -> Outcome<(Model, Architecture)> {
-        let (path, given) = (weights_at(&self.checkpoint), self.model.as_deref());
-        let archive = Archive::read(&path)?;
-        let failed = |message: String| Failure::Failed(format!("{}: {message}", path.display()));
-        let mut architecture = match given {
-            Some(name) => setup::architecture(name)?,
-            None => files::rebuild(&archive).map_err(|error| failed(error.to_string()))?.ok_or_else(|| {
-                failed("it holds weights, but does not describe their model; name that with --model".into())
-            })?,
-        };
-        if given.is_some_and(|name| BUILT_IN.contains(&name))
-            && let Some(bias) = archive.arrays.get(&format!("{}.bias", files::head(&architecture.build()?)))
-        {
-            architecture = architecture.with_outputs(bias.values.len())?;
-        }
-        let model = files::restore(&architecture, archive).map_err(|error| failed(error.to_string()))?;
-        Ok((model, architecture))
-    }
-}
+use super::trained::Checkpoint;
+use super::{Failure, Outcome};
 
 #[derive(Args)]
 pub struct Predict {
     #[command(flatten)]
     checkpoint: Checkpoint,
-    /// Images, folders of images, or IDX, .csv, .npy or .npz files
+    /// Images, folders of images, or IDX, CIFAR-10, .csv, .npy or .npz files
     #[arg(value_name = "INPUT", required = true)]
     inputs: Vec<PathBuf>,
     /// The samples to work on at once
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = count)]
     batch_size: usize,
+    /// Print CSV: each sample's name, its class, and the probability of every class
+    #[arg(long, help_heading = "Output")]
+    csv: bool,
     #[command(flatten)]
     reading: Reading,
     #[command(flatten)]
@@ -63,54 +33,114 @@ pub struct Predict {
 
 #[derive(Serialize)]
 struct Line<'a> {
-    input: String,
-    class: String,
-    probabilities: &'a [f32],
+    input: &'a str,
+    class: &'a str,
+    probabilities: Vec<f32>,
     logits: &'a [f32],
+}
+
+/// How the answers are printed.
+enum Style {
+    Json,
+    Csv,
+    Columns { input: usize, class: usize },
 }
 
 impl Predict {
     pub fn run(self, json: bool) -> Outcome {
+        if json && self.csv {
+            return Err(Failure::WrongCall("--csv and --json cannot be used together".into()));
+        }
         let (model, architecture) = self.checkpoint.open()?;
-        let device = self.hardware.choose()?;
-        device.open()?;
-        let inputs = data::inputs(&self.reading.loader(architecture.input_shape()), &self.inputs)?;
-        inputs.notes.iter().for_each(note);
-        let mut predictor = Predictor::new(&model)
-            .device(device)
-            .precision(self.hardware.precision())
-            .im2col(self.hardware.conv == Conv::Im2col)
-            .batch_size(self.batch_size);
-        if let Some(budget) = self.hardware.memory_budget {
-            predictor = predictor.memory_budget(Bytes(budget));
-        }
-        let (outputs, class) = (architecture.outputs()?, |index| class_name(model.classes(), index));
-        let names = inputs.splits.iter().flat_map(|split| (0..split.len()).map(|index| split.name(index)));
-        let (left, middle) =
-            (widest(names.chain(["input".into()])), widest((0..outputs).map(class).chain(["class".into()])));
-        let mut header = (!json).then(|| format!("{:left$}  {:middle$}  probability  second\n", "input", "class"));
-        for split in &inputs.splits {
-            for (index, logits) in predict_split(&predictor, split)?.to_vec()?.chunks(outputs).enumerate() {
-                let (input, probabilities) = (split.name(index), &softmax(logits));
-                let mut ranks: Vec<_> = (0..outputs).collect();
-                ranks.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-                let shown = |rank: usize| (printable(&class(rank)), percent(probabilities[rank].into()));
-                let line = if json {
-                    serde_json::to_string(&Line { input, class: class(ranks[0]), probabilities, logits })
-                        .unwrap_or_default()
-                } else {
-                    let (best, chance) = shown(ranks[0]);
-                    let next =
-                        ranks.get(1).map(|&rank| shown(rank)).map(|(name, chance)| format!("  {name} ({chance})"));
-                    format!("{:left$}  {best:middle$}  {chance:>11}{}", printable(&input), next.unwrap_or_default())
-                };
-                if !say(header.take().unwrap_or_default() + &line)? {
-                    return Ok(());
-                }
-            }
-        }
+        let predictor = self.hardware.predictor(&model, self.batch_size)?;
+        let inputs = self.reading.apply(Loader::for_model(&model)?).inputs(&self.inputs)?;
+        inputs.notes().iter().for_each(note);
+        // A model may have more outputs than its data had classes.
+        let mut classes = model.classes().to_vec();
+        classes.extend((classes.len()..architecture.outputs()?).map(|class| class.to_string()));
+
+        let style = if json {
+            Style::Json
+        } else if self.csv {
+            Style::Csv
+        } else {
+            Style::columns(&inputs, &classes)
+        };
+        let mut header = Some(style.header(&classes)?);
+        predictor.predict_each(&inputs, |input, logits| {
+            let line = style.line(input, logits, &classes)?;
+            let is_read = say(header.take().unwrap_or_default() + &line)?;
+            Ok(if is_read { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
         Ok(())
     }
+}
+
+impl Style {
+    fn columns(inputs: &Inputs, classes: &[String]) -> Self {
+        Self::Columns {
+            input: widest(inputs.names().chain(["input".into()])),
+            class: widest(classes.iter().cloned().chain(["class".into()])),
+        }
+    }
+
+    fn header(&self, classes: &[String]) -> Result<String> {
+        Ok(match *self {
+            Self::Json => String::new(),
+            Self::Csv => {
+                let each = classes.iter().map(|class| format!("p({class})"));
+                record(["input", "class", "probability"].map(String::from).into_iter().chain(each))? + "\n"
+            }
+            Self::Columns { input, class } => format!("{:input$}  {:class$}  probability  second\n", "input", "class"),
+        })
+    }
+
+    fn line(&self, input: &str, logits: &[f32], classes: &[String]) -> Result<String> {
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            let problem = "the model's outputs are not finite; its values may be far beyond those of training";
+            return Err(Error::new(tare::ErrorKind::Data, format!("{input}: {problem}")));
+        }
+        let probabilities = softmax(logits);
+        let mut ranks: Vec<_> = (0..logits.len()).collect();
+        ranks.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        let best = ranks[0];
+        Ok(match *self {
+            Self::Json => {
+                serde_json::to_string(&Line { input, class: &classes[best], probabilities, logits }).unwrap_or_default()
+            }
+            Self::Csv => {
+                let numbers =
+                    std::iter::once(&probabilities[best]).chain(&probabilities).map(|share| format!("{share:.6}"));
+                record([input.into(), classes[best].clone()].into_iter().chain(numbers))?
+            }
+            Self::Columns { input: left, class: middle } => {
+                let name = |class: usize| printable(&classes[class]);
+                let chance = |class: usize| percent(probabilities[class].into());
+                let second = ranks.get(1).map(|&class| format!("  {} ({})", name(class), chance(class)));
+                format!(
+                    "{:left$}  {:middle$}  {:>11}{}",
+                    printable(input),
+                    name(best),
+                    chance(best),
+                    second.unwrap_or_default()
+                )
+            }
+        })
+    }
+}
+
+/// One line of CSV, without its end. A cell that a spreadsheet would run as a formula gets an apostrophe before it.
+fn record(cells: impl Iterator<Item = String>) -> Result<String> {
+    let inert = |cell: String| {
+        let cell = printable(&cell);
+        let is_number = cell.parse::<f64>().is_ok_and(f64::is_finite);
+        if cell.trim_start().starts_with(['=', '+', '-', '@']) && !is_number { format!("'{cell}") } else { cell }
+    };
+    let mut line = Vec::new();
+    let mut writer = csv::Writer::from_writer(&mut line);
+    writer.write_record(cells.map(inert)).map_err(|cause| Error::io("standard output", cause))?;
+    drop(writer);
+    Ok(String::from_utf8_lossy(&line).trim_end_matches('\n').into())
 }
 
 fn widest(names: impl Iterator<Item = String>) -> usize {
@@ -118,43 +148,9 @@ fn widest(names: impl Iterator<Item = String>) -> usize {
     names.map(|name| printable(&name).chars().count()).max().unwrap_or(0).min(100)
 }
 
-/// A model may have more outputs than its data had classes.
-pub fn class_name(classes: &[String], index: usize) -> String {
-    classes.get(index).cloned().unwrap_or_else(|| index.to_string())
-}
-
-pub fn softmax(logits: &[f32]) -> Vec<f32> {
+fn softmax(logits: &[f32]) -> Vec<f32> {
     let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let weights = logits.iter().map(|&logit| f64::from(logit - largest).exp());
     let sum: f64 = weights.clone().sum();
     weights.map(|weight| (weight / sum) as f32).collect()
-}
-
-#[derive(Args)]
-pub struct Export {
-    #[command(flatten)]
-    checkpoint: Checkpoint,
-    /// The file to write
-    #[arg(long, value_name = "OUT")]
-    onnx: PathBuf,
-}
-
-impl Export {
-    pub fn run(self, json: bool) -> Outcome {
-        let (model, architecture) = self.checkpoint.open()?;
-        let real = |path: &Path| path.canonicalize().ok();
-        if real(&self.onnx) == real(&weights_at(&self.checkpoint.checkpoint)) {
-            return Err(Failure::WrongCall("--onnx names the checkpoint itself, which would be lost".into()));
-        }
-        model.export_onnx(&self.onnx)?;
-        let (path, input, outputs) = (self.onnx.to_string_lossy(), architecture.input_shape(), architecture.outputs()?);
-        let axes: String = input.iter().map(|len| format!(", {len}")).collect();
-        match json {
-            true => say(json!({ "onnx": path, "input_shape": input, "outputs": outputs })),
-            false => {
-                say(format!("Wrote {path}: `input` is [N{axes}], pixels divided by 255; `logits` is [N, {outputs}]"))
-            }
-        }?;
-        Ok(())
-    }
 }

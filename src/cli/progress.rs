@@ -1,12 +1,11 @@
 //! A progress bar on a terminal, and an occasional plain line elsewhere.
 
 use std::io::{IsTerminal, stderr};
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tare::{Bytes, LoadProgress};
-use tare_core::lock;
 
 use super::output::note;
 
@@ -26,7 +25,7 @@ impl Status {
     }
 
     pub fn show(&self, task: String, done: u64, total: u64, details: String) {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if stderr().is_terminal() && !ProgressDrawTarget::stderr().is_hidden() {
             // Two lines, so that it all fits in 80 columns.
             let style = || ProgressStyle::with_template("{prefix} {wide_bar:.cyan/dim} {percent:>3}%\n{wide_msg}");
@@ -48,7 +47,7 @@ impl Status {
 
     /// Takes the bar away, so that something else can be printed.
     pub fn clear(&self) {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         state.bar.take().inspect(|bar| bar.finish_and_clear());
         state.last_line = Instant::now();
     }

@@ -1,17 +1,12 @@
 //! A run's options as they are stored, and how they meet those given on resuming.
 
-use std::path::Path;
-
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tare_nn::files::Archive;
 
 use super::options::{Course, Data, Hardware, Learning, count};
 use super::{Failure, Outcome};
-
-pub const KEY: &str = "tare.options";
 
 #[derive(Args, Clone, Deserialize, Serialize)]
 pub struct Recipe {
@@ -44,16 +39,16 @@ impl Recipe {
         self
     }
 
-    /// The options that `state` has stored, with those from the command line that may differ. The caller compares the
+    /// The options that a run has `stored`, with those from the command line that may differ. The caller compares the
     /// model and the data by their contents, so that their files may move.
-    pub fn resumed(self, given: &ArgMatches, state: &Archive, path: &Path) -> Outcome<Self> {
-        let foreign = || Failure::Failed(format!("{}: `tare train` did not write this file", path.display()));
-        let mut stored: Self = state.get(KEY)?.ok_or_else(foreign)?;
+    pub fn resumed(self, given: &ArgMatches, mut stored: Self) -> Outcome<Self> {
         let is_given = |name: &str| given.value_source(name) == Some(ValueSource::CommandLine);
-        let (mut old, new) = (json!(stored), json!(self.clone().canonical()));
+        let mut old = json!(stored);
+        let new = json!(self.clone().canonical());
         old["precision"] = json!(stored.hardware.precision().to_string());
         let conflicts = new.as_object().into_iter().flatten().filter(|&(name, value)| {
-            let free = ["epochs", "steps", "model", "data", "test_data"].contains(&name.as_str());
+            let free =
+                ["epochs", "steps", "patience", "model", "data", "test_data", "label_column"].contains(&name.as_str());
             !free && is_given(name) && *value != old[name] && (name != "device" || value != "auto")
         });
         let conflicts = conflicts.map(|(name, value)| match (name.replace('_', "-"), &old[name]) {
@@ -62,12 +57,13 @@ impl Recipe {
         });
         let conflicts: Vec<_> = conflicts.collect();
         if !conflicts.is_empty() {
-            let advice = "Only --epochs and --steps may change; to change more, start a new run with --init";
+            let advice =
+                "Only --epochs, --steps and --patience may change; to change more, start a new run with --init";
             return Err(Failure::WrongCall(format!("cannot resume: {}. {advice}", conflicts.join("; "))));
         }
-        if is_given("epochs") {
-            stored.course.epochs = self.course.epochs;
-        }
+        stored.course.epochs = self.course.epochs.or(stored.course.epochs);
+        stored.course.patience = self.course.patience.or(stored.course.patience);
+        stored.data.reading.label_column = self.data.reading.label_column.or(stored.data.reading.label_column);
         stored.course.steps = self.course.steps.or(stored.course.steps);
         stored.data.data = self.data.data.or(stored.data.data);
         stored.data.test_data = self.data.test_data.or(stored.data.test_data);

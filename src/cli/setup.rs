@@ -1,21 +1,14 @@
-//! From options to the library's devices, data, models and trainers.
-
-use std::path::Path;
+//! From options to the library's devices, loaders, models and trainers.
 
 use tare::{
-    Adam, AdamW, Architecture, Bytes, Dataset, Device, Loader, Loss, MemoryReport, Mnist, Model, Param, Result, Sgd,
-    Trainer,
+    Adam, AdamW, Architecture, Bytes, Device, Loader, Loss, MemoryReport, Model, Param, Predictor, Result, Sgd, Trainer,
 };
-use tare_nn::files::{BUILT_IN, head, layer_names};
 
-use super::folder::weights_at;
 use super::options::*;
 use super::output::{note, printable};
-use super::{Failure, Outcome, progress};
-
-pub fn cores() -> u16 {
-    tare_core::diagnosis::cores().min(1024) as u16
-}
+use super::recipe::Recipe;
+use super::start::USUAL_MODEL;
+use super::{Failure, Outcome, doctor, progress};
 
 impl Hardware {
     /// The device, which is not opened yet.
@@ -24,13 +17,25 @@ impl Hardware {
         if device.is_cuda() {
             return Ok(device);
         }
-        if let Some(reason) = (self.device == "auto").then(tare_core::diagnosis::why_cpu).flatten() {
+        if let Some(reason) = (self.device == "auto").then(doctor::why_cpu).flatten() {
             note(format!("Using the CPU: {reason}"));
         }
         if self.precision.is_some_and(|precision| precision != Precision::F32) {
             note(format!("The CPU works in f32: --precision {} applies only to a GPU", self.precision()));
         }
         self.threads.map_or(Ok(device), |threads| Device::cpu_with_threads(threads.into()))
+    }
+
+    /// A predictor on the device, which is opened here so that its absence is told before any data is read.
+    pub fn predictor(&self, model: &Model, batch_size: usize) -> Result<Predictor> {
+        let device = self.choose()?;
+        device.open()?;
+        let predictor = Predictor::new(model)
+            .device(device)
+            .precision(self.precision())
+            .im2col(self.conv == Conv::Im2col)
+            .batch_size(batch_size);
+        Ok(if let Some(budget) = self.memory_budget { predictor.memory_budget(Bytes(budget)) } else { predictor })
     }
 
     pub fn arithmetic(&self, device: Device) -> tare::Precision {
@@ -51,10 +56,14 @@ impl Hardware {
 }
 
 impl Reading {
-    pub fn loader(&self, shape: &[usize]) -> Loader {
-        let mut loader = Loader::new(shape).skip_damaged(self.skip_damaged).on_progress(progress::loading());
+    pub fn apply(&self, loader: Loader) -> Loader {
+        let loader = self.ignore_column.iter().fold(loader, Loader::ignore_column);
+        let mut loader = loader.skip_damaged(self.skip_damaged).on_progress(progress::loading());
         if let Some(column) = &self.label_column {
             loader = loader.label_column(column);
+        }
+        if let Some(white) = self.pixel_max {
+            loader = loader.pixel_max(white as f32);
         }
         if let Some(place) = self.channels {
             loader = loader.channels_last(place == Channels::Last);
@@ -63,62 +72,35 @@ impl Reading {
     }
 }
 
-impl Data {
-    /// With `lazy`, images are listed but not decoded.
-    pub fn open(&self, shape: &[usize], seed: u64, lazy: bool) -> Result<Dataset> {
-        let loader = self.mirror.iter().fold(self.reading.loader(shape).seed(seed).lazy(lazy), Loader::mirror);
-        match (&self.data, &self.test_data) {
-            (Some(train), Some(test)) => loader.open_with_test(train, test),
-            (Some(path), None) => loader.open(path),
-            _ if self.download => loader.download_mnist(),
-            _ => Mnist::sample()?.resized(shape),
-        }
-    }
-}
-
-/// A built-in model by its name, or a model file by its path.
-pub fn architecture(model: &str) -> Outcome<Architecture> {
-    if Path::new(model).is_file() && !BUILT_IN.contains(&model) || model.contains(['.', '/', '\\']) {
-        return Ok(Architecture::open(model)?);
-    }
-    Architecture::built_in(model).map_err(|error| Failure::WrongCall(format!("{error}, or give a model file's path")))
-}
-
 impl Learning {
     /// Fills in the defaults, which differ between training and timing.
     pub fn settle(&mut self, timing: bool) -> Outcome {
-        let (optimizer, lr, momentum) =
-            if timing { (Optimizer::Sgd, 0.01, 0.9) } else { (Optimizer::Adam, 0.001, 0.0) };
+        let optimizer = if timing { Optimizer::Sgd } else { Optimizer::Adam };
         let is_sgd = *self.optimizer.get_or_insert(optimizer) == Optimizer::Sgd;
-        self.lr.get_or_insert(lr);
-        if *self.momentum.get_or_insert(if is_sgd { momentum } else { 0.0 }) != 0.0 && !is_sgd {
+        self.lr.get_or_insert(if timing { 0.01 } else { 0.001 });
+        if *self.momentum.get_or_insert(if is_sgd && timing { 0.9 } else { 0.0 }) != 0.0 && !is_sgd {
             return Err(Failure::WrongCall("--momentum needs --optimizer sgd".into()));
         }
         Ok(())
     }
 
-    /// Gives a built-in model an output for each of the data's classes.
-    pub fn widen(&self, architecture: Architecture, data: &Dataset) -> Outcome<Architecture> {
-        match data.classes().len() {
-            0 => Err(Failure::Failed("the targets are not class labels; regression needs the library".into())),
-            classes if BUILT_IN.contains(&self.model.as_str()) => Ok(architecture.with_outputs(classes)?),
-            _ => Ok(architecture),
-        }
+    pub fn name(&self) -> &str {
+        self.model.as_deref().unwrap_or(USUAL_MODEL)
     }
 
     /// The report with the model's name, which the library does not know.
     pub fn label(&self, mut report: MemoryReport) -> MemoryReport {
         if let Some((_, size)) = report.arguments.iter_mut().find(|(name, _)| name == "model") {
-            size.insert_str(0, &format!("{} ", printable(&self.model)));
+            size.insert_str(0, &format!("{} ", printable(self.name())));
         }
         report
     }
 
     pub fn build(&self, architecture: &Architecture) -> Outcome<Model> {
         let model = architecture.build()?.seed(self.seed);
-        let (layers, head) = (layer_names(&model), head(&model));
+        let layers = model.layer_names();
         for given in &self.freeze {
-            let body = layers.iter().filter(|&name| *name != head);
+            let body = layers.iter().rev().skip(1);
             for name in if given == "body" { body.collect() } else { vec![given] } {
                 let wrong = |error| Failure::WrongCall(format!("--freeze: {error}; try {}", layers.join(", ")));
                 // Batch norm's running statistics would otherwise go on changing.
@@ -126,7 +108,7 @@ impl Learning {
             }
         }
         if model.parameters().is_empty() {
-            return Err(Failure::Failed(format!("{}: no layer has weights to train", self.model)));
+            return Err(Failure::Failed(format!("{}: no layer has weights to train", self.name())));
         } else if !model.parameters().iter().any(Param::is_trainable) {
             return Err(Failure::WrongCall("--freeze leaves nothing to train".into()));
         }
@@ -157,8 +139,15 @@ impl Learning {
     }
 }
 
+impl Recipe {
+    /// The trainer of a run on samples of the shape `input`.
+    pub fn trainer<'a>(&self, model: &Model, device: Device, input: &[usize]) -> Trainer<'a> {
+        self.course.apply(self.learning.trainer(model, &self.hardware, device, self.batch_size), input)
+    }
+}
+
 impl Course {
-    pub fn apply<'a>(&self, trainer: Trainer<'a>, input: &[usize]) -> Trainer<'a> {
+    fn apply<'a>(&self, trainer: Trainer<'a>, input: &[usize]) -> Trainer<'a> {
         let schedule = match self.schedule {
             Schedule::Constant => tare::Schedule::Constant,
             Schedule::Cosine => tare::Schedule::Cosine,
@@ -166,20 +155,13 @@ impl Course {
         };
         // An eighth of the shorter side, as in the usual recipe of 4 pixels in 32.
         let shift = (input.iter().skip(1).min().unwrap_or(&0) / 8).clamp(1, 127);
+        let trainer = if let Some(epochs) = self.patience { trainer.patience(epochs) } else { trainer };
         trainer
+            .keep_best(self.keep_best)
             .max_steps(self.steps.unwrap_or(usize::MAX))
             .schedule(schedule)
             .shuffle(!self.no_shuffle)
             .random_flip(self.augment.contains(&Augment::Flip))
             .random_crop(if self.augment.contains(&Augment::Crop) { shift } else { 0 })
-    }
-
-    pub fn initialize(&self, model: &Model) -> Outcome {
-        let (Some(path), head) = (&self.init.as_deref().map(weights_at), head(model)) else { return Ok(()) };
-        model.load_except(path, self.new_head.then_some(head.as_str()).as_slice()).map_err(|error| {
-            let only_the_head = !self.new_head && model.load_except(path, &[&head]).is_ok();
-            let advice = if only_the_head { "\nAdd --new-head to load all but the last layer" } else { "" };
-            Failure::Failed(format!("{error}{advice}"))
-        })
     }
 }

@@ -178,9 +178,9 @@ fn names_stay_text_and_damaged_images_are_skipped_only_on_request() {
         ["train", "val"].into_iter().flat_map(|split| classes.map(|class| (split, class, "<img src=x>")))
     {
         // Every image is the same, so some answers are wrong.
-        desk.write(&format!("photos/{split}/{class}/{file}.bmp"), bitmap());
+        desk.write(&format!("photos/{split}/{class}/{file}.bmp"), crate::bitmap(128));
     }
-    desk.write("photos/train/花/cut.bmp", &bitmap()[..40]);
+    desk.write("photos/train/花/cut.bmp", &crate::bitmap(128)[..40]);
     let call = "train --model lenet --data photos --epochs 1 --device cpu --out run";
     desk.refuses(1, call, &["cut.bmp", "--skip-damaged"]);
     assert_eq!(desk.last(&format!("{call} --skip-damaged"))["classes"], json!(classes));
@@ -190,13 +190,6 @@ fn names_stay_text_and_damaged_images_are_skipped_only_on_request() {
     let (table, _) = desk.expect(0, "predict --checkpoint run photos/val --device cpu");
     assert!(table.lines().count() == 4 && !table.contains('\x1b'), "{table}");
     assert_eq!(desk.last("predict --checkpoint run photos/val --device cpu")["logits"].as_array().unwrap().len(), 3);
-}
-
-/// A BMP file of 4×4 grey pixels.
-#[cfg(unix)]
-fn bitmap() -> Vec<u8> {
-    let header = [102u32, 0, 54, 40, 4, 4, 24 << 16 | 1, 0, 48, 0, 0, 0, 0];
-    b"BM".iter().copied().chain(header.into_iter().flat_map(u32::to_le_bytes)).chain([128; 48]).collect()
 }
 
 #[cfg(target_os = "linux")]

@@ -129,3 +129,55 @@ fn a_short_newer_or_diverged_file_is_an_error_and_changes_nothing() {
     Model::open(desk.path("whole")).unwrap().save(desk.path("again")).unwrap();
     assert!(desk.read("again") == whole);
 }
+
+/// Writes tensors of one value each, as PyTorch's tools do.
+fn write_scalars(desk: &Desk, name: &str, tensors: &[(&str, f32)], metadata: &[(&str, &str)]) {
+    let mut header = serde_json::json!({ "__metadata__": {} });
+    metadata.iter().for_each(|&(key, value)| header["__metadata__"][key] = value.into());
+    for (at, (name, _)) in tensors.iter().enumerate() {
+        header[name] = serde_json::json!({ "dtype": "F32", "shape": [1, 1], "data_offsets": [4 * at, 4 * at + 4] });
+    }
+    let header = header.to_string();
+    let values: Vec<u8> = tensors.iter().flat_map(|(_, value)| value.to_le_bytes()).collect();
+    desk.write(name, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &values].concat());
+}
+
+#[test]
+fn wrapped_names_and_tied_weights_load() {
+    let desk = Desk::new();
+    let layer = || tare::Linear::new(1, 1).bias(false);
+    let apart = Model::new(tare::Sequential::new().push(layer()).push(layer()));
+    for prefix in ["module.", "_orig_mod.", "_orig_mod.module."] {
+        write_scalars(
+            &desk,
+            "wrapped",
+            &[(&format!("{prefix}0.weight"), 2.0), (&format!("{prefix}1.weight"), 3.0)],
+            &[],
+        );
+        apart.load(desk.path("wrapped")).unwrap();
+        assert_eq!(values(&apart), [[2.0], [3.0]]);
+    }
+    write_scalars(&desk, "once", &[("module.0.weight", 5.0)], &[("module.1.weight", "module.0.weight")]);
+    apart.load(desk.path("once")).unwrap();
+    assert_eq!(values(&apart), [[5.0], [5.0]]);
+
+    let shared = layer();
+    let tied = Model::new(tare::Sequential::new().push(shared.clone()).push(shared));
+    write_scalars(&desk, "bare", &[("1.weight", 7.0)], &[]);
+    tied.load(desk.path("bare")).unwrap();
+    assert_eq!(values(&tied), [[7.0], [7.0]]);
+    assert_mentions(&apart.load(desk.path("bare")).unwrap_err().to_string(), &["missing: 0.weight"]);
+    assert_mentions(&tied.load(desk.path("wrapped")).unwrap_err().to_string(), &["tied", "0.weight and 1.weight"]);
+}
+
+#[test]
+fn stored_mean_and_std_apply_in_prediction_and_export() {
+    let desk = Desk::new();
+    let model = build("input = [1]\nlayers = [{ type = 'linear', out_features = 1, bias = false }]");
+    model.parameters()[0].set(vec![1.0]).unwrap();
+    model.normalize(&[10.0], &[2.0]).unwrap().save(desk.path("model")).unwrap();
+    desk.write("sixteen.csv", "16\n");
+    assert_eq!(desk.last("predict --checkpoint model sixteen.csv --device cpu")["logits"][0], 3.0);
+    desk.expect(0, "export --checkpoint model --onnx model.onnx");
+    assert!(desk.read("model.onnx").windows(4).any(|bytes| bytes == 10f32.to_le_bytes()));
+}

@@ -3,6 +3,7 @@
 mod commands;
 mod files;
 mod runs;
+mod workflow;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -99,6 +100,12 @@ fn rows(samples: std::ops::Range<usize>) -> String {
     let header: String = (0..36).map(|at| format!(",pixel{at}")).collect();
     format!("label{header}\n")
         + &samples.map(|sample| format!("{}{}\n", sample % 3, pixels(sample))).collect::<String>()
+}
+
+/// A BMP file of 4×4 grey pixels.
+fn bitmap(level: u8) -> Vec<u8> {
+    let header = [102u32, 0, 54, 40, 4, 4, 24 << 16 | 1, 0, 48, 0, 0, 0, 0];
+    b"BM".iter().copied().chain(header.into_iter().flat_map(u32::to_le_bytes)).chain([level; 48]).collect()
 }
 
 fn json_lines(text: &str) -> Vec<Value> {

@@ -102,7 +102,7 @@ impl std::fmt::Debug for Batches {
 }
 
 /// Some samples of a column in PyTorch's order, with pixels divided by 255.
-pub(super) fn tensor(column: &Column, samples: &[u32], device: Device) -> Result<Tensor> {
+pub(crate) fn tensor(column: &Column, samples: &[u32], device: Device) -> Result<Tensor> {
     let mut bytes = vec![0; samples.len() * column.sample_bytes()];
     column.fill(samples, &mut bytes)?;
     if let [(2..), height, width] = column.shape[..] {

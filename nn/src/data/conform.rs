@@ -1,7 +1,8 @@
 //! Bringing data to a model's description, so that nothing about it is guessed a second time.
 
-use tare_core::{DType, Result};
+use tare_core::{DType, Result, ensure};
 
+use super::description::{Layout, Scaling};
 use super::{Dataset, Description, Numbers, Split, Values};
 use crate::Model;
 
@@ -43,34 +44,96 @@ impl Dataset {
     /// With the inputs and the classes of `known`, for testing.
     pub(super) fn matching(mut self, known: &Description) -> Result<Self> {
         self.match_classes(&known.classes)?;
-        self.read_as(known)
+        self.with_columns_of(known)?.scaled_as(known.scaling)
     }
 
     /// With the inputs and the classes of `known` as far as they apply, for more training.
     pub(super) fn continuing(mut self, known: &Description) -> Result<Self> {
         self.continue_classes(&known.classes)?;
+        let mut data = self.with_columns_of(known)?;
         // A program's own floats are what it wants the model to see from now on.
-        if self.train.numbers == Numbers::Given && self.train.inputs().dtype() != DType::U8 {
-            return Ok(self);
+        let are_own = data.train.numbers == Numbers::Given && data.train.inputs().dtype() != DType::U8;
+        if are_own && data.description.table.is_none() {
+            return Ok(data);
         }
-        self.clone().read_as(known).or_else(|error| {
-            self.notes
+        data.clone().scaled_as(known.scaling).or_else(|error| {
+            data.notes
                 .push(format!("the data is scaled otherwise than the weights' was, so they must adapt ({error})"));
-            Ok(self)
+            Ok(data)
         })
     }
 
-    fn read_as(mut self, known: &Description) -> Result<Self> {
-        if known.scaling.is_none() || known.scaling == self.description.scaling {
+    /// With a table's columns in the order and the encoding of `known`.
+    pub(super) fn with_columns_of(mut self, known: &Description) -> Result<Self> {
+        let Some(layout) = known.features() else { return Ok(self) };
+        match self.description.features() {
+            Some(own) if own.features == layout.features => Ok(self),
+            Some(_) if self.train.rows.is_some() => {
+                let mut notes = Vec::new();
+                let shape = known.input.clone().unwrap_or_else(|| vec![layout.inputs()]);
+                Ok(self.encoded(layout.clone(), shape, &mut notes)?.with_notes(notes))
+            }
+            Some(own) => {
+                let names = |layout: &Layout| {
+                    layout.features.iter().map(|feature| feature.place.name.clone()).collect::<Vec<_>>()
+                };
+                let agree = !own.has_names() || !layout.has_names() || names(own) == names(layout);
+                ensure!(
+                    agree,
+                    Data,
+                    "the pixels' columns are not the model's, or not in its order; read the file with `Loader::for_model`"
+                );
+                Ok(self)
+            }
+            None => {
+                // Bare numbers for each input can only be meant in the model's order.
+                if self.input_shape() == [layout.inputs()] {
+                    self.description.table = Some(layout.clone());
+                }
+                Ok(self)
+            }
+        }
+    }
+
+    /// With a table's gaps filled from the rows that are now the training rows.
+    pub(super) fn refilled(mut self) -> Result<Self> {
+        let Some((rows, mut layout)) = self.train.rows.as_ref().zip(self.description.features().cloned()) else {
+            return Ok(self);
+        };
+        rows.set_fills(&mut layout)?;
+        if !rows.table_has_gaps()
+            && self.test.as_ref().is_none_or(|test| test.rows.as_ref().is_none_or(|rows| !rows.table_has_gaps()))
+        {
+            self.description.table = Some(layout);
             return Ok(self);
         }
-        self.train = self.train.read_as(known, &mut self.notes)?;
-        if let Some(test) = self.test.take() {
-            let mut test = test.read_as(known, &mut self.notes)?;
-            self.train.share_type_with(&mut test);
-            self.test = Some(test);
+        let shape = self.input_shape().to_vec();
+        self.encoded(layout, shape, &mut Vec::new())
+    }
+
+    fn encoded(mut self, layout: Layout, shape: Vec<usize>, notes: &mut Vec<String>) -> Result<Self> {
+        let scaling = self.description.scaling;
+        for split in self.splits_mut() {
+            let Some(rows) = &split.rows else { continue };
+            split.inputs[0] = rows.column(&layout, &shape, notes)?;
+            split.numbers = Numbers::Written;
+            scaling.map_or(Ok(()), |scaling| scaling.apply(split, notes))?;
         }
-        self.description.scaling = known.scaling;
+        self.description.table = Some(layout);
+        self.description.input = Some(shape);
+        Ok(self)
+    }
+
+    pub(super) fn scaled_as(mut self, scaling: Option<Scaling>) -> Result<Self> {
+        let Some(scaling) = scaling.filter(|&scaling| Some(scaling) != self.description.scaling) else {
+            return Ok(self);
+        };
+        scaling.apply(&mut self.train, &mut self.notes)?;
+        if let Some(test) = &mut self.test {
+            scaling.apply(test, &mut self.notes)?;
+            self.train.share_type_with(test);
+        }
+        self.description.scaling = Some(scaling);
         Ok(self)
     }
 

@@ -30,13 +30,15 @@ pub struct Dataset {
     pub(super) description: Description,
     /// Whether the labels came as bare numbers, so that the names of the classes are only those numbers.
     pub(super) numbered: bool,
-    /// Whether a loader drew the test split unasked, so that a model's own split may replace it.
+    /// Whether the samples are a table's rows rather than images.
+    pub(super) is_table: bool,
+    /// Whether data of its kind gets a test split unasked, which a model's own split may therefore replace.
     pub(super) split_is_default: bool,
     pub(super) notes: Vec<String>,
 }
 
 impl Dataset {
-    /// Reads a folder of IDX files, an image folder, a `.csv` or an `.npz` for a model whose input has `shape`.
+    /// Reads an image folder, a `.csv`, an `.npz`, or a folder of IDX or CIFAR-10 files, for a model whose input has `shape`.
     /// [`Loader`] has the options.
     pub fn open(path: impl AsRef<Path>, shape: impl AsRef<[usize]>) -> Result<Self> {
         Loader::new(shape).open(path)
@@ -79,7 +81,15 @@ impl Dataset {
             classes: names.map_or_else(|| Classes::numbered(count), Classes::named),
             ..Description::default()
         };
-        let data = Self { train, test: None, description, numbered, split_is_default: false, notes: Vec::new() };
+        let data = Self {
+            train,
+            test: None,
+            description,
+            numbered,
+            is_table: false,
+            split_is_default: false,
+            notes: Vec::new(),
+        };
         match test {
             Some(test) => data.with_test_split(test),
             None => Ok(data),
@@ -96,6 +106,13 @@ impl Dataset {
         let theirs = test.form();
         ensure!(ours == theirs, Shape, "the training samples are {ours}, but the test samples are {theirs}");
         Ok(Self { test: Some(test), ..self })
+    }
+
+    /// Marks the samples as a table's rows, whose numbers are no pixels however many there are.
+    pub(super) fn into_table(mut self) -> Self {
+        let are_bytes = self.train.inputs().dtype == DType::U8;
+        self.description.scaling = Some(if are_bytes { Scaling::Bytes } else { Scaling::Plain });
+        Self { is_table: true, ..self }
     }
 
     fn with_usual_targets(self) -> Result<Self> {
@@ -127,21 +144,12 @@ impl Dataset {
         self
     }
 
-    /// A stray label in a file, such as 77 among digits, makes a class of every number below it.
-    pub(super) fn noting_empty_classes(mut self) -> Result<Self> {
-        let used = HashSet::<u32>::from_iter(self.train.targets().map(Column::ids).transpose()?.unwrap_or_default());
-        let all = self.classes().len();
-        let empty = all - used.len();
-        self.notes.extend((empty > 0).then(|| format!("{empty} of the {all} classes have no training samples")));
-        Ok(self)
-    }
-
     /// The same training split, with the training split of `test` to test on. Classes and columns are matched by name.
     pub fn with_test(self, test: Dataset) -> Result<Self> {
         ensure!(test.test.is_none(), Invalid, "the test data has a test split of its own, which would be lost");
         let mut data = Self { test: None, split_is_default: false, ..self };
         data.description.split = None;
-        let test = data.share_classes_with(test)?;
+        let test = data.share_classes_with(test)?.with_columns_of(&data.description)?;
         let notes = [std::mem::take(&mut data.notes), test.notes].concat();
         Ok(data.with_test_split(test.train)?.with_notes(notes))
     }
@@ -178,6 +186,11 @@ impl Dataset {
     /// The names of the classes, in the order of their labels. Empty when the targets are not labels.
     pub fn classes(&self) -> &[String] {
         self.description.classes()
+    }
+
+    /// Whether the samples were read as a table's rows, of measurements and words, rather than as images.
+    pub fn is_table(&self) -> bool {
+        self.is_table
     }
 
     /// What was decided while reading and is worth showing: a split made, files left out, conversions, the cache.
@@ -250,5 +263,13 @@ pub fn random(len: usize, shape: &[usize], classes: usize, seed: u64) -> Result<
     })?;
     let train = Split::new(inputs, |index| format!("sample {index}")).with_targets(targets)?;
     let description = Description { classes: Classes::numbered(classes), ..Description::default() };
-    Ok(Dataset { train, test: None, description, numbered: true, split_is_default: false, notes: Vec::new() })
+    Ok(Dataset {
+        train,
+        test: None,
+        description,
+        numbered: true,
+        is_table: false,
+        split_is_default: false,
+        notes: Vec::new(),
+    })
 }

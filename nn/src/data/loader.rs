@@ -1,14 +1,13 @@
-//! The options for reading files, and the choice of a reader.
+//! The options for reading files.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tare_core::{Error, Result, ensure, error};
+use tare_core::{Result, error};
 
-use super::Dataset;
-use super::column::check_shape;
-use super::formats::images::{decode, folder};
-use super::formats::{idx, npz, table};
+use super::description::{Scaling, is_pictorial};
+use super::{Dataset, Description, formats};
+use crate::Model;
 
 /// How far a long piece of loading has come.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +25,15 @@ pub struct LoadProgress<'a> {
 
 type Callback = Arc<dyn Fn(LoadProgress<'_>) + Send + Sync>;
 
+/// What samples are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Training,
+    /// Of data with a test split, only that is read.
+    Testing,
+    Prediction,
+}
+
 /// Reads data files for a model, with options.
 ///
 /// ```no_run
@@ -37,8 +45,17 @@ type Callback = Arc<dyn Fn(LoadProgress<'_>) + Send + Sync>;
 #[derive(Clone)]
 #[must_use]
 pub struct Loader {
+    /// Empty if only tables are read.
     pub(super) shape: Vec<usize>,
+    allows_table: bool,
+    pub(super) purpose: Purpose,
+    /// What the model was trained with, as far as that is known.
+    pub(super) known: Description,
     pub(super) seed: u64,
+    pub(super) hold_out: Option<f64>,
+    pub(super) splits_by_row: bool,
+    pub(super) ignored_columns: Vec<String>,
+    pub(super) pixel_max: Option<f32>,
     pub(super) skip_damaged: bool,
     pub(super) lazy: bool,
     pub(super) label_column: Option<String>,
@@ -53,7 +70,14 @@ impl Loader {
     pub fn new(shape: impl AsRef<[usize]>) -> Self {
         Self {
             shape: shape.as_ref().to_vec(),
+            allows_table: false,
+            purpose: Purpose::Training,
+            known: Description::default(),
             seed: 0,
+            hold_out: None,
+            splits_by_row: false,
+            ignored_columns: Vec::new(),
+            pixel_max: None,
             skip_damaged: false,
             lazy: false,
             label_column: None,
@@ -64,7 +88,55 @@ impl Loader {
         }
     }
 
-    /// The seed that picks the test images of a folder that has none set aside. The default is 0.
+    /// For a table whose model is yet to be made. Its columns decide [`Dataset::input_shape`], its numbers stay as they
+    /// are, and a fifth of it is held out unless it has a test split.
+    pub fn for_table() -> Self {
+        Self::new([]).allow_table(true)
+    }
+
+    /// For samples that a trained `model` is to predict or to be tested on. They are read as its training data was, and
+    /// nothing is held out unless [`hold_out`](Self::hold_out) says so.
+    pub fn for_model(model: &Model) -> Result<Self> {
+        let mut known = model.description().clone();
+        let unknown =
+            || error!(Invalid, "the model has not been trained or loaded, so the shape of its input is unknown");
+        let shape = known.input.clone().ok_or_else(unknown)?;
+        if known.scaling.is_none() && !known.version_1 && !is_pictorial(&shape) {
+            known.scaling = Some(Scaling::Plain);
+        }
+        Ok(Self { known, purpose: Purpose::Testing, ..Self::new(shape) })
+    }
+
+    /// For more training of the weights that `description` came with. Columns, scaling and the test split are theirs,
+    /// and a class that they know keeps its output.
+    pub fn continuing(self, description: &Description) -> Self {
+        Self { known: description.clone(), ..self }
+    }
+
+    /// Whether rows that are not images are read as by [`for_table`](Self::for_table), rather than having to fit the
+    /// shape. [`Dataset::is_table`] tells what was found.
+    pub fn allow_table(self, allows_table: bool) -> Self {
+        Self { allows_table, ..self }
+    }
+
+    /// The share of each class to test on, for data with no test split; 0 for none. By default it is what the model's
+    /// training held out, or else a fifth of images in folders and of a table whose model is yet to be made.
+    pub fn hold_out(self, share: f64) -> Self {
+        Self { hold_out: Some(share), ..self }
+    }
+
+    /// Adds a column of a CSV file to leave out: its name, or its number counted from 1.
+    pub fn ignore_column(mut self, column: impl Into<String>) -> Self {
+        self.ignored_columns.push(column.into());
+        self
+    }
+
+    /// The number that stands for white in an array or a CSV file, such as 1, 255 or 65535, where tare cannot tell.
+    pub fn pixel_max(self, white: f32) -> Self {
+        Self { pixel_max: Some(white), ..self }
+    }
+
+    /// The seed that picks the samples to hold out. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -106,35 +178,45 @@ impl Loader {
         Self { progress: Some(Arc::new(callback)), ..self }
     }
 
-    /// Reads a folder of IDX files, an image folder, a `.csv` or an `.npz`.
+    /// Reads an image folder, a `.csv`, an `.npz`, or a folder of IDX or CIFAR-10 files.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Dataset> {
-        self.read(path.as_ref(), true)?.noting_empty_classes()
+        self.finish(self.read(path.as_ref(), self.purpose == Purpose::Training)?)
     }
 
     /// Reads data to train on and data to test on from two places, such as a pair of CSV files.
     pub fn open_with_test(&self, train: impl AsRef<Path>, test: impl AsRef<Path>) -> Result<Dataset> {
-        self.read(train.as_ref(), false)?.with_test(self.read(test.as_ref(), false)?)?.noting_empty_classes()
+        let data = self.read(train.as_ref(), false)?;
+        let known = data.description.clone();
+        let tester = Self {
+            shape: data.input_shape().to_vec(),
+            allows_table: false,
+            purpose: Purpose::Testing,
+            known,
+            ..self.clone()
+        };
+        self.finish(data.with_test(tester.read(test.as_ref(), false)?)?)
     }
 
     /// All of MNIST, fetched into the cache folder unless it is there already, and checked against its SHA-256 sums.
     pub fn download_mnist(&self) -> Result<Dataset> {
         #[cfg(feature = "download")]
-        return super::formats::download::mnist(self);
+        return self.finish(formats::download::mnist(self)?);
         #[cfg(not(feature = "download"))]
         Err(error!(Invalid, "downloading needs tare's `download` feature"))
     }
 
-    fn read(&self, path: &Path, alone: bool) -> Result<Dataset> {
-        check_shape(&self.shape)?;
-        let advice = match Format::of(path)? {
-            Format::Folder => return idx::open(path, self)?.map_or_else(|| folder::open(path, self, alone), Ok),
-            Format::Npz => return npz::open(path, self),
-            Format::Text => return table::open(path, self),
-            Format::Image => "one image is not enough to train on; give a folder with a subfolder for each class",
-            Format::Idx => "for IDX data, give the folder that holds the images and the labels; unpack any other file",
-            Format::Npy => "one array has no labels; save x_train and y_train together with numpy.savez",
-        };
-        Err(error!(Data, "{}: {advice}", path.display()))
+    /// [`Mnist::sample`](super::Mnist::sample), with these options.
+    pub fn sample_mnist(&self) -> Result<Dataset> {
+        self.finish(formats::mnist::sample(self)?)
+    }
+
+    pub(super) fn purpose(self, purpose: Purpose) -> Self {
+        Self { purpose, ..self }
+    }
+
+    /// Whether a table keeps its own width.
+    pub(super) fn is_free(&self) -> bool {
+        self.allows_table
     }
 
     pub(super) fn cache(&self) -> PathBuf {
@@ -148,29 +230,7 @@ impl Loader {
     }
 }
 
-/// What a path leads to. Contents count before names.
-pub(super) enum Format {
-    Folder,
-    Image,
-    Idx,
-    Npy,
-    Npz,
-    Text,
-}
-
-impl Format {
-    pub(super) fn of(path: &Path) -> Result<Self> {
-        let kind = path.metadata().map_err(|cause| Error::io(path, cause))?;
-        if kind.is_dir() {
-            return Ok(Self::Folder);
-        }
-        ensure!(kind.is_file(), Data, "{}: this is neither a file nor a folder", path.display());
-        Ok(match &decode::head(path).map_err(|cause| Error::io(path, cause))?[..] {
-            [b'P', b'K', 3 | 5, ..] => Self::Npz,
-            head if head.starts_with(npz::NPY) => Self::Npy,
-            head if decode::is_image(head) || decode::has_image_name(path) => Self::Image,
-            head if head.starts_with(&idx::GZIP) || head.starts_with(&[0, 0]) => Self::Idx,
-            _ => Self::Text,
-        })
-    }
+/// Has `loader` hold out by row number, for resuming a run of version 1.
+pub fn splitting_by_row(loader: Loader) -> Loader {
+    Loader { splits_by_row: true, ..loader }
 }

@@ -1,59 +1,156 @@
 //! Inputs for prediction, converted exactly as they are for training.
 
 use std::mem::take;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use tare_core::{Result, ensure};
 
-use super::column::check_shape;
 use super::formats::images::folder::Walk;
-use super::formats::{array, idx, images, npz, table};
-use super::loader::Format;
+use super::formats::{Format, array, cifar, idx, images, npz, table};
+use super::loader::Purpose;
+use super::opening::scale_note;
 use super::{Loader, Split};
+use crate::{Predictor, predict_batches};
 
-/// Samples without labels.
+/// Samples from files that are to be predicted. [`Loader::inputs`] reads them.
+#[derive(Clone)]
 pub struct Inputs {
     /// In the order given: one for each data file, and one for each run of images. Their types may differ.
-    pub splits: Vec<Split>,
-    /// As [`Dataset::notes`](super::Dataset::notes).
-    pub notes: Vec<String>,
+    splits: Vec<Split>,
+    notes: Vec<String>,
 }
 
-/// Reads image files, folders of them at any depth, and data files with or without labels. Of data that has both, it
-/// takes the test images.
-pub fn inputs(loader: &Loader, paths: &[impl AsRef<Path>]) -> Result<Inputs> {
-    check_shape(&loader.shape)?;
-    let (mut splits, mut notes, mut walk) = (Vec::new(), Vec::new(), Walk::default());
-    let flush = |paths: Vec<PathBuf>, notes: &mut Vec<String>| {
-        (!paths.is_empty()).then(|| images::split(paths, None, loader, notes).map(|(split, _)| split)).transpose()
-    };
-    for path in paths.iter().map(AsRef::as_ref) {
-        let array = match Format::of(path)? {
-            Format::Image => {
-                walk.images.push(path.into());
-                continue;
-            }
-            Format::Folder => match idx::find_images(path)? {
-                Some(file) => Some(idx::read(&file)?),
-                None => {
-                    let before = walk.images.len();
-                    walk.descend(path, &[])?;
-                    ensure!(walk.images.len() > before, Data, "{}: there are no images in this folder", path.display());
-                    continue;
-                }
-            },
-            Format::Idx => Some(idx::read(path)?),
-            Format::Npy => Some(npz::read_npy(path)?),
-            Format::Npz => Some(npz::read_inputs(path)?),
-            Format::Text => None,
-        };
-        splits.extend(flush(take(&mut walk.images), &mut notes)?);
-        splits.push(match array {
-            Some(array) => array::inputs(array, loader, &mut notes)?,
-            None => table::read(path, loader, false, &mut notes)?.0,
-        });
+impl Inputs {
+    /// Where a user finds each sample, in order: an image's path, `file.csv:LINE`, `file.npz:x_test[INDEX]` or the like.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.splits.iter().flat_map(|split| (0..split.len()).map(|index| split.name(index)))
     }
-    splits.extend(flush(take(&mut walk.images), &mut notes)?);
-    notes.extend(walk.note());
-    Ok(Inputs { splits, notes })
+
+    /// As [`Dataset::notes`](super::Dataset::notes).
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    fn add_images(&mut self, paths: Vec<PathBuf>, loader: &Loader) -> Result<()> {
+        let Some(first) = paths.first() else { return Ok(()) };
+        let is_for_table = loader
+            .known
+            .features()
+            .is_some_and(|layout| layout.features[0].fill.is_some() || !layout.features[0].words.is_empty());
+        ensure!(!is_for_table, Data, "{}: this is an image, and the model was trained on a table", first.display());
+        let (split, _) = images::split(paths, None, loader, &mut self.notes)?;
+        self.add(split, loader)
+    }
+
+    fn add(&mut self, mut split: Split, loader: &Loader) -> Result<()> {
+        loader.divide(&mut split);
+        if loader.known.scaling.is_none() {
+            self.notes.extend(scale_note(&split));
+        }
+        split.targets.clear();
+        self.splits.push(split.read_as(&loader.known, &mut self.notes)?);
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Inputs {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Inputs({} samples)", self.splits.iter().map(Split::len).sum::<usize>())
+    }
+}
+
+/// The samples of each file, and of each run of images.
+pub fn input_splits(inputs: &Inputs) -> &[Split] {
+    &inputs.splits
+}
+
+impl Loader {
+    /// Reads image files, folders of them at any depth, and data files with or without labels, for
+    /// [`Predictor::predict_each`]. Of data that has both splits, it takes the test samples. The loader is usually
+    /// [`for_model`](Self::for_model).
+    pub fn inputs(&self, paths: &[impl AsRef<Path>]) -> Result<Inputs> {
+        self.check()?;
+        let loader = &self.clone().purpose(Purpose::Prediction).allow_table(false);
+        let mut inputs = Inputs { splits: Vec::new(), notes: Vec::new() };
+        let mut walk = Walk::default();
+        for path in paths.iter().map(AsRef::as_ref) {
+            let mut notes = Vec::new();
+            if let Some(split) = read(path, loader, &mut walk, &mut notes)? {
+                inputs.add_images(take(&mut walk.images), loader)?;
+                inputs.notes.extend(notes);
+                inputs.add(split, loader)?;
+            }
+        }
+        inputs.add_images(take(&mut walk.images), loader)?;
+        inputs.notes.extend(walk.note());
+        Ok(inputs)
+    }
+}
+
+/// The samples of a data file or of a folder of them. Images join `walk` instead.
+fn read(path: &Path, loader: &Loader, walk: &mut Walk, notes: &mut Vec<String>) -> Result<Option<Split>> {
+    let array = match Format::of(path)? {
+        Format::Text => return table::inputs(path, loader, notes).map(Some),
+        Format::Cifar => return cifar::read(&[path.into()], loader, notes).map(Some),
+        Format::Idx => idx::read(path)?,
+        Format::Npy => npz::read_npy(path)?,
+        Format::Npz => npz::read_inputs(path)?,
+        Format::Image => {
+            walk.images.push(path.into());
+            return Ok(None);
+        }
+        Format::Folder => {
+            if let Some(files) = cifar::list(path)?.into_iter().rfind(|files| !files.is_empty()) {
+                return cifar::read(&files, loader, notes).map(Some);
+            }
+            let Some(file) = idx::find_images(path)? else {
+                let before = walk.images.len();
+                walk.descend(path, &[])?;
+                ensure!(walk.images.len() > before, Data, "{}: there are no images in this folder", path.display());
+                return Ok(None);
+            };
+            idx::read(&file)?
+        }
+    };
+    array::inputs(array, loader, notes).map(Some)
+}
+
+impl Predictor {
+    /// Calls `each` with the name and the outputs of every sample, in order, until it breaks. Only a batch's outputs are
+    /// held at a time.
+    ///
+    /// ```no_run
+    /// # mod tare { pub use tare_nn::{*, data::*}; }
+    /// let model = tare::Model::open("run/model.safetensors")?;
+    /// let inputs = tare::Loader::for_model(&model)?.inputs(&["new.csv"])?;
+    /// tare::Predictor::new(&model).predict_each(&inputs, |name, logits| {
+    ///     println!("{name}: {logits:?}");
+    ///     Ok(std::ops::ControlFlow::Continue(()))
+    /// })?;
+    /// # Ok::<(), tare_core::Error>(())
+    /// ```
+    pub fn predict_each(
+        &self,
+        inputs: &Inputs,
+        mut each: impl FnMut(&str, &[f32]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let mut goes_on = true;
+        for split in &inputs.splits {
+            // A loader that did not know the model has left the scaling to do.
+            let split = split.clone().read_as(self.model.description(), &mut Vec::new())?;
+            let mut done = 0;
+            predict_batches(self, &split, |outputs, samples| {
+                for row in outputs.chunks((outputs.len() / samples).max(1)) {
+                    goes_on = goes_on && each(&split.name(done), row)?.is_continue();
+                    done += 1;
+                }
+                Ok(goes_on)
+            })?;
+            if !goes_on {
+                break;
+            }
+        }
+        Ok(())
+    }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tare_core::{DType, Result, ensure};
 
+use super::formats::table::Rows;
 use super::{Column, Values};
 
 /// What is known of the numbers in a split's first input.
@@ -24,13 +25,15 @@ pub struct Split {
     pub(super) inputs: Vec<Column>,
     pub(super) targets: Vec<Column>,
     pub(super) numbers: Numbers,
+    /// The rows that the first input was encoded from, if they are a table's.
+    pub(super) rows: Option<Rows>,
     pub(super) names: Arc<dyn Fn(usize) -> String + Send + Sync>,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a split is never empty")]
 impl Split {
     pub(super) fn new(inputs: Column, names: impl Fn(usize) -> String + Send + Sync + 'static) -> Self {
-        Self { inputs: vec![inputs], targets: Vec::new(), numbers: Numbers::Given, names: Arc::new(names) }
+        Self { inputs: vec![inputs], targets: Vec::new(), numbers: Numbers::Given, rows: None, names: Arc::new(names) }
     }
 
     pub(super) fn from_values(
@@ -67,6 +70,10 @@ impl Split {
             inputs: pick(&self.inputs),
             targets: pick(&self.targets),
             numbers: self.numbers,
+            rows: self
+                .rows
+                .as_ref()
+                .map(|all| Rows { places: rows.iter().map(|&row| all.places[row as usize]).collect(), ..all.clone() }),
             names: Arc::new(move |index| names(rows[index] as usize)),
         }
     }
@@ -81,6 +88,11 @@ impl Split {
             inputs: join(&self.inputs, &other.inputs),
             targets: join(&self.targets, &other.targets),
             numbers: self.numbers,
+            rows: self
+                .rows
+                .clone()
+                .zip(other.rows.as_ref())
+                .map(|(rows, more)| Rows { places: [&rows.places[..], &more.places].concat(), ..rows }),
             names: Arc::new(move |index| if index < boundary { first(index) } else { second(index - boundary) }),
         }
     }

@@ -6,12 +6,9 @@ use std::str::FromStr;
 use tare_core::{ConvOptions, Error, PoolOptions, Result, ensure, error};
 
 use super::resnet::{Residual, resnet18};
-use super::{Archive, model_file};
+use super::{Archive, model_file, names};
 use crate as nn;
 use crate::{Model, Module, Sequential, output_shape};
-
-/// The names that [`Architecture::built_in`] knows.
-pub const BUILT_IN: [&str; 4] = ["mlp", "lenet", "cnn5", "resnet18"];
 
 const MODEL_KEY: &str = "tare.model";
 const OUTPUTS_KEY: &str = "tare.outputs";
@@ -85,6 +82,9 @@ impl PartialEq for Part {
 }
 
 impl Architecture {
+    /// The names that [`built_in`](Self::built_in) knows.
+    pub const BUILT_IN: &[&str] = &["mlp", "lenet", "cnn5", "resnet18"];
+
     /// `mlp` or `lenet` (grey, 28×28, 10 outputs), `cnn5` (colour, 150×150, 10 outputs), or `resnet18` (colour,
     /// 224×224, 1,000 outputs, with the names of timm and torchvision and ImageNet's mean and standard deviation).
     pub fn built_in(name: &str) -> Result<Self> {
@@ -93,7 +93,7 @@ impl Architecture {
             "lenet" => include_str!("../../models/lenet.toml").parse(),
             "cnn5" => include_str!("../../models/cnn5.toml").parse(),
             "resnet18" => Ok(resnet18()),
-            _ => Err(error!(Invalid, "'{name}' is not a built-in model; those are {}", BUILT_IN.join(", "))),
+            _ => Err(error!(Invalid, "'{name}' is not a built-in model; those are {}", Self::BUILT_IN.join(", "))),
         }
     }
 
@@ -101,6 +101,45 @@ impl Architecture {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let text = std::fs::read_to_string(&path).map_err(|cause| Error::io(&path, cause))?;
         text.parse().map_err(|error: Error| error.context(path.as_ref().display()))
+    }
+
+    /// A small dense network for a table's rows: two hidden layers of 64, and more for a wide table.
+    pub fn dense(inputs: usize, outputs: usize) -> Result<Self> {
+        ensure!(inputs > 0 && outputs > 0, Invalid, "a model needs at least one input and one output");
+        let hidden = inputs.clamp(64, 256).next_power_of_two();
+        let block = format!(
+            "  {{ type = \"linear\", out_features = {hidden} }},\n  {{ type = \"relu\" }},\n  {{ type = \"dropout\", p = 0.1 }},\n"
+        );
+        format!(
+            "input = [{inputs}]\nlayers = [\n{block}{block}  {{ type = \"linear\", out_features = {outputs} }},\n]\n"
+        )
+        .parse()
+    }
+
+    /// The one that a file of weights describes, if it does.
+    pub fn stored_in(weights: impl AsRef<Path>) -> Result<Option<Self>> {
+        rebuild(&Archive::read(weights.as_ref())?).map_err(|error| error.context(weights.as_ref().display()))
+    }
+
+    /// The same with as many outputs as the last layer has in a file of weights, such as PyTorch's.
+    pub fn with_outputs_of(self, weights: impl AsRef<Path>) -> Result<Self> {
+        let mut archive = Archive::read(weights.as_ref())?;
+        let model = self.build()?;
+        names::unwrap(&mut archive, &model.state_dict());
+        let head = model.layer_names().pop().unwrap_or_default();
+        match archive.arrays.get(&format!("{head}.weight")).and_then(|weight| weight.shape.first()) {
+            Some(&outputs) => self.with_outputs(outputs),
+            None => Err(error!(
+                Shape,
+                "{}: the weights do not fit the model: {head}.weight is missing",
+                weights.as_ref().display()
+            )),
+        }
+    }
+
+    /// Its name, if it is a built-in model with any number of outputs.
+    pub fn name(&self) -> Option<&'static str> {
+        Self::BUILT_IN.iter().copied().find(|name| Self::built_in(name).is_ok_and(|other| other.source == self.source))
     }
 
     /// One sample's shape.
@@ -208,19 +247,6 @@ fn modules(parts: &[Part], input: &[usize]) -> Result<(Modules, Vec<usize>)> {
 fn chain(parts: &[Part], input: &[usize]) -> Result<(Sequential, Vec<usize>)> {
     let (modules, output) = modules(parts, input)?;
     Ok((modules.into_iter().fold(Sequential::new(), |chain, (name, module)| chain.push_named(name, module)), output))
-}
-
-/// The names of a model's layers that have weights, at the top level and in order.
-pub fn layer_names(model: &Model) -> Vec<String> {
-    let top = |(name, _): (String, _)| name.split('.').next().unwrap_or_default().to_owned();
-    let mut names: Vec<_> = model.state_dict().into_iter().map(top).collect();
-    names.dedup();
-    names
-}
-
-/// The name of the last layer that has weights.
-pub fn head(model: &Model) -> String {
-    layer_names(model).pop().unwrap_or_default()
 }
 
 /// Puts the description in a file's metadata.

@@ -42,9 +42,15 @@ impl Archive {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
-        let pickled = bytes.starts_with(b"PK\x03\x04");
-        ensure!(!pickled, Data, "this is a zip file, as torch.save writes; save with safetensors.torch.save_file");
-        let damaged = |cause| error!(Data, "this is not a whole safetensors file: {cause}");
+        let damaged = |cause| match bytes {
+            // The length of a sound header may start with these bytes too.
+            [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] if bytes.get(8) != Some(&b'{') => error!(
+                Data,
+                "this is a zip file or a pickle, as torch.save writes, which tare does not run; in Python, save its state \
+                 dict with safetensors.torch.save_file"
+            ),
+            _ => error!(Data, "this is not a whole safetensors file: {cause}"),
+        };
         let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
         let metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
         if let Some(version) = metadata.get(VERSION_KEY) {
@@ -93,6 +99,11 @@ impl Archive {
                 false => file.write_all(array.bytes()),
             })
         })
+    }
+
+    /// Whether release 1 wrote it.
+    pub fn is_version_1(&self) -> bool {
+        self.metadata.get(VERSION_KEY).is_some_and(|version| version == "1")
     }
 
     /// The JSON under `key`, if there is any.

@@ -20,7 +20,8 @@ impl Description {
 }
 
 pub(super) fn read(archive: &Archive) -> Result<Description> {
-    let description: Description = archive.get(PREPROCESSING_KEY)?.unwrap_or_default();
+    let mut description: Description = archive.get(PREPROCESSING_KEY)?.unwrap_or_default();
+    description.version_1 |= archive.is_version_1();
     let checked = description.checked(archive.get(CLASSES_KEY)?.unwrap_or_default());
     checked.map_err(|cause| error!(Data, "the metadata {PREPROCESSING_KEY} is damaged: {cause}"))
 }

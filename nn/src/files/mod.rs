@@ -8,14 +8,15 @@ mod archive;
 mod atomic;
 mod description;
 mod model_file;
+mod names;
 mod onnx;
 mod resnet;
 mod state;
 mod weights;
 
-pub use architecture::{Architecture, BUILT_IN, describe, head, layer_names, rebuild};
+pub use architecture::{Architecture, describe, rebuild};
 pub use archive::{Archive, Array};
 pub use atomic::write_atomically;
 pub(crate) use description::export_metadata;
 pub use state::{read_state, state_archive};
-pub use weights::{model_archive, restore};
+pub use weights::{checkpoint_archive, model_archive};

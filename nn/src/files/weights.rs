@@ -6,14 +6,14 @@ use tare_core::{Result, ensure, error, param};
 
 use super::archive::BATCH_COUNT;
 use super::{
-    Architecture, Archive, Array, describe, description, export_metadata, onnx, rebuild, state, write_atomically,
+    Architecture, Archive, Array, describe, description, export_metadata, names, onnx, rebuild, state, write_atomically,
 };
-use crate::Model;
 use crate::model::is_under;
+use crate::{Model, TrainingState};
 
 impl Model {
-    /// Writes the weights as safetensors, under PyTorch's names and layouts, with the class names, the preprocessing
-    /// and any [`Architecture`]. The same model gives the same bytes. If the save fails, an older file stays whole.
+    /// Writes the weights as safetensors, under PyTorch's names and layouts, with its
+    /// [`description`](Self::description) and any [`Architecture`]. The same model gives the same bytes. If the save fails, an older file stays whole.
     ///
     /// ```
     /// # mod tare { pub use tare_nn::{Model, files::Architecture}; }
@@ -29,14 +29,16 @@ impl Model {
         model_archive(self)?.write(path.as_ref())
     }
 
-    /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. On an
-    /// error, which lists every missing, extra, misshapen or NaN tensor, the model is unchanged.
+    /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. A file of
+    /// tare's brings its description, mean and std included. On an error,
+    /// which lists every missing, extra, misshapen or NaN tensor, the model is unchanged.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         self.load_except(path, &[])
     }
 
     /// As [`load`](Self::load), but the layers or parameters named in `kept` stay as they are, whatever the file has
-    /// for them. That gives pretrained weights a new head: `model.load_except(path, &["fc"])`.
+    /// for them. That gives pretrained weights a new head: `model.load_except(path, &["fc"])`. The file's
+    /// classes are left behind.
     pub fn load_except(&self, path: impl AsRef<Path>, kept: &[&str]) -> Result<()> {
         fill(self, Archive::read(path.as_ref())?, kept).map_err(|error| error.context(path.as_ref().display()))
     }
@@ -46,7 +48,8 @@ impl Model {
         let archive = Archive::read(path.as_ref())?;
         let open = || {
             let undescribed = || error!(Data, "it holds weights, but does not describe their model");
-            restore(&rebuild(&archive)?.ok_or_else(undescribed)?, archive)
+            let model = rebuild(&archive)?.ok_or_else(undescribed)?.build()?;
+            fill(&model, archive, &[]).map(|()| model)
         };
         open().map_err(|error: tare_core::Error| error.context(path.as_ref().display()))
     }
@@ -75,10 +78,13 @@ pub fn model_archive(model: &Model) -> Result<Archive> {
     Ok(archive)
 }
 
-/// A model with the weights and the class names of a file.
-pub fn restore(architecture: &Architecture, archive: Archive) -> Result<Model> {
-    let model = architecture.build()?;
-    fill(&model, archive, &[]).map(|()| model)
+/// What [`Model::save`] would write if the run ended at `state`: with the best epoch's weights, if it keeps those.
+pub fn checkpoint_archive(model: &Model, state: &TrainingState) -> Result<Archive> {
+    let mut archive = model_archive(model)?;
+    for (name, values) in state.earlier_best().unwrap_or_default() {
+        archive.arrays.entry(name.clone()).and_modify(|array| array.values.clone_from(values));
+    }
+    Ok(archive)
 }
 
 fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
@@ -86,13 +92,18 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
     ensure!(!is_state, Data, "this is a state of training, for resuming; a run's weights are in model.safetensors");
     let stored = description::read(&archive)?;
     let mut parameters = model.state_dict();
+    names::unwrap(&mut archive, &parameters);
+    // What the first layer was given says nothing about a new one.
+    let has_new_inputs = parameters.first().is_some_and(|(name, _)| kept.iter().any(|part| is_under(name, part)));
     for part in kept {
         let mut names = parameters.iter().map(|(name, _)| name).chain(archive.arrays.keys());
         ensure!(names.any(|name| is_under(name, part)), Invalid, "neither it nor the model has weights in '{part}'");
         parameters.retain(|(name, _)| !is_under(name, part));
         archive.arrays.retain(|name, _| !is_under(name, part));
     }
-    let (mut matched, mut faults) = (Vec::new(), String::new());
+    let mut faults: String =
+        names::untie(&mut archive, &parameters).iter().map(|fault| format!("\n  {fault}")).collect();
+    let mut matched = Vec::new();
     for (name, parameter) in parameters {
         let shape = parameter.shape();
         // A buffer may be a mask, where infinities are meant.
@@ -113,6 +124,8 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
     matched.into_iter().try_for_each(|(parameter, values)| parameter.set(values))?;
     let built_for = model.architecture().map(Architecture::input_shape);
     let stored = if kept.is_empty() { stored } else { stored.without_classes() };
-    model.about.set(stored.loaded_over(model.description(), built_for));
+    if !has_new_inputs {
+        model.about.set(stored.loaded_over(model.description(), built_for));
+    }
     Ok(())
 }

@@ -44,7 +44,9 @@ fn every_dialect_gives_the_same_samples() {
     }
     assert!(is_plain(open(Vec::from_iter(format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes)))));
     assert_eq!(open(b"caf\xe9,1,2,3,4\nth\xe9,4,3,2,1\n").unwrap().classes(), ["café", "thé"]);
-    assert!(open("cat,1,2,3,99\nCat,1,2,3,4\ncat,1,2,3,4\n").unwrap().notes()[0].contains("rarest \"Cat\""));
+    assert!(
+        open("cat,1,2,3,99\nCat,1,2,3,4\ncat,1,2,3,4\n").unwrap().notes()[0].contains("\"Cat\" and \"cat\" are two")
+    );
 }
 
 #[test]
@@ -57,7 +59,9 @@ fn faults_are_named_with_their_line() {
         ("1,0,20,30,255\n0,0,NaN,70,80\n", &["line 2, column 3", "NaN"]),
         ("1,0,20,30,256\n0,0,60,70,80\n", &["line 1, column 5", "0 to 255"]),
         ("1;0;1,234;3;2\n0;0;6;7;8\n", &["line 1, column 3", "thousands"]),
-        ("label,a,b,c,d\n1,0,2,3,4\n-1,0,6,7,8\n", &["line 3", "-1", "out of range"]),
+        ("label,a,b,c,d\n1,0,2,3,4\n9999999,0,6,7,8\n", &["a.csv:3", "9999999", "out of range"]),
+        ("label,a,b,c,d\r\n\r\n1,0,2,3,4\r\n\r\n0,0,x,7,8\r\n1,0,2,3,4\r\n", &["line 5, column 3 (b)"]),
+        ("a,b,c,d,label\n0,2,3,4,cat\n0,6,7,8,\"dog\n0,2,3,4,cat\n", &["line 3", "never closes"]),
         ("1,0,2,3,4\nl,0,6,7,8\n2,0,6,7,8\n", &["line 2", "label \"l\""]),
         ("1,0,2,3,4\nl,0,6,7,8\n", &["line 2", "label \"l\""]),
         ("0,20,30,255\n0,60,70,80\n", &["no label"]),
@@ -81,7 +85,7 @@ fn a_label_that_seems_to_be_last_needs_the_option() {
 #[test]
 fn neither_row_numbers_nor_a_tables_first_feature_pass_for_labels() {
     refused(open(String::from_iter((1..30).map(|row| format!("{row},0,0,0,0\n")))), &["column 1 only numbers"]);
-    refused(open_with("5,3,0\n4,3,1\n", Loader::new([2])), &["first or the last", "--label-column"]);
+    refused(open_with("5,3,0\n4,3,1\n".repeat(3), Loader::new([2])), &["column 1, column 3", "--label-column"]);
 }
 
 #[test]

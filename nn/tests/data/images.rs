@@ -9,28 +9,28 @@ use tempfile::{TempDir, tempdir};
 use super::*;
 
 /// A PNG of one grey pixel.
-fn dot(level: u8) -> Vec<u8> {
+pub fn dot(level: u8) -> Vec<u8> {
     let mut file = std::io::Cursor::new(Vec::new());
     image::GrayImage::from_pixel(1, 1, [level].into()).write_to(&mut file, image::ImageFormat::Png).unwrap();
     file.into_inner()
 }
 
 /// An image folder with a cache of its own.
-struct Folder(TempDir, TempDir);
+pub struct Folder(pub TempDir, TempDir);
 
 impl Folder {
     /// The images are dots whose levels count from 0.
-    fn with(names: &[impl AsRef<Path>]) -> Self {
+    pub fn with(names: &[impl AsRef<Path>]) -> Self {
         let folder = Self(tempdir().unwrap(), tempdir().unwrap());
         names.iter().zip(0..).for_each(|(name, level)| drop(write(&folder.0, name, dot(level))));
         folder
     }
 
-    fn loader(&self) -> Loader {
+    pub fn loader(&self) -> Loader {
         Loader::new([1, 1, 1]).cache_dir(self.1.path())
     }
 
-    fn open(&self) -> Result<Dataset> {
+    pub fn open(&self) -> Result<Dataset> {
         self.loader().open(&self.0)
     }
 
@@ -110,7 +110,7 @@ fn splits_are_found_or_made() {
     assert_eq!(Folder::with(&["car/x.png", "train/x.png"]).open().unwrap().classes(), ["car", "train"]);
     refused(Folder::with(&["train/a/x.png", "train/b/x.png", "val/c/x.png"]).open(), &["val", "'c'"]);
     refused(Folder::with(&["train/x.png", "test/x.png"]).open(), &["subfolder for each class"]);
-    refused(Folder::with(&["all/a/x.png", "all/b/x.png"]).open(), &["only class is 'all'"]);
+    refused(Folder::with(&["all/x.png", "all/y.png"]).open(), &["only class is 'all'"]);
 
     let folder = Folder::with(&Vec::from_iter((0..30).map(|n| format!("{}/{n}.png", n % 2))));
     let [a, b] = [1, 2].map(|seed| folder.loader().seed(seed).open(&folder.0).unwrap());
@@ -211,7 +211,8 @@ fn prediction_keeps_the_order_of_mixed_inputs() {
     write(&folder.0, "a.csv", "7\n8\n");
     write(&folder.0, "idx/t10k-images-idx3-ubyte", idx_file(&[1, 1, 1], &[9]));
     let paths = ["z.png", "in", "a.csv", "idx", "z.png"].map(|name| folder.0.path().join(name));
-    let splits = inputs(&folder.loader(), &paths).unwrap().splits;
+    let inputs = folder.loader().inputs(&paths).unwrap();
+    let splits = input_splits(&inputs);
     assert_eq!(splits.iter().map(pixels).collect::<Vec<_>>(), [&[0, 1, 2][..], &[7, 8], &[9], &[0]]);
     assert_eq!(Path::new(&splits[0].name(2)), folder.0.path().join("in/deep/b.png"));
     refused(predicted(folder.1.path(), &[1]), &["no images"]);

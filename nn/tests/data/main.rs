@@ -1,12 +1,17 @@
 //! Reading data, through the interface that users and the trainer have.
 
 mod csv;
+#[cfg(feature = "images")]
+mod folders;
 mod idx;
 #[cfg(feature = "images")]
 mod images;
 mod memory;
 mod model;
 mod npz;
+mod others;
+mod sameness;
+mod tables;
 
 use std::fs;
 use std::io::Write;
@@ -14,7 +19,7 @@ use std::path::{Path, PathBuf};
 
 use proptest::test_runner::{Config, RngSeed};
 use tare_core::Result;
-use tare_nn::data::{Column, Loader, Split, inputs};
+use tare_nn::data::{Column, Loader, Split, input_splits};
 
 fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -70,7 +75,7 @@ fn fixture(name: &str) -> PathBuf {
 
 /// What prediction reads from one path.
 fn predicted(path: impl AsRef<Path>, shape: &[usize]) -> Result<Split> {
-    inputs(&Loader::new(shape), &[path]).map(|mut inputs| inputs.splits.remove(0))
+    Loader::new(shape).inputs(&[path]).map(|inputs| input_splits(&inputs)[0].clone())
 }
 
 #[test]

@@ -7,14 +7,14 @@ use super::*;
 
 const SHAPE: [usize; 3] = [3, 5, 6];
 
-fn npy(descr: &str, shape: &[usize], fortran: bool, body: &[u8]) -> Vec<u8> {
+pub fn npy(descr: &str, shape: &[usize], fortran: bool, body: &[u8]) -> Vec<u8> {
     let (shape, order): (String, _) =
         (shape.iter().map(|n| format!("{n}, ")).collect(), ["False", "True"][fortran as usize]);
     let text = format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': ({shape}), }}\n");
     [&b"\x93NUMPY\x01\x00"[..], &(text.len() as u16).to_le_bytes(), text.as_bytes(), body].concat()
 }
 
-fn zip(arrays: &[(&str, Vec<u8>)]) -> Vec<u8> {
+pub fn zip(arrays: &[(&str, Vec<u8>)]) -> Vec<u8> {
     let mut file = Vec::new();
     let mut archive = rawzip::ZipArchiveWriter::new(&mut file);
     for (name, array) in arrays {
@@ -93,9 +93,9 @@ fn pixels_that_seem_scaled_already_are_pointed_out() {
 #[test]
 fn faults_are_named_with_their_array() {
     let (one, open) = (one_label, |x, y| open(x, y, Loader::new([1])));
-    refused(Dataset::open(fixture("words.npz"), SHAPE), &["words.npz:y_train", "<U3"]);
+    refused(open(one(), npy("|O", &[1], false, &[0])), &["a.npz:y_train", "astype(str)"]);
     refused(Dataset::open(fixture("alone.npy"), SHAPE), &["alone.npy", "savez"]);
-    refused(open(one(), npy("|i1", &[1], false, &[255])), &["y_train", "label -1 of sample 0"]);
+    refused(open(one(), npy("<f4", &[1], false, &f32::NAN.to_le_bytes())), &["y_train", "sample 0 is NaN"]);
     refused(open(one(), npy("|b1", &[1, 2], false, &[1, 1])), &["y_train", "one-hot"]);
     refused(open(npy("<f4", &[1], false, &f32::NAN.to_le_bytes()), one()), &["x_train", "sample 0 holds NaN"]);
     refused(open(npy("|u1", &[1 << 40, 28, 28], false, &[0]), one()), &["x_train", "more than the file holds"]);

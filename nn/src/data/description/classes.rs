@@ -47,6 +47,11 @@ impl Classes {
         self.labels.get(class).unwrap_or(&self.names[class])
     }
 
+    /// Whether no label has to change for a model of the `known` classes: these are the same, or those with new names.
+    fn agree_with(&self, known: &Self) -> bool {
+        known.names.is_empty() || self.names.is_empty() || self == known || self.labels.starts_with(&known.names)
+    }
+
     fn are_numbers(&self) -> bool {
         self.names.iter().all(|name| number(name).is_some())
     }
@@ -171,7 +176,7 @@ impl Dataset {
     /// Labels the samples by the `known` classes, to be tested on. Any other class is an error.
     pub(in crate::data) fn match_classes(&mut self, known: &Classes) -> Result<()> {
         let own = &self.description.classes;
-        if known.names.is_empty() || own.names.is_empty() || own == known {
+        if own.agree_with(known) {
             return Ok(());
         }
         let has_only_words = own.names.iter().all(|name| number(name).is_none());
@@ -188,7 +193,7 @@ impl Dataset {
     /// an output that this data has no use for.
     pub(in crate::data) fn continue_classes(&mut self, known: &Classes) -> Result<()> {
         let own = self.description.classes.clone();
-        if known.names.is_empty() || own.names.is_empty() || own == *known {
+        if own.agree_with(known) {
             return Ok(());
         }
         let mut classes = known.clone();

@@ -10,7 +10,7 @@ use crate::data::{Dataset, Split, stable_hash};
 
 /// Ranks are below this, so that any reader of JSON holds them exactly.
 const RANKS: u64 = 1 << 53;
-/// How many of the training samples a description knows again.
+/// How many samples of its latest training a description knows again. It keeps some of earlier training's too.
 const WITNESSES: usize = 64;
 
 /// How a test split was drawn. Each sample has a rank that follows from the seed and from what it holds, and is tested on
@@ -57,7 +57,7 @@ impl Dataset {
     /// Moves a `share` of each class, rounded down, from the training split to a new test split. The choice follows from
     /// `seed` and from what the samples hold, whatever their order.
     pub fn hold_out(self, share: f64, seed: u64) -> Result<Self> {
-        self.draw(HoldOut::new(share, seed))
+        self.draw(HoldOut::new(share, seed))?.refilled()
     }
 
     /// Holds out by the limits of `rule`, and sets those that it lacks.
@@ -81,7 +81,6 @@ impl Dataset {
         data.noting_twins()
     }
 
-    #[expect(dead_code)]
     /// The split of release 1, which went by row numbers. Only its runs are resumed on it.
     pub(in crate::data) fn draw_by_row(self, rule: &HoldOut) -> Result<Self> {
         let mut held = Vec::new();
@@ -135,30 +134,32 @@ impl Dataset {
         let drawn = self.description.split.as_ref().filter(|_| self.test.is_some());
         let is_wider = drawn.zip(known.split.as_ref()).is_some_and(|(ours, theirs)| ours.share > theirs.share);
         // Keys come from decoded images, so they change with the input's shape.
-        let is_unknown = !known.is_from_training() || known.input != self.description.input;
-        let may_overlap = drawn.is_some() && known.input.is_some() && (is_wider || is_unknown);
+        let is_unknown = !known.is_from_training() || known.input.is_some() && known.input != self.description.input;
+        let was_trained = known.version_1 || known.is_from_training();
         let witnesses = HashSet::<&u32>::from_iter(&known.trained_on);
-        if !witnesses.is_empty() && known_keys(self.evaluated())?.iter().any(|key| witnesses.contains(key)) {
-            self.notes.push(
-                "warning: the weights have been trained on some of the test samples, so the accuracy flatters them"
-                    .into(),
-            );
-        } else if may_overlap && (!known.classes().is_empty() || known.is_from_training()) {
-            self.notes.push(
-                "warning: the split is drawn anew, so the weights may have been trained on some of the test samples"
-                    .into(),
-            );
-        }
+        let has_been =
+            if !witnesses.is_empty() && known_keys(self.evaluated())?.iter().any(|key| witnesses.contains(key)) {
+                "have been"
+            } else if drawn.is_some() && was_trained && (is_wider || is_unknown) {
+                "may have been"
+            } else {
+                return Ok(());
+            };
+        let advice = if self.test.is_none() && known.split.is_some() { "; --held-out takes the others" } else { "" };
+        self.notes.push(format!(
+            "warning: the weights {has_been} trained on some of the test samples, which flatters them{advice}"
+        ));
         Ok(())
     }
 
     /// The witnesses of a model that knew `earlier` ones and is now trained on this data.
     pub(in crate::data) fn witnesses(&self, earlier: &[u32]) -> Result<Vec<u32>> {
         let mut keys = known_keys(&self.train)?;
-        keys.extend(earlier);
         keys.sort_unstable();
         keys.dedup();
         keys.truncate(WITNESSES);
+        let older: Vec<u32> = earlier.iter().copied().filter(|key| !keys.contains(key)).take(3 * WITNESSES).collect();
+        keys.extend(older);
         Ok(keys)
     }
 }

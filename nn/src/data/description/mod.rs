@@ -2,6 +2,7 @@
 
 mod classes;
 mod hold_out;
+mod layout;
 mod scaling;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,9 @@ use tare_core::{Result, ensure};
 
 pub use self::classes::Classes;
 pub use self::hold_out::HoldOut;
-pub use self::scaling::Scaling;
+pub use self::layout::{Feature, Layout, Place};
+pub use self::scaling::{Scaling, is_pictorial};
+use super::listed;
 
 /// What a model was trained with: the input's shape, scaling, mean and standard deviation, a table's columns and their
 /// encodings, the classes, and how the test split was drawn. Training records it, and it is saved with the weights.
@@ -21,12 +24,18 @@ pub struct Description {
     /// One for each channel or for all. It comes with `std` or not at all.
     pub(super) mean: Option<Vec<f32>>,
     pub(super) std: Option<Vec<f32>>,
-    /// Unknown for weights from PyTorch or from version 1, for which each file is judged by itself.
+    /// Unknown for weights that tare has not trained, and for those of version 1.
     pub(super) scaling: Option<Scaling>,
+    /// Whether the weights were trained when each file's scale was judged by itself, as it then still is.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) version_1: bool,
+    /// Whether a row has all of a pixel's channels together, if training was told.
+    pub(super) channels_last: Option<bool>,
+    pub(super) table: Option<Layout>,
     #[serde(flatten)]
     pub(super) classes: Classes,
     pub(super) split: Option<HoldOut>,
-    /// The smallest keys among the samples that were trained on. Whatever data overlaps those samples much has some.
+    /// The keys of a few of the samples that were trained on. Data that overlaps those samples much has some of them.
     pub(super) trained_on: Vec<u32>,
 }
 
@@ -41,14 +50,46 @@ impl Description {
         &self.classes.names
     }
 
+    /// The share of the samples that training held out for testing, if it drew the split itself.
+    pub fn held_out(&self) -> Option<f64> {
+        self.split.as_ref().map(|split| split.share)
+    }
+
+    /// What the model's input holds before any mean and std apply, in words: a table's columns, or how pixels are scaled.
+    pub fn inputs_in_words(&self) -> String {
+        const SHOWN: usize = 40;
+        let is_image = self.input_shape().is_none_or(is_pictorial);
+        let usual = if is_image { Scaling::Pixels } else { Scaling::Plain };
+        let scaling = self.scaling.unwrap_or(usual).in_words();
+        let Some(layout) = self.features().filter(|_| self.input_shape().is_none_or(|shape| shape.len() != 3)) else {
+            return scaling.into();
+        };
+        let feature = |feature: &Feature| match &feature.words[..] {
+            [] => feature.place.to_string(),
+            [no, yes] => format!("{} (0 for {no}, 1 for {yes})", feature.place),
+            words => format!("{} (an input for each of {})", feature.place, listed(words, 8)),
+        };
+        format!("{scaling}, from {}", listed(layout.features.iter().map(feature), SHOWN))
+    }
+
+    /// The table's layout, if it tells what the inputs are.
+    pub(super) fn features(&self) -> Option<&Layout> {
+        self.table.as_ref().filter(|layout| !layout.features.is_empty())
+    }
+
+    pub(crate) fn with_class_names(mut self, names: Vec<String>) -> Result<Self> {
+        self.classes = self.classes.renamed(names)?;
+        Ok(self)
+    }
+
     /// The same for a model with a new last layer, whose outputs are free for any classes.
     #[must_use]
     pub fn without_classes(self) -> Self {
         Self { classes: Classes::default(), ..self }
     }
 
-    /// Each channel's mean, and each one's standard deviation.
-    pub(crate) fn statistics(&self) -> Option<[&[f32]; 2]> {
+    /// Each channel's mean, and each one's standard deviation, if the model applies any.
+    pub fn statistics(&self) -> Option<[&[f32]; 2]> {
         Some([self.mean.as_deref()?, self.std.as_deref()?])
     }
 
@@ -64,6 +105,8 @@ impl Description {
     pub(crate) fn checked(mut self, classes: Vec<String>) -> Result<Self> {
         self.classes.names = classes;
         self.classes.check()?;
+        let fills = self.table.iter().flat_map(|layout| &layout.features).filter_map(|feature| feature.fill);
+        ensure!(fills.into_iter().all(f32::is_finite), Data, "a gap would be filled with a number that is not finite");
         match [self.mean.take(), self.std.take()] {
             [None, None] => Ok(self),
             [mean, std] => self.with_statistics(&mean.unwrap_or_default(), &std.unwrap_or_default()),

@@ -40,7 +40,13 @@ impl Scaling {
         Some(match inputs.dtype() {
             DType::U8 if is_image || split.numbers != Numbers::Written => Self::Pixels,
             DType::U8 => Self::Bytes,
-            DType::F32 if split.numbers == Numbers::Divided => Self::Fractions,
+            DType::F32 if split.numbers == Numbers::Divided => {
+                if is_image {
+                    Self::Fractions
+                } else {
+                    Self::Bytes
+                }
+            }
             DType::F32 if is_image => match inputs.range? {
                 [low, high] if SHADES.contains(&low) && SHADES.contains(&high) => Self::Fractions,
                 [low, high] if low >= 0.0 && high <= 255.0 => Self::Levels,

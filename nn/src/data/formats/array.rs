@@ -4,19 +4,28 @@ use std::io::{self, Read};
 
 use tare_core::{Bytes, DType, Error, Result, ensure, error};
 
-use crate::data::column::Column;
-use crate::data::{Dataset, Loader, Numbers, Split, Values, product, resize};
+use super::arrange::{arrange, looks_like_pixels};
+use super::labels::{Labels, check_not_regression};
+use crate::data::column::{Column, floats};
+use crate::data::description::is_pictorial;
+use crate::data::loader::Purpose;
+use crate::data::{Dataset, Loader, Numbers, Split, Values, product};
 
 /// The largest array that is read from a file, since it is held in memory.
 const MAX_BYTES: u64 = 16 << 30;
 
-/// A number format, with its width in bytes.
+/// An element's format, with its width in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Number {
     Bool,
     Unsigned(usize),
     Signed(usize),
     Float(usize),
+    /// Text of this many characters, of 4 bytes each or else of 1.
+    Text {
+        len: usize,
+        is_wide: bool,
+    },
 }
 
 impl Number {
@@ -24,6 +33,7 @@ impl Number {
         match self {
             Self::Bool => 1,
             Self::Unsigned(size) | Self::Signed(size) | Self::Float(size) => size,
+            Self::Text { len, is_wide } => len.saturating_mul(if is_wide { 4 } else { 1 }),
         }
     }
 
@@ -34,6 +44,7 @@ impl Number {
             Self::Float(2) => half::f16::from_bits(bits as u16).to_f64(),
             Self::Float(4) => f32::from_bits(bits as u32).into(),
             Self::Float(_) => f64::from_bits(bits),
+            Self::Text { .. } => f64::NAN,
         }
     }
 }
@@ -93,13 +104,8 @@ pub struct Array {
     pub bytes: Vec<u8>,
 }
 
-/// `value` as a class label, if it is a whole number that can be one.
-pub fn as_label(value: f64) -> Option<u32> {
-    (f64::from(value as u32) == value).then_some(value as u32)
-}
-
 impl Array {
-    fn values(&self) -> impl Iterator<Item = f64> {
+    fn values(&self) -> impl Iterator<Item = f64> + Clone {
         let push = |bits: u64, &byte: &u8| bits << 8 | u64::from(byte);
         self.bytes.chunks_exact(self.header.number.size()).map(move |bytes| {
             let bits = if self.header.big_endian { bytes.iter().fold(0, push) } else { bytes.iter().rfold(0, push) };
@@ -107,28 +113,65 @@ impl Array {
         })
     }
 
-    /// Takes a list of classes, a column of them, or one-hot rows.
-    fn into_labels(self) -> Result<Column> {
+    fn words(&self) -> Option<Vec<String>> {
+        let Number::Text { is_wide, .. } = self.header.number else { return None };
+        let code = if self.header.big_endian { u32::from_be_bytes } else { u32::from_le_bytes };
+        let word = |bytes: &[u8]| {
+            let characters = bytes.as_chunks().0.iter().map(|&unit| char::from_u32(code(unit)).unwrap_or('\u{fffd}'));
+            let word: String = if is_wide { characters.collect() } else { String::from_utf8_lossy(bytes).into() };
+            word.trim_end_matches('\0').trim().to_owned()
+        };
+        Some(self.bytes.chunks_exact(self.header.number.size()).map(word).collect())
+    }
+
+    /// Takes a list or a column of numbers or words, or one-hot rows.
+    fn into_labels(self, are_images: bool, loader: &Loader, notes: &mut Vec<String>) -> Result<Labels> {
+        let shape = &self.header.shape;
+        ensure!(shape.len() <= 2, Data, "labels must be a list of classes, but their shape is {shape:?}");
+        if let Some(words) = self.words() {
+            ensure!(words.len() == shape[0], Data, "each sample must have one word, but their shape is {shape:?}");
+            if let Some(at) = words.iter().position(String::is_empty) {
+                return Err(error!(Data, "the label of sample {at} is empty"));
+            }
+            return Labels::of_words(&words.iter().map(String::as_str).collect::<Vec<_>>(), notes);
+        }
         let values: Vec<f64> = self.values().collect();
         let label = |(at, row): (usize, &[f64])| match row {
-            &[value] => as_label(value)
-                .ok_or_else(|| error!(Data, "label {value} of sample {at} is out of range: a class is 0, 1, 2, ...")),
-            _ => (row.iter().position(|&value| value == 1.0).map(|class| class as u32))
+            &[value] => Some(value)
+                .filter(|value| value.is_finite())
+                .ok_or_else(|| error!(Data, "the label of sample {at} is {value}")),
+            _ => (row.iter().position(|&value| value == 1.0).map(|class| class as f64))
                 .filter(|_| row.iter().filter(|&&value| value != 0.0).count() == 1)
                 .ok_or_else(|| error!(Data, "the {} labels of sample {at} are not one-hot", row.len())),
         };
-        let shape = &self.header.shape;
-        ensure!(shape.len() <= 2, Data, "labels must be a list of classes, but their shape is {shape:?}");
-        let labels = values.chunks_exact(values.len() / shape[0]).enumerate().map(label);
-        Column::labels(&labels.collect::<Result<Vec<_>>>()?)
+        let labels = values.chunks_exact(values.len() / shape[0]).enumerate().map(label).collect::<Result<Vec<_>>>()?;
+        let is_training = loader.purpose == Purpose::Training;
+        if is_training {
+            check_not_regression(&labels, are_images || values.len() > labels.len())?;
+        }
+        Labels::of_numbers(&labels, is_training && loader.is_free() && !are_images)
     }
 
-    /// Integers from 0 to 255 are pixels, however wide their type. Anything else is taken as it is.
-    fn into_inputs(self, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
+    /// Whether the rows are a table's, for a loader that lets a table keep its own width.
+    fn is_table(&self, loader: &Loader) -> bool {
+        let is_flat = |width| !looks_like_pixels(width, self.values().take(50 * width), loader);
+        loader.is_free()
+            && (loader.shape.is_empty()
+                || self.header.shape.len() == 1
+                || matches!(self.header.shape[..], [_, width] if is_flat(width)))
+    }
+
+    /// Integers from 0 to 255 become bytes, however wide their type, unless they are a table's. Anything else is floats.
+    fn into_inputs(self, is_table: bool, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
         let shape = self.header.shape.clone();
         let values = match self.header.number {
-            Number::Unsigned(1) => Values::from(self.bytes),
-            Number::Unsigned(_) | Number::Signed(_) if self.values().all(|value| (0.0..256.0).contains(&value)) => {
+            Number::Text { .. } => {
+                return Err(error!(Data, "the inputs are words; a table with words must be a CSV file"));
+            }
+            Number::Unsigned(1) if !is_table => Values::from(self.bytes),
+            Number::Unsigned(_) | Number::Signed(_)
+                if !is_table && self.values().all(|value| (0.0..256.0).contains(&value)) =>
+            {
                 self.values().map(|value| value as u8).collect::<Vec<_>>().into()
             }
             Number::Float(4) if self.header.big_endian == cfg!(target_endian = "big") => {
@@ -136,91 +179,48 @@ impl Array {
             }
             _ => self.values().map(|value| value as f32).collect::<Vec<_>>().into(),
         };
-        arrange(values.with_shape(shape), loader, notes)
-    }
-}
-
-/// Refuses values that are not finite, and says so where dividing by 255, or not dividing, may come as a surprise.
-fn check_scale(values: &Values, wanted: &[usize], notes: &mut Vec<String>) -> Result<()> {
-    if values.dtype == DType::U8 {
-        if wanted.len() != 3 || values.bytes.iter().all(|&level| level <= 16) {
-            notes.push("the values are whole numbers below 256, so they are divided by 255 as pixels".into());
+        let width = shape[1..].iter().product::<usize>();
+        if values.dtype == DType::F32
+            && let Some((at, value)) = floats(&values.bytes).enumerate().find(|(_, value)| !value.is_finite())
+        {
+            return Err(error!(Data, "sample {} holds {value}; only a CSV file may have gaps", at / width));
         }
-        return Ok(());
-    }
-    let mut floats = values.bytes.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value));
-    if let Some((at, value)) = floats.clone().enumerate().find(|(_, value)| !value.is_finite()) {
-        return Err(error!(Data, "sample {} holds {value}", at / (floats.len() / values.shape[0])));
-    }
-    if floats.any(|value| value.abs() > 100.0) {
-        notes.push("the values pass 100 but are not 8-bit pixels, so they are not divided by 255".into());
-    }
-    Ok(())
-}
-
-/// Works out which axes of a file's samples are channels, height and width, and converts them to the model's shape.
-pub fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
-    const MIN_SIDE: usize = 5;
-    const OPTION: &str = "the channel order (--channels first or last)";
-    let (len, sample, wanted) = (values.shape[0], &values.shape[1..], &loader.shape[..]);
-    check_scale(&values, wanted, notes)?;
-    let (image, last) = match (sample, wanted) {
-        _ if sample == wanted && loader.channels_last != Some(true) => (None, false),
-        (&[a, b, c], _) => {
-            let last = match (loader.channels_last, a <= 4, c <= 4) {
-                (Some(last), ..) => last,
-                _ if [c, a, b] == wanted => true,
-                (_, first, last) if first != last => last,
-                _ if wanted.len() != 3 => false,
-                _ if (a == wanted[0]) != (c == wanted[0]) => c == wanted[0],
-                _ => {
-                    return Err(error!(Data, "either end of the shape {sample:?} could be the channels; set {OPTION}"));
-                }
-            };
-            (Some(if last { [c, a, b] } else { [a, b, c] }), last)
+        if is_table {
+            values.with_shape([shape[0], width]).into_column()
+        } else {
+            arrange(values.with_shape(shape), loader, notes)
         }
-        (&[count], &[channels, height, width]) => {
-            let exact = Some([channels, height, width]).filter(|shape| product(shape) == Some(count));
-            let image = exact.or(resize::as_image(sample));
-            if image.is_some_and(|[channels, ..]| channels > 1) && loader.channels_last.is_none() {
-                notes.push(format!("each row is read as one whole channel after another; if it is not, set {OPTION}"));
-            }
-            (image, loader.channels_last == Some(true))
-        }
-        ([_], _) if loader.channels_last == Some(true) => (resize::as_image(sample), true),
-        (_, [_, _, _]) => (resize::as_image(sample), false),
-        _ => (None, false),
-    };
-    if let (Some([_, height, width]), &[_, high, wide]) = (image, wanted) {
-        // One image's rows, a table's few columns or a flat sample with an extra axis would be enlarged into nonsense.
-        let is_image = height >= high.min(MIN_SIDE) && width >= wide.min(MIN_SIDE);
-        let advice = "the first axis, or the rows of a CSV, must count the samples";
-        ensure!(is_image, Shape, "{len} samples, read as {height} x {width}, are too small to be images; {advice}");
     }
-    let column = match image {
-        Some(image) if last => Column::held(len, &image, values.dtype, values.bytes)?,
-        Some([channels, height, width]) => values.with_shape([len, channels, height, width]).into_column()?,
-        None => values.into_column()?,
-    };
-    notes.extend(resize::note(&column.shape, wanted));
-    resize::column(&column, wanted)
 }
 
 /// An array with the name of its file.
 pub type Named = (String, Array);
 
-pub fn inputs((name, images): Named, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
-    let inputs = images.into_inputs(loader, notes).map_err(|error| error.context(&name))?;
+pub fn inputs(array: Named, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+    split(array, false, loader, notes)
+}
+
+fn split((name, array): Named, is_table: bool, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+    let inputs = array.into_inputs(is_table, loader, notes).map_err(|error| error.context(&name))?;
     Ok(Split::new(inputs, move |index| format!("{name}[{index}]")).holding(Numbers::Written))
 }
 
-/// Takes the training images and labels, and then those for testing if there are any.
+/// Takes the training inputs and labels, and then those for testing if there are any.
 pub fn dataset(arrays: Vec<Named>, loader: &Loader) -> Result<Dataset> {
-    let (mut arrays, mut splits, mut notes) = (arrays.into_iter(), Vec::new(), Vec::new());
-    while let (Some(images), Some((name, labels))) = (arrays.next(), arrays.next()) {
-        let both = format!("{} and {name}", images.0);
-        let labels = labels.into_labels().map_err(|error| error.context(name))?;
-        splits.push(inputs(images, loader, &mut notes)?.with_targets(labels).map_err(|error| error.context(both))?);
+    let is_table = arrays[0].1.is_table(loader);
+    let mut arrays = arrays.into_iter();
+    let mut parts = Vec::new();
+    while let (Some(inputs), Some((name, labels))) = (arrays.next(), arrays.next()) {
+        let mut notes = Vec::new();
+        let both = format!("{} and {name}", inputs.0);
+        let inputs = split(inputs, is_table, loader, &mut notes)?;
+        let are_images = !is_table && is_pictorial(inputs.inputs().shape());
+        let reader = if parts.is_empty() { loader } else { &loader.clone().purpose(Purpose::Testing) };
+        let labels = labels.into_labels(are_images, reader, &mut notes).map_err(|error| error.context(name))?;
+        let samples = inputs.with_targets(labels.column).map_err(|error| error.context(both))?;
+        let data = Dataset::from_splits(samples, None, labels.names)?.with_notes(notes);
+        parts.push(if is_table { data.into_table() } else { data });
     }
-    Ok(Dataset::from_splits(splits.remove(0), splits.pop(), None)?.with_notes(notes))
+    let train = parts.remove(0);
+    parts.pop().map_or(Ok(train.clone()), |test| train.with_test(test))
 }

@@ -39,7 +39,7 @@ fn sha256(bytes: &[u8]) -> String {
 
 fn verify(file: &[u8], checksum: &str) -> Result<Array> {
     let mut contents = Vec::new();
-    idx::contents(file).take(MAX_BYTES).read_to_end(&mut contents).map_err(array::damaged)?;
+    super::inflated(file).take(MAX_BYTES).read_to_end(&mut contents).map_err(array::damaged)?;
     ensure!(sha256(&contents) == checksum, Data, "what it sent does not have the right checksum");
     idx::parse(&contents)
 }

@@ -4,24 +4,23 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use flate2::bufread::MultiGzDecoder;
 use rayon::prelude::*;
 use tare_core::{Error, Result, ensure, error};
 
 use super::array::{self, Array, Header, Named, Number, check_claim, damaged};
 use super::images::folder::entries;
+use super::inflated;
 use crate::data::{Dataset, Loader};
 
-pub const GZIP: [u8; 2] = [0x1f, 0x8b];
 const ROLES: [&str; 4] = ["training images", "training labels", "test images", "test labels"];
 
-/// A file's contents, inflated if it is gzipped.
-pub fn contents(file: &[u8]) -> Box<dyn Read + '_> {
-    if file.starts_with(&GZIP) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) }
+/// Whether `head` could be the start of an IDX file.
+pub fn starts_so(head: &[u8]) -> bool {
+    matches!(head, [0, 0, 0x08..=0x0e, 1..=4, ..])
 }
 
 pub fn parse(file: &[u8]) -> Result<Array> {
-    let mut reader = contents(file);
+    let mut reader = inflated(file);
     let mut word = || {
         let mut bytes = [0; 4];
         reader.read_exact(&mut bytes).map(|()| bytes).map_err(damaged)
@@ -38,7 +37,7 @@ pub fn parse(file: &[u8]) -> Result<Array> {
     };
     let shape = (0..magic[3]).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<_>>()?;
     let header = Header { shape, number, big_endian: true };
-    check_claim(header.body_bytes()?, file.len() as u64, || Ok(contents(file)))?;
+    check_claim(header.body_bytes()?, file.len() as u64, || Ok(inflated(file)))?;
     header.read(reader)
 }
 
@@ -95,6 +94,10 @@ pub fn open(folder: &Path, loader: &Loader) -> Result<Option<Dataset>> {
     let files = found.iter().zip(ROLES).take(if last < 2 { 2 } else { 4 }).map(|(files, role)| {
         pick(files, role)?.ok_or_else(|| error!(Data, "{}: there is no IDX file of {role}", folder.display()))
     });
-    let arrays: Vec<_> = files.collect::<Result<Vec<_>>>()?.par_iter().map(|path| read(path)).collect();
-    array::dataset(arrays.into_iter().collect::<Result<_>>()?, loader).map(Some)
+    let files = files.collect::<Result<Vec<_>>>()?;
+    let mut pairs = files.chunks(2);
+    let mut notes = Vec::new();
+    let files: Vec<_> = loader.wanted([pairs.next(), pairs.next()], &mut notes).flatten().collect();
+    let arrays: Vec<_> = files.par_iter().map(|path| read(path)).collect();
+    Ok(Some(array::dataset(arrays.into_iter().collect::<Result<_>>()?, loader)?.with_notes(notes)))
 }

@@ -24,14 +24,7 @@ impl Mnist {
     /// # Ok::<(), tare_core::Error>(())
     /// ```
     pub fn sample() -> Result<Dataset> {
-        static FILES: [(&str, &[u8]); 4] = [
-            ("mnist-train", include_bytes!("../../../data/train-images-idx3-ubyte.gz")),
-            ("mnist-train", include_bytes!("../../../data/train-labels-idx1-ubyte.gz")),
-            ("mnist-test", include_bytes!("../../../data/t10k-images-idx3-ubyte.gz")),
-            ("mnist-test", include_bytes!("../../../data/t10k-labels-idx1-ubyte.gz")),
-        ];
-        let arrays = FILES.par_iter().map(|(name, file)| Ok((name.to_string(), idx::parse(file)?)));
-        array::dataset(arrays.collect::<Result<_>>()?, &Loader::new(SHAPE))
+        sample(&Loader::new(SHAPE))
     }
 
     /// All 60,000 training and 10,000 test digits, fetched into the cache folder unless they are there already.
@@ -39,4 +32,15 @@ impl Mnist {
     pub fn download() -> Result<Dataset> {
         Loader::new(SHAPE).download_mnist()
     }
+}
+
+pub fn sample(loader: &Loader) -> Result<Dataset> {
+    static FILES: [(&str, &[u8]); 4] = [
+        ("mnist-train", include_bytes!("../../../data/train-images-idx3-ubyte.gz")),
+        ("mnist-train", include_bytes!("../../../data/train-labels-idx1-ubyte.gz")),
+        ("mnist-test", include_bytes!("../../../data/t10k-images-idx3-ubyte.gz")),
+        ("mnist-test", include_bytes!("../../../data/t10k-labels-idx1-ubyte.gz")),
+    ];
+    let arrays = FILES.par_iter().map(|(name, file)| Ok((name.to_string(), idx::parse(file)?)));
+    array::dataset(arrays.collect::<Result<_>>()?, loader)
 }

@@ -11,9 +11,16 @@ use tare_core::{Error, Result, ensure, error};
 
 use super::array::{self, Array, Header, Named, Number, check_claim, damaged};
 use crate::data::column::transpose;
-use crate::data::{Dataset, Loader};
+use crate::data::loader::Purpose;
+use crate::data::{Dataset, Loader, listed};
 
 pub const NPY: &[u8] = b"\x93NUMPY";
+
+// An array's name is a word for what it holds and one for its part, as in `x_train` or `test_labels`.
+const INPUTS: [&str; 7] = ["x", "images", "image", "imgs", "inputs", "features", "data"];
+const LABELS: [&str; 5] = ["y", "labels", "label", "targets", "target"];
+const TRAIN: [&str; 3] = ["train", "training", ""];
+const TEST: [&str; 5] = ["test", "testing", "val", "valid", "validation"];
 
 /// The header, and whether the first axis changes fastest.
 fn read_header(reader: &mut dyn Read) -> Result<(Header, bool)> {
@@ -37,7 +44,17 @@ fn read_header(reader: &mut dyn Read) -> Result<(Header, bool)> {
         &[b'u', size @ (b'1' | b'2' | b'4' | b'8')] => Number::Unsigned((size - b'0').into()),
         &[b'i', size @ (b'1' | b'2' | b'4' | b'8')] => Number::Signed((size - b'0').into()),
         &[b'f', size @ (b'2' | b'4' | b'8')] => Number::Float((size - b'0').into()),
-        _ => return Err(error!(Data, "the type {descr:?} is not a plain number; save integers or floats")),
+        &[kind @ (b'U' | b'S'), ..] => {
+            let len = descr.rsplit(['U', 'S']).next().and_then(|len| len.parse().ok()).ok_or_else(unreadable)?;
+            Number::Text { len, is_wide: kind == b'U' }
+        }
+        b"O" => {
+            return Err(error!(
+                Data,
+                "it holds pickled objects; convert it with .astype(str) or .astype(float) before saving"
+            ));
+        }
+        _ => return Err(error!(Data, "the type {descr:?} is not a plain number; save integers, floats or words")),
     };
     let sizes = field("'shape':(", &[')']).ok_or_else(unreadable)?.split_terminator(',');
     let shape =
@@ -82,31 +99,49 @@ struct Archive<'a> {
 impl<'a> Archive<'a> {
     fn open(path: &'a Path) -> Result<Self> {
         let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
+        let mut advice = "this zip archive holds no NumPy arrays; unpack it, and give what it held";
         let list = || -> Result<_, rawzip::Error> {
-            let (mut buffer, mut arrays) = (vec![0; rawzip::RECOMMENDED_BUFFER_SIZE], Vec::new());
+            let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
+            let mut arrays = Vec::new();
             let zip = ZipArchive::from_file(file, &mut buffer)?;
             let mut entries = zip.entries(&mut buffer);
             while let Some(entry) = entries.next_entry()? {
+                match entry.file_path().as_ref() {
+                    b"xl/workbook.xml" | b"content.xml" => advice = "this is a spreadsheet; save it as CSV",
+                    name if name.ends_with(b"data.pkl") => {
+                        advice = "this is a pickle from torch.save, which tare does not run; save its tensors with numpy.savez, or weights with safetensors.torch.save_file"
+                    }
+                    _ => {}
+                }
                 if let Some(name) = entry.file_path().as_ref().strip_suffix(b".npy") {
                     arrays.push((String::from_utf8_lossy(name).into(), entry.compression_method(), entry.wayfinder()));
                 }
             }
             Ok(Self { path, zip, arrays })
         };
-        let (archive, path) = (list().map_err(|cause| damaged(cause).context(path.display()))?, path.display());
-        let advice = "unpack it, or save a spreadsheet as CSV";
-        ensure!(!archive.arrays.is_empty(), Data, "{path}: this zip archive holds no NumPy arrays; {advice}");
+        let archive = list().map_err(|cause| damaged(cause).context(path.display()))?;
+        ensure!(!archive.arrays.is_empty(), Data, "{}: {advice}", path.display());
         Ok(archive)
     }
 
-    fn find(&self, name: &str) -> Option<usize> {
-        self.arrays.iter().position(|(other, ..)| other.eq_ignore_ascii_case(name))
+    /// The array whose name is one of `kinds` joined to one of `parts`, in either order. Earlier ones are preferred.
+    fn find(&self, kinds: &[&str], parts: &[&str]) -> Option<usize> {
+        let bare = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+        let names = parts
+            .iter()
+            .flat_map(|part| kinds.iter().flat_map(move |kind| [[*kind, part].concat(), [part, *kind].concat()]));
+        names.into_iter().find_map(|wanted| self.arrays.iter().position(|(name, ..)| bare(name) == wanted))
     }
 
-    fn missing(&self, name: &str) -> Error {
-        let names: Vec<&str> = self.arrays.iter().take(20).map(|(name, ..)| &**name).collect();
-        let (path, names) = (self.path.display(), names.join(", "));
-        error!(Data, "{path}: there is no array {name}, only {names}; name them x_train, y_train, x_test and y_test")
+    /// The inputs and the labels of the first of `parts` that has both.
+    fn pair(&self, parts: &[&str]) -> Option<[usize; 2]> {
+        parts.iter().find_map(|part| Some([self.find(&INPUTS, &[part])?, self.find(&LABELS, &[part])?]))
+    }
+
+    fn missing(&self, what: &str) -> Error {
+        let names = listed(self.arrays.iter().map(|(name, ..)| name), 20);
+        let advice = "name the arrays x and y, or x_train, y_train, x_test and y_test";
+        error!(Data, "{}: none of the arrays {names} is known as {what}; {advice}", self.path.display())
     }
 
     fn read(&self, index: usize) -> Result<Named> {
@@ -126,17 +161,21 @@ impl<'a> Archive<'a> {
 }
 
 pub fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
-    const NAMES: [&str; 4] = ["x_train", "y_train", "x_test", "y_test"];
     let archive = Archive::open(path)?;
-    let wanted = &NAMES[..if archive.find("y_test").is_some() { 4 } else { 2 }];
-    let places = wanted.iter().map(|name| archive.find(name).ok_or_else(|| archive.missing(name)));
-    let places = places.collect::<Result<Vec<_>>>()?;
+    let train = archive.pair(&TRAIN);
+    let test = archive.pair(&TEST);
+    if train.is_none() && (test.is_none() || loader.purpose == Purpose::Training) {
+        return Err(archive.missing("inputs with their labels to train on"));
+    }
+    let mut notes = Vec::new();
+    let places: Vec<usize> = loader.wanted([train, test], &mut notes).flatten().collect();
     let arrays: Vec<_> = places.par_iter().map(|&index| archive.read(index)).collect();
     let mut data = array::dataset(arrays.into_iter().collect::<Result<_>>()?, loader)?;
-    let unused = archive.arrays.iter().enumerate().filter(|(index, _)| !places.contains(index));
-    let unused = unused.map(|(_, (name, ..))| &**name).collect::<Vec<_>>().join(", ");
+    let name = |index: usize| &archive.arrays[index].0;
+    let unused = listed((0..archive.arrays.len()).filter(|index| !places.contains(index)).map(name), 20);
     if !unused.is_empty() {
-        data.notes.push(format!("{}: not used: {unused}; testing takes x_test and y_test", path.display()));
+        let used = listed(places.into_iter().map(name), 4);
+        data.notes.push(format!("{}: the arrays {used} are read, and {unused} not used", path.display()));
     }
     Ok(data)
 }
@@ -144,6 +183,6 @@ pub fn open(path: &Path, loader: &Loader) -> Result<Dataset> {
 /// The array that is most likely meant for prediction.
 pub fn read_inputs(path: &Path) -> Result<Named> {
     let archive = Archive::open(path)?;
-    let named = ["x_test", "x", "x_train"].into_iter().find_map(|name| archive.find(name));
-    archive.read(named.or((archive.arrays.len() == 1).then_some(0)).ok_or_else(|| archive.missing("x_test"))?)
+    let named = [&TEST[..], &[""], &TRAIN].into_iter().find_map(|parts| archive.find(&INPUTS, parts));
+    archive.read(named.or((archive.arrays.len() == 1).then_some(0)).ok_or_else(|| archive.missing("inputs"))?)
 }

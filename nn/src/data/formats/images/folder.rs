@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use tare_core::{Error, Result, ensure, error};
 
 use super::decode;
-use crate::data::{Column, Dataset, Loader};
+use crate::data::loader::Purpose;
+use crate::data::{Column, Dataset, Loader, listed};
 
-const TRAIN_NAMES: [&str; 2] = ["train", "training"];
+const TRAIN_WORDS: [&str; 2] = ["train", "training"];
 /// In order of preference.
-const TEST_NAMES: [&str; 5] = ["val", "valid", "validation", "test", "testing"];
-/// The share of each class that is tested on when the folder sets none aside.
-const HELD_OUT: f64 = 0.2;
+const TEST_WORDS: [&str; 6] = ["val", "valid", "validation", "test", "testing", "eval"];
+/// What the name of a split may have besides, as in `trainset` or `test_images`.
+const FILLERS: [&str; 8] = ["", "set", "data", "dataset", "images", "imgs", "split", "dir"];
 
 /// What a folder holds, sorted by name, without what operating systems and editors leave behind.
 pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -26,8 +27,12 @@ pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+pub fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
+    Ok(entries(folder)?.into_iter().filter(|path| path.is_dir()).collect())
+}
+
 /// Bytes that are not UTF-8 are spelled out, so that different names stay different.
-fn name(path: &Path) -> String {
+pub fn name(path: &Path) -> String {
     let chunks = path.file_name().unwrap_or_default().as_encoded_bytes().utf8_chunks();
     chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
@@ -64,7 +69,8 @@ impl Walk {
 
     /// Adds the images of each class in `folder`, and gives the name and size of those classes that have any.
     fn classes(&mut self, folder: &Path) -> Result<Vec<(String, usize)>> {
-        let (above, mut classes) = ([folder.canonicalize().map_err(|cause| Error::io(folder, cause))?], Vec::new());
+        let above = [folder.canonicalize().map_err(|cause| Error::io(folder, cause))?];
+        let mut classes = Vec::new();
         for path in entries(folder)? {
             let before = self.images.len();
             if path.is_dir() {
@@ -80,69 +86,125 @@ impl Walk {
     }
 
     pub fn note(&self) -> Option<String> {
-        let examples: Vec<_> = self.passed_over.iter().take(3).map(|path| path.display().to_string()).collect();
-        let more = Some(self.passed_over.len() - examples.len()).filter(|&more| more > 0);
-        let more = more.map_or(String::new(), |more| format!(" and {more} more"));
-        (!examples.is_empty()).then(|| format!("passed over {}{more}", examples.join(", ")))
+        let examples = listed(self.passed_over.iter().map(|path| path.display()), 3);
+        (!examples.is_empty()).then(|| format!("passed over {examples}"))
     }
 }
 
-/// Reads the folder at `root`. If it is `alone`, with no other data to test on or for, it must have several classes,
-/// and a test split is made when it has none.
-pub fn open(root: &Path, loader: &Loader, alone: bool) -> Result<Dataset> {
-    let (top, mut walk) = (entries(root)?, Walk::default());
-    let has_folders = |path: &&PathBuf| entries(path).is_ok_and(|paths| paths.iter().any(|path| path.is_dir()));
-    let folders: Vec<&PathBuf> = top.iter().filter(|path| path.is_dir()).collect();
-    let is_called = |path: &&PathBuf, word: &&str| name(path).eq_ignore_ascii_case(word);
-    let mentions = |path: &&PathBuf, word: &&str| {
-        name(path).split(|c: char| !c.is_alphabetic()).any(|part| part.eq_ignore_ascii_case(word)) && has_folders(path)
-    };
-    // `seg_train` or `test_set` is a split only among its like: `train station` is a class next to `airport`.
-    let words = TRAIN_NAMES.iter().chain(&TEST_NAMES);
-    let only_splits =
-        folders.iter().all(|path| words.clone().any(|word| is_called(path, word) || mentions(path, word)));
-    let called = |words: &[&str]| -> Vec<&PathBuf> {
-        let exact = words.iter().filter_map(|word| folders.iter().find(|path| is_called(path, word)));
-        let loose = words.iter().filter_map(|word| folders.iter().find(|path| only_splits && mentions(path, word)));
-        exact.chain(loose).copied().collect()
-    };
-    let (trains, tests) = (called(&TRAIN_NAMES), called(&TEST_NAMES));
-    // A `train` with only images in it may be a class, next to `bus` and `car`.
-    let train = trains.into_iter().find(|path| only_splits || has_folders(path));
-    let test = tests.into_iter().find(has_folders).filter(|_| train.is_some());
-    if train.is_some() {
-        walk.passed_over.extend(folders.into_iter().filter(|&path| ![train, test].contains(&Some(path))).cloned());
+/// The runs of letters in a folder's name, in lower case.
+fn words(path: &Path) -> Vec<String> {
+    name(path)
+        .to_lowercase()
+        .split(|c: char| !c.is_alphabetic())
+        .filter(|word| !word.is_empty())
+        .map(Into::into)
+        .collect()
+}
+
+/// Whether a folder's name says `role` and nothing else, as `trainset` and `Training Set 2` do.
+fn is_called(path: &Path, role: &str) -> bool {
+    words(path).concat().strip_prefix(role).is_some_and(|rest| FILLERS.contains(&rest))
+}
+
+/// Whether a folder's name says `role` among other things, as `seg_train` and `train station` do.
+fn mentions(path: &Path, role: &str) -> bool {
+    is_called(path, role) || words(path).iter().any(|word| is_called(Path::new(word), role))
+}
+
+fn has_folders(path: &Path) -> bool {
+    subfolders(path).is_ok_and(|folders| !folders.is_empty())
+}
+
+/// The folder that holds a split's classes: `train/train` rather than `train`, but never a class.
+fn unwrapped(split: &Path) -> Result<PathBuf> {
+    let [inner] = &subfolders(split)?[..] else { return Ok(split.into()) };
+    let says_nothing =
+        |word: &String| FILLERS.contains(&&**word) || ["unknown", "unlabeled", "unlabelled", "all"].contains(&&**word);
+    let is_split = TRAIN_WORDS.iter().chain(&TEST_WORDS).any(|role| mentions(inner, role) && mentions(split, role));
+    let is_filler = matches!(&words(inner)[..], [word] if says_nothing(word));
+    Ok(if is_split || is_filler { inner.clone() } else { split.into() })
+}
+
+/// Which folders hold the classes to train on and to test on.
+pub struct Layout {
+    root: PathBuf,
+    train: PathBuf,
+    test: Option<PathBuf>,
+    unused: Vec<PathBuf>,
+}
+
+impl Layout {
+    pub fn of(root: &Path, loader: &Loader) -> Result<Self> {
+        let mut folders = subfolders(root)?;
+        let find = |roles: &[&str], test: &dyn Fn(&Path, &str) -> bool| {
+            roles
+                .iter()
+                .flat_map(|role| folders.iter().filter(move |path| test(path, role)))
+                .cloned()
+                .collect::<Vec<_>>()
+        };
+        // `seg_train` is a split only beside its like: `train station` is a class next to `airport`.
+        let has_test = !find(&TEST_WORDS, &mentions).is_empty();
+        let only_splits = find(&TRAIN_WORDS, &is_called).len() + find(&TEST_WORDS, &is_called).len() == folders.len();
+        // A `train` with only images in it may be a class, next to `bus` and `car`.
+        let exact = find(&TRAIN_WORDS, &|path, role| is_called(path, role) && (only_splits || has_folders(path)));
+        let loose = find(&TRAIN_WORDS, &|path, role| mentions(path, role) && has_test && has_folders(path));
+        let is_class = |path: &&PathBuf| loader.known.classes().contains(&name(path));
+        let Some(train) = exact.iter().chain(&loose).find(|path| !is_class(path)).cloned() else {
+            return Ok(Self { root: root.into(), train: root.into(), test: None, unused: Vec::new() });
+        };
+        let mut tests = [find(&TEST_WORDS, &is_called), find(&TEST_WORDS, &mentions)].concat().into_iter();
+        let test = tests.find(|path| *path != train && unwrapped(path).is_ok_and(|path| has_folders(&path)));
+        folders.retain(|path| *path != train && Some(path) != test.as_ref());
+        Ok(Self {
+            root: root.into(),
+            train: unwrapped(&train)?,
+            test: test.as_deref().map(unwrapped).transpose()?,
+            unused: folders,
+        })
     }
 
-    let train = train.map_or(root, |path| path);
-    let (classes, place) = (walk.classes(train)?, train.display());
-    let layout = "an image folder has a subfolder for each class";
-    let others = "for a .csv or an .npz, give the file itself";
-    ensure!(!classes.is_empty(), Data, "{place}: no IDX files, and no images in subfolders; {layout}; {others}");
-    ensure!(classes.len() > 1 || !alone, Data, "{place}: the only class is '{}'; {layout}", classes[0].0);
-    let mut labels: Vec<u32> = (0..).zip(&classes).flat_map(|(label, (_, count))| vec![label; *count]).collect();
-    let (train_files, names) = (labels.len(), classes.into_iter().map(|(name, _)| name).collect::<Vec<_>>());
-    if let Some(test) = test {
-        for (name, count) in walk.classes(test)? {
-            let unknown = || error!(Data, "{}: the class '{name}' has no images in {place}", test.display());
-            labels.extend(vec![names.iter().position(|known| *known == name).ok_or_else(unknown)? as u32; count]);
+    /// Whether there are folders enough to be classes.
+    pub fn has_classes(&self) -> bool {
+        subfolders(&self.train).is_ok_and(|folders| folders.len() > 1)
+    }
+
+    /// If the data is `alone`, with no other to test on or for, it must have several classes.
+    pub fn open(self, loader: &Loader, alone: bool) -> Result<Dataset> {
+        let mut notes = Vec::new();
+        let mut parts = loader.wanted([Some(self.train.clone()), self.test], &mut notes);
+        let train = parts.next().unwrap_or(self.train);
+        let place = train.display();
+        let mut walk = Walk { images: Vec::new(), passed_over: self.unused };
+        let classes = walk.classes(&train)?;
+        let layout = "an image folder has a subfolder for each class, or a CSV file of the images' names and labels";
+        let others = "for a table or an .npz, give the file itself";
+        ensure!(!classes.is_empty(), Data, "{place}: no IDX files, and no images in subfolders; {layout}; {others}");
+        ensure!(classes.len() > 1 || !alone, Data, "{place}: the only class is '{}'; {layout}", classes[0].0);
+        let mut labels: Vec<u32> = (0..).zip(&classes).flat_map(|(label, (_, count))| vec![label; *count]).collect();
+        let train_files = labels.len();
+        let names: Vec<String> = classes.into_iter().map(|(name, _)| name).collect();
+        if let Some(test) = parts.next() {
+            for (name, count) in walk.classes(&test)? {
+                let unknown = || error!(Data, "{}: the class '{name}' has no images in {place}", test.display());
+                labels.extend(vec![names.iter().position(|known| *known == name).ok_or_else(unknown)? as u32; count]);
+            }
         }
-    }
 
-    let mut notes = Vec::from_iter(walk.note());
-    // Splits under unknown names, or a second copy of the data, would otherwise pass for classes without a word.
-    if let Some(deep) = walk.images[..train_files].iter().find(|path| path.ancestors().nth(2) != Some(train)) {
-        notes.push(format!("the classes are the folders right under {place}, even for {}", deep.display()));
-    }
-    let (all, places) = super::split(walk.images, Some(root), loader, &mut notes)?;
-    let all = all.with_targets(Column::labels(&places.iter().map(|&place| labels[place]).collect::<Vec<_>>())?)?;
-    let (boundary, len) = (places.partition_point(|&place| place < train_files) as u32, all.len() as u32);
-    ensure!(boundary > 0, Data, "{place}: none of the images can be read");
-    let test = (boundary < len).then(|| all.subset((boundary..len).collect()));
-    let data = Dataset::from_splits(all.subset((0..boundary).collect()), test, Some(names))?.with_notes(notes);
-    if alone && boundary == len {
-        Dataset { split_is_default: true, ..data }.hold_out(HELD_OUT, loader.seed)
-    } else {
-        Ok(data)
+        notes.extend(walk.note());
+        // Splits under unknown names, or a second copy of the data, would otherwise pass for classes without a word.
+        if let Some(deep) = walk.images[..train_files].iter().find(|path| path.ancestors().nth(2) != Some(&train)) {
+            notes.push(format!("the classes are the folders right under {place}, even for {}", deep.display()));
+        }
+        // A part of the folder has a cache of its own, since the whole's would be taken for stale.
+        let cached = if loader.purpose == Purpose::Training { &self.root } else { &train };
+        let (all, places) = super::split(walk.images, Some(cached), loader, &mut notes)?;
+        let all = all.with_targets(Column::labels(&places.iter().map(|&place| labels[place]).collect::<Vec<_>>())?)?;
+        let boundary = places.partition_point(|&place| place < train_files) as u32;
+        let len = all.len() as u32;
+        ensure!(boundary > 0, Data, "{place}: none of the images can be read");
+        let test = (boundary < len).then(|| all.subset((boundary..len).collect()));
+        let data = Dataset::from_splits(all.subset((0..boundary).collect()), test, Some(names))?.with_notes(notes);
+        Ok(Dataset { split_is_default: boundary == len, ..data })
     }
 }

@@ -126,6 +126,11 @@ pub fn split(
 ) -> Result<(Split, Vec<usize>)> {
     decode::available()?;
     let wanted = &loader.shape;
+    ensure!(
+        !wanted.is_empty(),
+        Shape,
+        "these are images, not a table; choose a model for images, such as lenet or cnn5"
+    );
     let shape = resize::as_image(wanted).filter(|[channels, ..]| *channels <= 4);
     let shape = shape.ok_or_else(|| error!(Shape, "the model takes {wanted:?}, which an image cannot be made into"))?;
     let (decoded, cache) = match loader.lazy {

@@ -1,0 +1,77 @@
+//! CIFAR-10's binary files: records of a label byte and 3,072 pixel bytes, one channel after another.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use tare_core::{Error, Result, ensure, error};
+
+use super::images::folder::entries;
+use crate::data::{Column, Dataset, Loader, Numbers, Split, Values, resize};
+
+const SHAPE: [usize; 3] = [3, 32, 32];
+const RECORD: usize = 1 + 3 * 32 * 32;
+const CLASS_NAMES: &str = "batches.meta.txt";
+
+/// Whether a file is called as these are. Nothing in them says what they are.
+pub fn has_name(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("bin"))
+}
+
+/// The files of a folder to train on, and those to test on.
+pub fn list(folder: &Path) -> Result<[Vec<PathBuf>; 2]> {
+    let name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_batch =
+        |path: &PathBuf| has_name(path) && ["batch", "train", "test"].iter().any(|word| name(path).contains(word));
+    let (test, train) = entries(folder)?.into_iter().filter(is_batch).partition(|path| name(path).contains("test"));
+    Ok([train, test])
+}
+
+/// The labelled images of some files, one after another.
+pub fn read(files: &[PathBuf], loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+    let mut labels = Vec::new();
+    let mut pixels = Vec::new();
+    let mut starts = Vec::new();
+    for path in files {
+        let file = fs::read(path).map_err(|cause| Error::io(path, cause))?;
+        let (records, rest) = file.as_chunks::<RECORD>();
+        let is_whole = rest.is_empty() && !records.is_empty() && records.iter().all(|record| record[0] < 10);
+        let layout = "a label from 0 to 9 and 3,072 pixels each; save other data as an .npz";
+        ensure!(
+            is_whole,
+            Data,
+            "{}: its {} bytes are not whole CIFAR-10 records, of {layout}",
+            path.display(),
+            file.len()
+        );
+        starts.push((labels.len(), path.display().to_string()));
+        for record in records {
+            labels.push(record[0].into());
+            pixels.extend_from_slice(&record[1..]);
+        }
+    }
+    let images = Values::from(pixels).with_shape([&[labels.len()][..], &SHAPE].concat()).into_column()?;
+    let shape = if loader.shape.is_empty() { &SHAPE[..] } else { &loader.shape };
+    notes.extend(resize::note(&SHAPE, shape));
+    let name = move |index: usize| {
+        let (start, file) = &starts[starts.partition_point(|(start, _)| *start <= index) - 1];
+        format!("{file}[{}]", index - start)
+    };
+    Split::new(resize::column(&images, shape)?, name).holding(Numbers::Written).with_targets(Column::labels(&labels)?)
+}
+
+/// Reads the files of [`list`], with the class names that lie beside them.
+pub fn open([train, test]: [Vec<PathBuf>; 2], loader: &Loader) -> Result<Dataset> {
+    let mut notes = Vec::new();
+    let mut parts = loader.wanted([train, test].map(|files| Some(files).filter(|files| !files.is_empty())), &mut notes);
+    let files = parts.next().ok_or_else(|| error!(Data, "there are no CIFAR-10 files"))?;
+    let train = read(&files, loader, &mut notes)?;
+    let test = parts.next().map(|files| read(&files, loader, &mut notes)).transpose()?;
+    let data = Dataset::from_splits(train, test, None)?.with_notes(notes);
+    let path = files[0].with_file_name(CLASS_NAMES);
+    if !path.exists() {
+        return Ok(data);
+    }
+    let names = fs::read_to_string(&path).map_err(|cause| Error::io(&path, cause))?;
+    data.with_classes(names.lines().map(str::trim).filter(|name| !name.is_empty()))
+        .map_err(|error| error.context(path.display()))
+}

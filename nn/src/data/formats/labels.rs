@@ -1,0 +1,85 @@
+//! How the labels in any file become classes.
+
+use std::collections::{BTreeSet, HashMap};
+
+use tare_core::{Result, ensure};
+
+use crate::data::Column;
+
+pub const REGRESSION: &str =
+    "use the library, where `Dataset::new` takes f32 targets for regression (examples/regression.rs)";
+/// More different numbers than this are classes only if they count from the start, or if each has many samples.
+const SEVERAL: usize = 20;
+
+/// Each sample's class.
+pub struct Labels {
+    pub column: Column,
+    /// Absent where the labels are bare numbers that count the classes.
+    pub names: Option<Vec<String>>,
+}
+
+/// `value` as a class label, if it is a whole number that can be one.
+pub fn as_label(value: f64) -> Option<u32> {
+    (f64::from(value as u32) == value).then_some(value as u32)
+}
+
+/// Whether `distinct` numbers run from 0 or 1 with few gaps.
+pub fn counts_from_the_start(distinct: &[f64]) -> bool {
+    distinct.iter().all(|&value| as_label(value).is_some_and(|label| 9 * label as usize <= 10 * distinct.len()))
+}
+
+fn distinct(values: &[f64]) -> Vec<f64> {
+    // Adding zero leaves one zero of the two.
+    let mut distinct: Vec<f64> = values.iter().map(|value| value + 0.0).collect();
+    distinct.sort_by(f64::total_cmp);
+    distinct.dedup();
+    distinct
+}
+
+/// Refuses numbers that measure something rather than tell classes apart. With `has_room`, the model was made for whole
+/// numbers this large, which settles it.
+pub fn check_not_regression(values: &[f64], has_room: bool) -> Result<()> {
+    let distinct = distinct(values);
+    let count = distinct.len();
+    let rows = values.len();
+    let is_regression = match distinct.iter().all(|value| value.fract() == 0.0) {
+        true => !has_room && count > SEVERAL && rows < SEVERAL * count && !counts_from_the_start(&distinct),
+        false => count > SEVERAL || 2 * count > rows,
+    };
+    ensure!(
+        !is_regression,
+        Data,
+        "it has {count} different values in {rows} rows, which looks like regression, and the command line only \
+         classifies; {REGRESSION}. If they are classes, number them from 0 or write them as words"
+    );
+    Ok(())
+}
+
+impl Labels {
+    /// Whole numbers from 0 count the classes, unless `is_compact` and some below the largest are unused. Then, as with
+    /// any other numbers, each names a class.
+    pub fn of_numbers(values: &[f64], is_compact: bool) -> Result<Self> {
+        let distinct = distinct(values);
+        let has_holes = distinct.last().is_some_and(|&largest| largest + 1.0 != distinct.len() as f64);
+        let labels: Option<Vec<u32>> = values.iter().map(|&value| as_label(value)).collect();
+        if let Some(labels) = labels.filter(|_| !(is_compact && has_holes)) {
+            return Ok(Self { column: Column::labels(&labels)?, names: None });
+        }
+        let labels: Vec<u32> =
+            values.iter().map(|value| distinct.partition_point(|other| other < value) as u32).collect();
+        Ok(Self { column: Column::labels(&labels)?, names: Some(distinct.iter().map(f64::to_string).collect()) })
+    }
+
+    /// Each spelling is a class, and the classes are in sorted order.
+    pub fn of_words(words: &[&str], notes: &mut Vec<String>) -> Result<Self> {
+        let names = Vec::from_iter(BTreeSet::from_iter(words.iter().copied()));
+        let mut spellings = HashMap::new();
+        for name in &names {
+            if let Some(other) = spellings.insert(name.to_lowercase(), name) {
+                notes.push(format!("warning: each spelling of a label is a class, so {other:?} and {name:?} are two"));
+            }
+        }
+        let labels: Vec<u32> = words.iter().map(|word| names.partition_point(|name| name < word) as u32).collect();
+        Ok(Self { column: Column::labels(&labels)?, names: Some(names.into_iter().map(String::from).collect()) })
+    }
+}

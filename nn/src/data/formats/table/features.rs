@@ -1,0 +1,172 @@
+//! Deciding what each column of a table is, when there is no model's description to go by.
+
+use std::collections::{HashMap, HashSet};
+
+use tare_core::{Result, ensure, error};
+
+use super::cell::{is_dressed_number, is_missing_number, number, quantity, word};
+use super::header::{INDEX_NAMES, is_among, stem};
+use super::text::{SAMPLE, Table};
+use crate::data::description::{Feature, Place};
+use crate::data::formats::arrange::looks_like_pixels;
+use crate::data::{Loader, listed};
+
+/// A column with more different values than this, most of them in one row alone, names the rows.
+const FEW: usize = 12;
+/// Of a column with more words than this, the commonest count.
+const MAX_WORDS: usize = 256;
+
+pub fn place(table: &Table, column: usize) -> Place {
+    Place { name: table.column_name(column).map(String::from), column }
+}
+
+pub fn is_index(table: &Table, column: usize) -> bool {
+    table.column_name(column).is_some_and(|name| is_among(name, &INDEX_NAMES))
+}
+
+/// Whether a column has neither a name nor a value, as when every line ends in a delimiter.
+pub fn is_padding(table: &Table, column: usize) -> bool {
+    table.column_name(column).is_none_or(str::is_empty) && table.column(column).all(str::is_empty)
+}
+
+/// Whether the first rows hold images for `loader`'s model, with at most a label and some text besides.
+pub fn are_pixels(table: &Table, columns: &[usize], loader: &Loader) -> bool {
+    let is_label =
+        |column: usize| table.column_name(column).is_some_and(|name| is_among(name, &super::header::LABEL_NAMES));
+    let rows = &table.rows[..table.rows.len().min(SAMPLE)];
+    let has_numbers = |column: usize| rows.iter().any(|row| number(row.cell(column)).is_some());
+    let numeric: Vec<usize> =
+        columns.iter().copied().filter(|&column| has_numbers(column) && !is_label(column)).collect();
+    let [_, inner @ .., _] = &numeric[..] else { return false };
+    let stems =
+        HashSet::<String>::from_iter(inner.iter().map(|&column| stem(table.column_name(column).unwrap_or_default())));
+    let names_pixels =
+        |stem: &String| stem.is_empty() || stem == "p" || stem.starts_with("px") || stem.starts_with("pix");
+    // `1x1`, `1x2`, ... give a row and a column.
+    let is_grid =
+        inner.iter().all(|&column| table.column_name(column).is_some_and(|name| name.starts_with(char::is_numeric)));
+    let could_be = inner.len() > 250 && stems.len() <= 3 || is_grid || stems.iter().all(names_pixels);
+    let values =
+        || rows.iter().flat_map(|row| inner.iter().map(|&column| number(row.cell(column)).unwrap_or(f64::NAN)));
+    could_be && [numeric.len(), numeric.len() - 1].into_iter().any(|count| looks_like_pixels(count, values(), loader))
+}
+
+/// Columns named `pixel0`, `pixel1`, ... go by their numbers, since sorting them as text is an easy accident. It tells
+/// whether they are named so.
+pub fn sort_numbered(table: &Table, columns: &mut [usize], notes: &mut Vec<String>) -> bool {
+    let Some(header) = &table.header else { return false };
+    let stem = |column: usize| header[column].trim_end_matches(|c: char| c.is_ascii_digit());
+    let count = |&column: &usize| header[column][stem(column).len()..].parse::<usize>().ok();
+    let are_numbered = columns.iter().all(|column| stem(*column) == stem(columns[0]) && count(column).is_some());
+    if are_numbered && !columns.is_sorted_by_key(count) {
+        notes.push("the columns are put in the order of the numbers in their names".into());
+        columns.sort_by_key(count);
+    }
+    are_numbered
+}
+
+/// Of named columns, those that hold any number.
+pub fn with_numbers(table: &Table, mut columns: Vec<usize>, notes: &mut Vec<String>) -> Vec<usize> {
+    columns.retain(|&column| {
+        let is_text = table.header.is_some() && table.column(column).all(|cell| number(cell).is_none());
+        notes.extend(is_text.then(|| format!("{} holds no numbers and is left out", table.title(column))));
+        !is_text
+    });
+    columns
+}
+
+/// Features that are numbers with no gaps.
+pub fn strict(table: &Table, columns: &[usize]) -> Vec<Feature> {
+    columns.iter().map(|&column| Feature { place: place(table, column), fill: None, words: Vec::new() }).collect()
+}
+
+/// The features of a table to train on. Their gaps are filled with 0 until the training rows are known.
+pub fn decide(table: &Table, columns: Vec<usize>, loader: &Loader, notes: &mut Vec<String>) -> Result<Vec<Feature>> {
+    let mut own = Vec::new();
+    let mut features = Vec::new();
+    for &column in &columns {
+        match feature(table, column, loader.is_free()) {
+            Ok(feature) => features.push(feature),
+            Err(reason) => own.push(format!("{} {reason} and is left out", table.title(column))),
+        }
+    }
+    let inputs: usize = features.iter().map(Feature::inputs).sum();
+    let wanted: usize = loader.shape.iter().product();
+    if loader.is_free() || inputs == wanted {
+        notes.extend(own);
+        return Ok(features);
+    }
+    // A model that was written for the numbers alone.
+    let numeric = with_numbers(table, columns, notes);
+    if numeric.len() == wanted {
+        return Ok(strict(table, &numeric).into_iter().map(|feature| Feature { fill: Some(0.0), ..feature }).collect());
+    }
+    let part = |feature: &Feature| match feature.inputs() {
+        1 => feature.place.to_string(),
+        inputs => format!("{} ({inputs} words)", feature.place),
+    };
+    let parts = listed(features.iter().map(part), 30);
+    let advice =
+        format!("give the model input = [{inputs}], leave columns out (--ignore-column), or leave out --model");
+    Err(error!(
+        Shape,
+        "the rows have {inputs} values beside the label, but the model takes {:?}: {parts}; {advice}", loader.shape
+    ))
+}
+
+/// What a column is, or why it is of no use. With `is_picky`, numbers that only tell the rows apart are of none.
+fn feature(table: &Table, column: usize, is_picky: bool) -> Result<Feature, &'static str> {
+    let filled: Vec<&str> = table.column(column).filter(|cell| !is_missing_number(cell)).collect();
+    if filled.is_empty() {
+        return Err("is empty");
+    }
+    let numbers = Feature { place: place(table, column), fill: Some(0.0), words: Vec::new() };
+    let strays = filled.iter().filter(|cell| quantity(cell).is_none() && !is_dressed_number(cell)).count();
+    if strays == 0 {
+        return if is_picky && is_serial(table, column) { Err("only numbers the rows") } else { Ok(numbers) };
+    }
+    let mut counts = HashMap::<String, usize>::new();
+    table.filled(column).for_each(|cell| *counts.entry(word(cell)).or_default() += 1);
+    let different_strays = counts.keys().filter(|cell| quantity(cell).is_none()).count();
+    // Codes such as 0, 1, 2 and 3+ are words. Other words among numbers are mistakes, which encoding will point to.
+    let are_codes = counts.len() <= FEW && strays > 2 || different_strays > FEW && 10 * strays > filled.len();
+    if 2 * strays <= filled.len() && !are_codes {
+        return Ok(numbers);
+    }
+    if counts.len() == filled.len() && filled.len() > 3 || counts.len() > FEW && 2 * counts.len() > filled.len() {
+        return Err("has a different word in most rows");
+    }
+    let mut counts = Vec::from_iter(counts);
+    counts.sort_by(|(a, a_count), (b, b_count)| b_count.cmp(a_count).then(a.cmp(b)));
+    let mut words: Vec<String> = counts.into_iter().take(MAX_WORDS).map(|(word, _)| word).collect();
+    words.sort();
+    Ok(Feature { fill: None, words, ..numbers })
+}
+
+/// Whether a column counts the rows, or has a name such as `CustomerId` and another number in each.
+fn is_serial(table: &Table, column: usize) -> bool {
+    let numbers: Vec<f64> = table.column(column).filter_map(number).filter(|number| number.fract() == 0.0).collect();
+    if numbers.len() < table.rows.len().max(20) {
+        return false;
+    }
+    let name = table.column_name(column).unwrap_or_default();
+    let is_named_so = ["Id", "ID", "_id", " id"].iter().any(|ending| name.ends_with(ending));
+    let counts_up = numbers[0] <= 1.0 && numbers.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
+    counts_up || is_named_so && HashSet::<&str>::from_iter(table.column(column)).len() == numbers.len()
+}
+
+/// Points out a column of words that says just what the label says, such as the names beside a column of numbers.
+pub fn note_giveaways(table: &Table, features: &[Feature], label: usize, notes: &mut Vec<String>) -> Result<()> {
+    ensure!(!features.is_empty(), Data, "there are no values beside the label");
+    let classes = HashSet::<&str>::from_iter(table.column(label)).len();
+    for feature in features.iter().filter(|feature| feature.words.len() == classes && table.rows.len() > 5 * classes) {
+        let column = feature.place.column;
+        if HashSet::<(&str, &str)>::from_iter(table.column(column).zip(table.column(label))).len() == classes {
+            notes.push(format!(
+                "warning: {} gives the label away; if it is not an input, leave it out (--ignore-column)",
+                table.title(column)
+            ));
+        }
+    }
+    Ok(())
+}

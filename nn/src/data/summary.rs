@@ -1,0 +1,78 @@
+//! Telling the user what a dataset was understood to hold.
+
+use tare_core::Result;
+
+use super::{Dataset, Split, listed};
+use crate::Model;
+
+/// Accuracy says little once one class has this share of the samples, or this many times those of another.
+const DOMINANT_SHARE: f64 = 0.8;
+const DOMINANT_RATIO: usize = 20;
+
+impl Dataset {
+    /// The label's column, the inputs, the classes with their counts, and the split, as `model` is to see them: a
+    /// line for each.
+    pub fn summary(&self, model: &Model) -> Result<String> {
+        self.clone().continuing(model.description())?.lines(model.description().statistics().is_some())
+    }
+
+    fn lines(&self, is_standardized: bool) -> Result<String> {
+        const SHOWN: usize = 100;
+        let description = &self.description;
+        let mut lines = Vec::new();
+        if let Some(place) = description.table.as_ref().and_then(|layout| layout.label.as_ref()) {
+            let name = place.name.as_ref().map(|name| format!(", '{name}'")).unwrap_or_default();
+            lines.push(format!("Label:   column {}{name}", place.column + 1));
+        }
+        let then = if is_standardized { "; then standardised" } else { "" };
+        lines.push(format!("Inputs:  {:?}, {}{then}", self.input_shape(), description.inputs_in_words()));
+        if let Some(train) = self.class_sizes(&self.train)? {
+            let test = self.test.as_ref().map(|test| self.class_sizes(test)).transpose()?.flatten();
+            let class = |(class, name): (usize, &String)| match &test {
+                Some(test) => format!("{name} ({} + {})", train[class], test[class]),
+                None => format!("{name} ({})", train[class]),
+            };
+            lines.push(format!(
+                "Classes: {}",
+                listed(self.classes().iter().enumerate().map(class), SHOWN).replace('\n', " ")
+            ));
+        }
+        let how = match (&description.split, &self.test) {
+            (Some(split), Some(_)) => format!(", held out from each class with seed {}", split.seed),
+            _ => String::new(),
+        };
+        lines.push(match self.test_len() {
+            0 => format!("Split:   none; {} samples", self.train_len()),
+            test => format!("Split:   {} training + {test} test samples{how}", self.train_len()),
+        });
+        Ok(lines.join("\n"))
+    }
+
+    /// How many samples of `split` each class has, if each sample has one.
+    fn class_sizes(&self, split: &Split) -> Result<Option<Vec<usize>>> {
+        let Some(labels) = split.labels()? else { return Ok(None) };
+        let mut sizes = vec![0; self.classes().len()];
+        labels.into_iter().for_each(|label| sizes.get_mut(label as usize).into_iter().for_each(|size| *size += 1));
+        Ok(Some(sizes))
+    }
+
+    /// Points out classes with no samples, as a stray 77 among digits makes, and one class that outweighs the others.
+    pub(super) fn note_class_sizes(&mut self) -> Result<()> {
+        let Some(sizes) = self.class_sizes(&self.train)? else { return Ok(()) };
+        let empty = sizes.iter().filter(|&&size| size == 0).count();
+        self.notes
+            .extend((empty > 0).then(|| format!("{empty} of the {} classes have no training samples", sizes.len())));
+        let used = || sizes.iter().zip(self.description.classes()).filter(|(size, _)| **size > 0);
+        let Some(((&most, commonest), (&least, rarest))) = used().max().zip(used().min()) else { return Ok(()) };
+        let share = most as f64 / self.train_len() as f64;
+        if (share >= DOMINANT_SHARE || most >= DOMINANT_RATIO * least) && self.train_len() >= 10 {
+            let other = if least < most { format!(" and '{rarest}' has {least}") } else { String::new() };
+            self.notes.push(format!(
+                "warning: the classes are unbalanced: '{commonest}' has {most} training samples{other}. Always answering \
+                 '{commonest}' scores {:.0}%, so judge by the accuracy of each class",
+                100.0 * share
+            ));
+        }
+        Ok(())
+    }
+}

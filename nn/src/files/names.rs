@@ -1,0 +1,52 @@
+//! Matching a file's tensors to a model's where PyTorch's tools have changed or dropped their names.
+
+use std::collections::BTreeMap;
+
+use tare_core::{Param, param};
+
+use super::Archive;
+
+/// What `DataParallel` and `torch.compile` put before every name.
+const WRAPPERS: [&str; 2] = ["module.", "_orig_mod."];
+
+/// Takes off the prefixes that all of the file's names have, and that not all of the model's have.
+pub(super) fn unwrap(archive: &mut Archive, model: &[(String, Param)]) {
+    let is_extra = |archive: &Archive, prefix: &str| {
+        let all_have_it = !archive.arrays.is_empty() && archive.arrays.keys().all(|name| name.starts_with(prefix));
+        all_have_it && !model.iter().any(|(name, _)| archive.arrays.contains_key(name))
+    };
+    while let Some(prefix) = WRAPPERS.into_iter().find(|prefix| is_extra(archive, prefix)) {
+        let bare = |name: String| name.strip_prefix(prefix).map_or_else(|| name.clone(), String::from);
+        archive.arrays =
+            std::mem::take(&mut archive.arrays).into_iter().map(|(name, array)| (bare(name), array)).collect();
+        let metadata = std::mem::take(&mut archive.metadata).into_iter();
+        archive.metadata = metadata.map(|(key, value)| (bare(key), bare(value))).collect::<BTreeMap<_, _>>();
+    }
+}
+
+/// Gives a tied weight that is stored once each of its names, and lists those that are stored twice and differ.
+///
+/// The model tells which are tied, and so does the metadata of `safetensors.torch.save_model`, where each name that was
+/// dropped leads to the one that was kept.
+pub(super) fn untie(archive: &mut Archive, model: &[(String, Param)]) -> Vec<String> {
+    let mut faults = Vec::new();
+    for (name, value) in model {
+        let twins = model.iter().filter(|(other, twin)| other != name && param::id(twin) == param::id(value));
+        let twins: Vec<&String> = twins.map(|(other, _)| other).collect();
+        if let Some(array) = archive.arrays.get(name) {
+            let differs =
+                |twin: &&&String| **twin > name && archive.arrays.get(**twin).is_some_and(|other| other != array);
+            faults.extend(
+                twins
+                    .iter()
+                    .filter(differs)
+                    .map(|twin| format!("tied in the model, but different in the file: {name} and {twin}")),
+            );
+        } else if let Some(array) =
+            twins.into_iter().chain(archive.metadata.get(name)).find_map(|twin| archive.arrays.get(twin))
+        {
+            archive.arrays.insert(name.clone(), array.clone());
+        }
+    }
+    faults
+}

@@ -1,0 +1,75 @@
+//! What passes between a run and its terminal: progress one way, and Ctrl-C the other.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+use tare::{Bytes, Trainer};
+
+use super::INTERRUPTED;
+use super::folder::epoch_line;
+use super::output::{duration, note, percent, say};
+use super::progress::Status;
+
+/// A flag that Ctrl-C or `kill` sets. A second signal ends the process at once.
+pub fn stop_on_signals() -> Arc<AtomicBool> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        // Where a handler cannot be had, the signal keeps its usual meaning.
+        let _ = flag::register_conditional_shutdown(signal, INTERRUPTED.into(), stop.clone());
+        let _ = flag::register(signal, stop.clone());
+    }
+    stop
+}
+
+pub struct Narrator<'a> {
+    /// What is said once nothing stands in the way of the first step.
+    pub opening: String,
+    /// The device, in words.
+    pub place: String,
+    /// One epoch in this many gets a line, and so does the first. JSON has them all.
+    pub epochs_a_line: usize,
+    pub status: &'a Status,
+    pub json: bool,
+}
+
+impl<'a> Narrator<'a> {
+    /// Has the trainer tell how it is getting on.
+    pub fn follow(self, trainer: Trainer<'a>) -> Trainer<'a> {
+        let Self { opening, place, epochs_a_line, status, json } = self;
+        let trainer = trainer.on_start(move |plan| {
+            note(format!("{opening}\nOn {place}, in {} of memory. Ctrl-C saves and stops", Bytes(plan.peak_bytes)));
+            plan.notes.iter().for_each(note);
+            status.clear();
+            status.show("starting".into(), 0, 1, String::new());
+        });
+        let mut first = None;
+        let trainer = trainer.on_progress(move |now| {
+            let &mut (since, from) = first.get_or_insert((Instant::now(), now.step));
+            let pace = since.elapsed().as_secs_f64() / (now.step - from) as f64;
+            let left = (now.step > from).then(|| format!(", {} left", duration(pace * (now.steps - now.step) as f64)));
+            let details = format!(
+                "loss {:.4}, accuracy {}, {:.0} samples/s, {}{}",
+                now.loss,
+                percent(now.accuracy.unwrap_or(0.0)),
+                now.samples_per_second,
+                now.memory,
+                left.unwrap_or_default()
+            );
+            let task = format!("epoch {}/{}, step {}/{}", now.epoch, now.epochs, now.step, now.steps);
+            status.show(task, now.step as u64, now.steps as u64, details);
+        });
+        trainer.on_epoch(move |epoch| {
+            if epoch.number == 1 || epoch.number.is_multiple_of(epochs_a_line) {
+                status.clear();
+                note(epoch);
+            }
+            // Training is worth finishing even if this cannot be printed; the last line reports any such failure.
+            let _ = json.then(|| say(epoch_line(epoch)));
+            ControlFlow::Continue(())
+        })
+    }
+}
