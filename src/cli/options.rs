@@ -42,9 +42,9 @@ pub struct Learning {
     /// For sgd [default: 0; 0.9 for bench]
     #[arg(long, value_name = "M", value_parser = below_one)]
     pub momentum: Option<f64>,
-    /// An L2 penalty, or decoupled decay for adamw
-    #[arg(long, value_name = "W", default_value_t = 0.0, value_parser = not_negative)]
-    pub weight_decay: f64,
+    /// An L2 penalty, or decoupled decay for adamw [default: 0; for dense, 3 over the number of training rows, at most 0.02]
+    #[arg(long, value_name = "W", value_parser = not_negative)]
+    pub weight_decay: Option<f64>,
     /// Scale the gradients down to this norm when they exceed it
     #[arg(long, value_name = "NORM", value_parser = above_zero)]
     pub clip_grad_norm: Option<f64>,

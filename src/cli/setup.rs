@@ -77,6 +77,7 @@ impl Learning {
     pub fn settle(&mut self, timing: bool) -> Outcome {
         let optimizer = if timing { Optimizer::Sgd } else { Optimizer::Adam };
         let is_sgd = *self.optimizer.get_or_insert(optimizer) == Optimizer::Sgd;
+        self.weight_decay.get_or_insert(0.0);
         self.lr.get_or_insert(if timing { 0.01 } else { 0.001 });
         if *self.momentum.get_or_insert(if is_sgd && timing { 0.9 } else { 0.0 }) != 0.0 && !is_sgd {
             return Err(Failure::WrongCall("--momentum needs --optimizer sgd".into()));
@@ -118,7 +119,7 @@ impl Learning {
     pub fn trainer<'a>(&self, model: &Model, hardware: &Hardware, device: Device, batch_size: usize) -> Trainer<'a> {
         macro_rules! tuned {
             ($optimizer:expr) => {{
-                let optimizer = $optimizer.weight_decay(self.weight_decay);
+                let optimizer = $optimizer.weight_decay(self.weight_decay.unwrap_or_default());
                 if let Some(norm) = self.clip_grad_norm { optimizer.clip_grad_norm(norm) } else { optimizer }.into()
             }};
         }

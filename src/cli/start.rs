@@ -19,6 +19,9 @@ const USUAL_EPOCHS: usize = 5;
 const TABLE_STEPS: usize = 2000;
 const TABLE_EPOCHS: [usize; 2] = [10, 100];
 const TABLE_RATE: f64 = 0.003;
+/// The fewer rows a table has, the sooner a model learns them by heart, so its weight decay is this over their number.
+const TABLE_DECAY: f64 = 3.0;
+const MAX_TABLE_DECAY: f64 = 0.02;
 
 /// What the data was read with besides the options. A run stores it, so that resuming reads the very same samples.
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -131,6 +134,7 @@ impl Choice {
             let [least, most] = TABLE_EPOCHS;
             course.epochs.get_or_insert((TABLE_STEPS / data.train_len().div_ceil(*batch_size)).clamp(least, most));
             learning.lr.get_or_insert(TABLE_RATE);
+            learning.weight_decay.get_or_insert((TABLE_DECAY / data.train_len() as f64).min(MAX_TABLE_DECAY));
         }
         course.epochs.get_or_insert(USUAL_EPOCHS);
         learning.model = Some(self.name);

@@ -29,7 +29,7 @@ impl Loader {
             data.notes
                 .extend(is_used.then(|| format!("{} is no table, so no column is chosen or left out", path.display())));
         }
-        if self.pixel_max.is_some() {
+        if let Some(white) = self.pixel_max {
             ensure!(
                 !data.is_table,
                 Invalid,
@@ -37,7 +37,10 @@ impl Loader {
                 path.display()
             );
             data.splits_mut().for_each(|split| self.divide(split));
-            data.description.scaling = Scaling::of(&data.train);
+            match data.train.numbers {
+                Numbers::Divided => data.description.scaling = Some(Scaling::UpTo(white)),
+                _ => data.notes.push(format!("{} holds image files, whose white needs no --pixel-max", path.display())),
+            }
         }
         data.description.channels_last = self.channels_last.or(self.known.channels_last);
         data.split_is_default |= data.is_table && self.is_free();
@@ -78,6 +81,8 @@ impl Loader {
         }
         if is_training {
             data.note_class_sizes()?;
+        } else if self.known.classes().is_empty() && !data.numbered {
+            data.notes.push("the weights do not name their outputs, so these are taken to be the classes in order; if they are not, name them (--classes)".into());
         }
         Ok(data.with_notes(Vec::new()))
     }

@@ -78,6 +78,14 @@ fn an_image_that_could_be_on_either_scale_needs_the_option() {
     }
 }
 
+#[test]
+fn the_white_that_training_was_told_holds_for_later_files() {
+    let folder = tempdir().unwrap();
+    let file = write(&folder, "train.csv", line([0].iter().chain(&[4000; 25])) + &line([1; 26]));
+    let model = reopened(&folder, file, Loader::new([1, 5, 5]).pixel_max(4000.0).label_column("first"));
+    assert_all_give(&model, &[0.05; 25], &[write(&folder, "dim.csv", line([200; 25]))]);
+}
+
 proptest! {
     #![proptest_config(seeded(24))]
 

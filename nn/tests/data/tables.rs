@@ -44,7 +44,9 @@ fn abc(row: usize) -> String {
 #[test]
 fn columns_are_matched_by_name_and_a_row_alone_is_not_scaled() {
     let model = trained_on(&open(table("a,b,c,label", abc)).unwrap());
-    for text in ["c,b,a\n3,2,1\n", "id,B,label,extra,C,A\n7,2,?,x,3,1\n", "1,2,3\n", "1.0,2.0,3.0,x\n"] {
+    for text in
+        ["c,b,a\n3,2,1\n", "id,B,label,extra,C,A\n7,2,?,x,3,1\n", ",c,b,a,\n0,3,2,1,\n", "1,2,3\n", "1.0,2.0,3.0,x\n"]
+    {
         assert_eq!(read_for(&model, text).unwrap(), [1.0, 2.0, 3.0], "{text}");
     }
     refused(read_for(&model, "p,q,r\n1,2,3\n"), &["a, b, c", "p, q, r"]);
@@ -132,6 +134,9 @@ fn what_cannot_be_read_safely_is_named() {
     refused(open(rows("1.065")), &["line 8, column 2 (b)", "1.065", "thousands"]);
     refused(open(rows("2O")), &["line 8", "2O", "--ignore-column"]);
     refused(open(rows("1e99")), &["line 8", "too large"]);
+    refused(open(table("mass,kind", |row| format!("{}.5 kg,{}", row % 15, row % 2))), &["line 2", "0.5 kg", "units"]);
+    let children = table("children,label", |row| format!("{},{}", ["0", "1", "2", "3+"][row % 4], row % 2));
+    assert_eq!(open(children).unwrap().input_shape(), [4]);
     refused(open(table("price,label", |row| format!("${row}.50,{}", row % 2))), &["line 2", "$0.50", "units"]);
     refused(
         open(table("a,target", |row| format!("1.5,{}", 25 + 7 * (row % 30)))),
@@ -183,6 +188,7 @@ fn pixels_stay_images_where_a_table_is_allowed() {
         open_with(text, Loader::new([1, 28, 28]).allow_table(true)).unwrap().input_shape().to_vec()
     };
     assert_eq!(open("pixel", "200"), [1, 28, 28]);
-    assert_eq!(open("answer", "3"), [36]);
+    assert_eq!(open("answer", "30"), [36]);
+    assert_eq!(open("pixel", "3"), [36]);
     assert_eq!(open("p", "-2.5"), [36]);
 }

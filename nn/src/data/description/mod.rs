@@ -62,7 +62,7 @@ impl Description {
         let usual = if is_image { Scaling::Pixels } else { Scaling::Plain };
         let scaling = self.scaling.unwrap_or(usual).in_words();
         let Some(layout) = self.features().filter(|_| self.input_shape().is_none_or(|shape| shape.len() != 3)) else {
-            return scaling.into();
+            return scaling;
         };
         let feature = |feature: &Feature| match &feature.words[..] {
             [] => feature.place.to_string(),
@@ -105,6 +105,9 @@ impl Description {
     pub(crate) fn checked(mut self, classes: Vec<String>) -> Result<Self> {
         self.classes.names = classes;
         self.classes.check()?;
+        if let Some(Scaling::UpTo(white)) = self.scaling {
+            ensure!(white.is_finite() && white > 0.0, Data, "the number for white is {white}");
+        }
         let fills = self.table.iter().flat_map(|layout| &layout.features).filter_map(|feature| feature.fill);
         ensure!(fills.into_iter().all(f32::is_finite), Data, "a gap would be filled with a number that is not finite");
         match [self.mean.take(), self.std.take()] {

@@ -21,6 +21,8 @@ pub enum Scaling {
     Fractions,
     /// Images of floats from 0 to 255, as they are.
     Levels,
+    /// Images in which the user said that this number is white, divided by it.
+    UpTo(f32),
     /// Whole numbers below 256 that are not images, divided by 255.
     Bytes,
     /// Any other numbers, as they are.
@@ -57,14 +59,16 @@ impl Scaling {
     }
 
     /// What the model's input holds, in words.
-    pub fn in_words(self) -> &'static str {
-        match self {
+    pub fn in_words(self) -> String {
+        let words = match self {
+            Self::UpTo(white) => return format!("pixels divided by {white}"),
             Self::Pixels => "pixels divided by 255",
             Self::Fractions => "pixels from 0 to 1",
             Self::Levels => "pixels from 0 to 255, not divided",
             Self::Bytes => "numbers divided by 255",
             Self::Plain => "numbers as they are",
-        }
+        };
+        words.into()
     }
 
     /// Brings the first input of `split` to this scale.
@@ -85,6 +89,7 @@ impl Scaling {
                 split.inputs[0] = split.inputs().divided(move |_| divisor);
                 split.numbers = Numbers::Written;
             }
+            Self::UpTo(white) if split.numbers == Numbers::Written => split.divide(white),
             Self::Bytes if !is_divided => split.divide(255.0),
             Self::Pixels | Self::Fractions
                 if split.numbers == Numbers::Written && !(are_bytes && self == Self::Pixels) =>

@@ -6,13 +6,19 @@ use crate::data::{Column, Loader, Values, product, resize};
 
 /// Smaller samples are not enlarged as images.
 pub const MIN_SIDE: usize = 5;
+/// Few tables have as many columns as an image of this side has pixels.
+const LARGE_SIDE: usize = 16;
 
 /// Whether rows of `count` values, of which `values` are some, are images for `loader`'s model rather than a table's.
 pub fn looks_like_pixels(count: usize, mut values: impl Iterator<Item = f64> + Clone, loader: &Loader) -> bool {
     let Some([_, side, _]) = resize::as_image(&[count]).filter(|_| !loader.shape.is_empty()) else { return false };
     let are_bytes = values.clone().all(|value| resize::as_byte(value as f32).is_some());
-    let are_shades = values.all(|value| (0.0..=1.0).contains(&value));
-    side >= MIN_SIDE && (are_bytes || are_shades) || side >= 16 && count == loader.shape.iter().product::<usize>()
+    let are_shades = values.clone().all(|value| (0.0..=1.0).contains(&value));
+    let is_large = side >= LARGE_SIDE;
+    // A few dozen small whole numbers are counts, scores or flags at least as often as they are a tiny, dim image.
+    let are_counts = are_bytes && !is_large && loader.is_free() && values.all(|value| value <= 16.0);
+    side >= MIN_SIDE && (are_bytes || are_shades) && !are_counts
+        || is_large && count == loader.shape.iter().product::<usize>()
 }
 
 /// Works out which axes of a file's samples are channels, height and width, and converts them to the model's shape.

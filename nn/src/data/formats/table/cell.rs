@@ -32,8 +32,11 @@ pub fn is_thousands(cell: &str, mark: char) -> bool {
     parts.is_some_and(|(whole, rest)| (1..=3).contains(&whole.len()) && !whole.starts_with('0') && is_group(rest))
 }
 
-/// Whether it is a number that is written for people, such as `$1,200.50`, `1 200` or `12%`.
+/// Whether it is a number that is written for people, such as `$1,200.50`, `1 200`, `12%` or `5.1 kg`.
 pub fn is_dressed_number(cell: &str) -> bool {
+    let before_unit = cell.trim_end_matches(|c: char| c.is_alphabetic() || "°/²³".contains(c));
+    // `12A` is as likely a code.
+    let cell = if before_unit.contains([' ', '.', ',']) { before_unit } else { cell };
     let bare = cell.trim_matches(|c: char| c.is_whitespace() || "$€£¥%()+-".contains(c));
     let mut groups = bare.split([',', '.', '\'', '’', ' ', '\u{a0}', '\u{202f}']);
     let are_digits = groups.clone().all(|group| !group.is_empty() && group.bytes().all(|byte| byte.is_ascii_digit()));

@@ -121,16 +121,18 @@ fn feature(table: &Table, column: usize, is_picky: bool) -> Result<Feature, &'st
         return Err("is empty");
     }
     let numbers = Feature { place: place(table, column), fill: Some(0.0), words: Vec::new() };
-    let strays = filled.iter().filter(|cell| quantity(cell).is_none() && !is_dressed_number(cell)).count();
+    let strays = filled.iter().filter(|cell| quantity(cell).is_none()).count();
     if strays == 0 {
         return if is_picky && is_serial(table, column) { Err("only numbers the rows") } else { Ok(numbers) };
     }
     let mut counts = HashMap::<String, usize>::new();
     table.filled(column).for_each(|cell| *counts.entry(word(cell)).or_default() += 1);
-    let different_strays = counts.keys().filter(|cell| quantity(cell).is_none()).count();
     // Codes such as 0, 1, 2 and 3+ are words. Other words among numbers are mistakes, which encoding will point to.
-    let are_codes = counts.len() <= FEW && strays > 2 || different_strays > FEW && 10 * strays > filled.len();
-    if 2 * strays <= filled.len() && !are_codes {
+    let are_codes = counts.len() <= FEW && strays > 2 && 2 * counts.len() <= filled.len();
+    let is_word = |cell: &str| quantity(cell).is_none() && !is_dressed_number(cell);
+    let words = filled.iter().filter(|cell| is_word(cell)).count();
+    let are_varied = counts.keys().filter(|cell| is_word(cell)).count() > FEW && 10 * words > filled.len();
+    if 2 * words <= filled.len() && !are_codes && !are_varied {
         return Ok(numbers);
     }
     if counts.len() == filled.len() && filled.len() > 3 || counts.len() > FEW && 2 * counts.len() > filled.len() {

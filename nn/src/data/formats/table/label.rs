@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tare_core::{Result, ensure, error};
 
-use super::cell::number;
+use super::cell::{is_dressed_number, number};
 use super::header::{LABEL_NAMES, WEAK_LABEL_NAMES, is_among, stem};
 use super::text::Table;
 use crate::data::formats::labels::{REGRESSION, as_label, counts_from_the_start};
@@ -111,8 +111,9 @@ fn likeness(table: &Table, column: usize) -> Likeness {
     let values = HashSet::<&str>::from_iter(table.filled(column));
     let filled = table.filled(column).count();
     let numbers: Vec<f64> = values.iter().copied().filter_map(number).collect();
+    let has_units = values.len() > FEW && values.iter().all(|cell| is_dressed_number(cell)) && numbers.is_empty();
     let recur = 2 * values.len() <= filled;
-    if values.len() < 2 || !recur && filled > FEW {
+    if values.len() < 2 || has_units || !recur && filled > FEW {
         Likeness::None
     } else if 2 * numbers.len() < values.len() {
         Likeness::Much

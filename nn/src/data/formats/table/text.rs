@@ -52,11 +52,14 @@ impl Row {
         self.ends.iter().position(|&end| end as usize == self.text.len()).map_or(0, |last| last + 1)
     }
 
-    fn is_title(&self, width: usize) -> bool {
+    /// Whether it has words in few of the `used` columns, out of the `width` that the other rows have.
+    fn is_title(&self, width: usize, used: usize) -> bool {
         let filled = self.cells().filter(|cell| !cell.is_empty()).count();
         let numbers = self.cells().filter_map(number).count();
         let is_wordy = if self.ends.len() == width { numbers == 0 } else { 2 * numbers <= filled };
-        width > 1 && (filled == 1 || filled + 1 < width.min(16)) && is_wordy
+        // The header of an index and one column is as sparse as a title.
+        let is_sparse = 2 * filled < used.min(32) || filled == 1 && used == 2 && !self.cell(0).is_empty();
+        is_sparse && is_wordy
     }
 }
 
@@ -83,7 +86,8 @@ impl Table {
             return Err(error!(Data, "a quote that opens in line {} never closes", row.line));
         }
 
-        let titles = rows.iter().take_while(|row| row.is_title(width)).count();
+        let used = rows.iter().take(SAMPLE).map(Row::used).max().unwrap_or(0).min(width);
+        let titles = rows.iter().take_while(|row| row.is_title(width, used)).count();
         if let Some(last) = rows.drain(..titles).next_back() {
             notes.push(format!("the text up to line {} is taken as a title", last.line));
         }
