@@ -106,9 +106,12 @@ pub fn curves(title: &str, unit: &str, lines: &[(&str, Vec<(usize, f64)>)]) -> S
             .map(|epoch| text(across(epoch), 258.0, "middle", &epoch.to_string())),
     );
     for (index, (name, points)) in lines.iter().enumerate().filter(|(_, (_, points))| !points.is_empty()) {
-        let (colour, mut path) = (COLOURS[index], String::new());
+        let colour = COLOURS[index];
+        let mut path = String::new();
         for (epoch, value) in finite(points) {
-            let (x, y, radius) = (across(epoch), axis.place(value), if last > 40 { 1 } else { 3 });
+            let x = across(epoch);
+            let y = axis.place(value);
+            let radius = if last > 40 { 1 } else { 3 };
             path += &format!("{x:.1},{y:.1} ");
             let tip = format!("<title>{name}, epoch {epoch}: {value:.4}{unit}</title>");
             body += &format!("<circle cx='{x:.1}' cy='{y:.1}' r='{radius}' fill='{colour}'>{tip}</circle>");

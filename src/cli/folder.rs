@@ -1,7 +1,8 @@
 //! The run folder.
 //!
-//! `resume.safetensors` alone is the checkpoint: it has the weights, the optimizer's state, the history and the options,
-//! and is replaced in one rename. The other files are written from the same state after it, and again on resuming.
+//! `resume.safetensors` alone is the checkpoint: it has the weights, the optimizer's state, the history and the
+//! options, and is replaced in one rename. The other files are written from the same state after it, and again on
+//! resuming.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;

@@ -79,7 +79,8 @@ fn bands(report: &MemoryReport) -> Vec<(String, &'static str, Vec<usize>)> {
     let rest = (!thin.is_empty()).then(|| ("other".into(), band(&|owner| thin.iter().any(|(name, _)| name == owner))));
     let others = rest.into_iter().chain(others).zip(GREYS.into_iter().cycle());
     let layers = groups.iter().map(|group| {
-        let (first, last) = (group[0], group[group.len() - 1]);
+        let first = group[0];
+        let last = group[group.len() - 1];
         let name = match group.len() {
             1 if first.name.starts_with(char::is_numeric) => format!("{} {}", first.name, first.kind),
             1 => first.name.clone(),
@@ -93,13 +94,19 @@ fn bands(report: &MemoryReport) -> Vec<(String, &'static str, Vec<usize>)> {
 
 fn timeline(report: &MemoryReport) -> String {
     let Some(peak) = report.timeline.get(report.peak_moment) else { return String::new() };
-    let (left, right, bottom, top) = (70.0, 810.0, 360.0, 36.0);
+    let left = 70.0;
+    let right = 810.0;
+    let bottom = 360.0;
+    let top = 36.0;
     let power = (report.peak_bytes.max(1).ilog2() / 10).min(4);
-    let (unit, scale) = ([" B", " KiB", " MiB", " GiB", " TiB"][power as usize], 1024f64.powi(power as i32));
+    let unit = [" B", " KiB", " MiB", " GiB", " TiB"][power as usize];
+    let scale = 1024f64.powi(power as i32);
     let axis = Axis::new(0.0, report.peak_bytes as f64 / scale, bottom, top);
     let across = |at: usize| left + (right - left) * at as f64 / report.timeline.len() as f64;
     let up = |bytes: usize| axis.place(bytes as f64 / scale);
-    let (mut body, mut stack, mut areas) = (axis.grid(left, right, unit), vec![0; report.timeline.len()], Vec::new());
+    let mut body = axis.grid(left, right, unit);
+    let mut stack = vec![0; report.timeline.len()];
+    let mut areas = Vec::new();
     for (index, (name, colour, sizes)) in bands(report).iter().enumerate() {
         stack.iter_mut().zip(sizes).for_each(|(total, size)| *total += size);
         let edge: String =
@@ -117,7 +124,8 @@ fn timeline(report: &MemoryReport) -> String {
         if let [Some(from), Some(to)] = *ends
             && from < to
         {
-            let (from, to) = (across(from), across(to));
+            let from = across(from);
+            let to = across(to);
             body += &format!(
                 "<path d='M{:.1} {}v5H{:.1}v-5' fill='none' stroke='#7b8794'/>",
                 from + 1.0,
@@ -127,7 +135,8 @@ fn timeline(report: &MemoryReport) -> String {
             body += &text((from + to) / 2.0, bottom + 24.0, "middle", phase);
         }
     }
-    let (x, y) = ((across(report.peak_moment) + across(report.peak_moment + 1)) / 2.0, up(report.peak_bytes));
+    let x = (across(report.peak_moment) + across(report.peak_moment + 1)) / 2.0;
+    let y = up(report.peak_bytes);
     body +=
         &format!("<path d='M{left} {y:.1}H{right}M{x:.1} {y:.1}V{bottom}' stroke='#1f2933' stroke-dasharray='4 4'/>");
     body += &format!("<circle cx='{x:.1}' cy='{y:.1}' r='4' fill='#1f2933'/>");
@@ -149,7 +158,8 @@ fn bars(report: &MemoryReport) -> String {
     let mut body: String =
         (0..ROLES.len()).map(|role| legend(250.0 + 110.0 * role as f64, 14.0, COLOURS[role], ROLES[role])).collect();
     for (index, (name, parts)) in rows.iter().enumerate() {
-        let (mut x, y) = (250.0, 28.0 + 20.0 * index as f64);
+        let mut x = 250.0;
+        let y = 28.0 + 20.0 * index as f64;
         for &((bytes, colour), role) in parts.iter().filter(|((bytes, _), _)| *bytes > 0) {
             body += &rectangle([x, y, bytes as f64 * scale, 15.0], colour, &format!("{role}: {}", Bytes(bytes)));
             x += bytes as f64 * scale;

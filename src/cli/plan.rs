@@ -41,8 +41,8 @@ impl Plan {
         self.learning.clone().settle(false)?;
         let choice = Choice::new(&self.learning, &self.course)?;
         let device = self.hardware.choose()?;
-        // Only decoding tells which images would be left out, and what their mean is.
-        let lazy = !self.data.reading.skip_damaged && !self.data.standardize;
+        // Only decoding tells which images would be left out, what their mean is, and which a model has held out.
+        let lazy = !self.data.reading.skip_damaged && !self.data.standardize && self.course.init.is_none();
         let data = self.data.open(choice.loader(), self.learning.seed, lazy)?;
         data.notes().iter().for_each(note);
         let mut recipe = Recipe {

@@ -186,11 +186,16 @@ impl Data {
 impl Course {
     pub fn initialize(&self, model: &Model) -> Outcome {
         let Some(path) = &self.init.as_deref().map(weights_at) else { return Ok(()) };
+        let own = model.description().statistics();
         let head = model.layer_names().pop().unwrap_or_default();
         model.load_except(path, self.new_head.then_some(head.as_str()).as_slice()).map_err(|error| {
             let only_the_head = !self.new_head && model.load_except(path, &[&head]).is_ok();
             let advice = if only_the_head { "\nAdd --new-head to load all but the last layer" } else { "" };
             Failure::Failed(format!("{error}{advice}"))
-        })
+        })?;
+        if own.is_some() && own != model.description().statistics() {
+            note("The mean and std that the starting weights were trained with replace the model's own");
+        }
+        Ok(())
     }
 }

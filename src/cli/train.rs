@@ -178,9 +178,7 @@ impl Run {
             note("There was nothing left to train: give more --epochs or --steps to go further");
         }
         if course.keep_best {
-            note(format!(
-                "The model has the weights of epoch {best}. The test samples chose it, so their accuracy flatters it a little"
-            ));
+            note(format!("The model is that of epoch {best}. The test samples chose it, so they flatter it a little"));
         }
     }
 

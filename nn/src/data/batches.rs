@@ -8,7 +8,8 @@ use super::column::{numbers, transpose};
 use super::{Column, Dataset, Split, stable_hash};
 
 impl Dataset {
-    /// The training samples in batches of `size`, in their own order and on the CPU unless [`Batches`] is told otherwise.
+    /// The training samples in batches of `size`, in their own order and on the CPU unless [`Batches`] is told
+    /// otherwise.
     ///
     /// ```
     /// # use tare_nn::data as tare;

@@ -3,6 +3,7 @@
 use tare_core::{DType, Result, ensure};
 
 use super::description::{Layout, Scaling};
+use super::formats::table::Rows;
 use super::{Dataset, Description, Numbers, Split, Values};
 use crate::Model;
 
@@ -81,7 +82,7 @@ impl Dataset {
                 ensure!(
                     agree,
                     Data,
-                    "the pixels' columns are not the model's, or not in its order; read the file with `Loader::for_model`"
+                    "the pixels' columns differ from the model's; read the file with `Loader::for_model`"
                 );
                 Ok(self)
             }
@@ -101,9 +102,7 @@ impl Dataset {
             return Ok(self);
         };
         rows.set_fills(&mut layout)?;
-        if !rows.table_has_gaps()
-            && self.test.as_ref().is_none_or(|test| test.rows.as_ref().is_none_or(|rows| !rows.table_has_gaps()))
-        {
+        if !std::iter::once(&self.train).chain(&self.test).flat_map(|split| &split.rows).any(Rows::have_gaps) {
             self.description.table = Some(layout);
             return Ok(self);
         }

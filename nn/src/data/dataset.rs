@@ -38,8 +38,8 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads an image folder, a `.csv`, an `.npz`, or a folder of IDX or CIFAR-10 files, for a model whose input has `shape`.
-    /// [`Loader`] has the options.
+    /// Reads an image folder, a `.csv`, an `.npz`, or a folder of IDX or CIFAR-10 files, for a model whose input has
+    /// `shape`. [`Loader`] has the options.
     pub fn open(path: impl AsRef<Path>, shape: impl AsRef<[usize]>) -> Result<Self> {
         Loader::new(shape).open(path)
     }
@@ -51,7 +51,8 @@ impl Dataset {
     }
 
     /// Data from memory with any number of inputs and targets, each of its own shape and type, for a loop over
-    /// [`batches`](Self::batches). The first axis of each counts the samples. The classes are those of the first target.
+    /// [`batches`](Self::batches). The first axis of each counts the samples. The classes are those of the first
+    /// target.
     pub fn from_columns(
         inputs: impl IntoIterator<Item = Values>,
         targets: impl IntoIterator<Item = Values>,

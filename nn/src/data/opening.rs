@@ -82,7 +82,8 @@ impl Loader {
         if is_training {
             data.note_class_sizes()?;
         } else if self.known.classes().is_empty() && !data.numbered {
-            data.notes.push("the weights do not name their outputs, so these are taken to be the classes in order; if they are not, name them (--classes)".into());
+            data.notes
+                .push("the outputs have no names (--classes), so they are taken to be these classes in order".into());
         }
         Ok(data.with_notes(Vec::new()))
     }

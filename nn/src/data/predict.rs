@@ -22,7 +22,8 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// Where a user finds each sample, in order: an image's path, `file.csv:LINE`, `file.npz:x_test[INDEX]` or the like.
+    /// Where a user finds each sample, in order: an image's path, `file.csv:LINE`, `file.npz:x_test[INDEX]` or the
+    /// like.
     pub fn names(&self) -> impl Iterator<Item = String> {
         self.splits.iter().flat_map(|split| (0..split.len()).map(|index| split.name(index)))
     }
@@ -117,8 +118,8 @@ fn read(path: &Path, loader: &Loader, walk: &mut Walk, notes: &mut Vec<String>) 
 }
 
 impl Predictor {
-    /// Calls `each` with the name and the outputs of every sample, in order, until it breaks. Only a batch's outputs are
-    /// held at a time.
+    /// Calls `each` with the name and the outputs of every sample, in order, until it breaks. Only a batch's outputs
+    /// are held at a time.
     ///
     /// ```no_run
     /// # mod tare { pub use tare_nn::{*, data::*}; }

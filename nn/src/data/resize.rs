@@ -63,7 +63,8 @@ pub(super) struct Resize {
 
 impl Resize {
     pub(super) fn new(from: [usize; 3], to: [usize; 3]) -> Result<Self> {
-        let ([had, height, width], channels) = (from, to[0]);
+        let [had, height, width] = from;
+        let channels = to[0];
         check_shape(&to)?;
         ensure!(!from.contains(&0), Data, "the image is empty");
         let colours = if had != channels && matches!(had, 2 | 4) { had - 1 } else { had };
@@ -74,11 +75,13 @@ impl Resize {
     }
 
     pub(super) fn apply<T: Level>(&self, image: &[T], out: &mut [T]) {
-        let (image, colours) = (self.on_white(image), self.colours);
+        let image = self.on_white(image);
+        let colours = self.colours;
         // Rows are mixed first, and only over the columns that survive the crop: that pass vectorises.
         let left = self.columns[0].0;
         let right = self.columns.last().map_or(left, |(first, weights)| first + weights.len());
-        let (mut line, mut pixel) = (vec![0f32; (right - left) * colours], vec![0f32; colours]);
+        let mut line = vec![0f32; (right - left) * colours];
+        let mut pixel = vec![0f32; colours];
         for ((top, weights), out) in self.rows.iter().zip(out.chunks_exact_mut(self.columns.len() * self.channels)) {
             line.fill(0.0);
             for (row, weight) in (*top..).zip(weights) {
@@ -128,7 +131,8 @@ impl Resize {
 /// `inputs` as samples of the shape `to`.
 pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
     check_shape(to)?;
-    let (from, size) = (inputs.shape(), inputs.dtype.size());
+    let from = inputs.shape();
+    let size = inputs.dtype.size();
     let images = <[usize; 3]>::try_from(from).ok().zip(<[usize; 3]>::try_from(to).ok());
     Ok(match (images, inputs.dtype) {
         _ if from == to => inputs.clone(),

@@ -58,7 +58,8 @@ impl Values {
 
     /// Takes the first axis to count samples.
     pub(super) fn into_column(mut self) -> Result<Column> {
-        let (count, shape) = (self.bytes.len() / self.dtype.size(), &self.shape);
+        let count = self.bytes.len() / self.dtype.size();
+        let shape = &self.shape;
         ensure!(product(shape) == Some(count), Shape, "{count} values do not make the shape {shape:?}");
         ensure!(!shape.is_empty(), Shape, "a single number is not a list of samples");
         if let [(1..), channels @ (2..), (1..), (1..)] = shape[..] {
@@ -118,7 +119,8 @@ fn side<S: Source>(source: Arc<S>, get: fn(&S, usize) -> Result<Values>) -> Resu
     let Values { shape, dtype, .. } = get(&source, 0).map_err(|error| error.context(source.name(0)))?;
     let column = Column::computed(source.samples(), &shape.clone(), dtype, move |index, out| {
         let copy = |values: Values| {
-            let (alike, count) = (values.shape == shape && values.dtype == dtype, values.bytes.len() / dtype.size());
+            let alike = values.shape == shape && values.dtype == dtype;
+            let count = values.bytes.len() / dtype.size();
             ensure!(alike, Shape, "it has {values:?}, but the first sample has {dtype:?} values of shape {shape:?}");
             ensure!(values.bytes.len() == out.len(), Shape, "{count} values do not make the shape {shape:?}");
             match shape[..] {

@@ -203,7 +203,8 @@ impl Part {
 
     /// The layer for samples of `shape`.
     fn build(&self, shape: &[usize]) -> Result<Box<dyn Module>> {
-        let (channels, width) = (shape[0], shape[shape.len() - 1]);
+        let channels = shape[0];
+        let width = shape[shape.len() - 1];
         Ok(match self.layer {
             Layer::Conv2d { outputs, kernel, options: ConvOptions { stride, padding, dilation, groups, .. }, bias } => {
                 let conv = nn::Conv2d::new(channels, outputs, kernel).stride(stride).padding(padding);
@@ -235,7 +236,8 @@ pub(super) type Modules = Vec<(String, Box<dyn Module>)>;
 
 /// Each layer takes its input's width from a trace of the one before, which is also what finds mistakes of shape.
 fn modules(parts: &[Part], input: &[usize]) -> Result<(Modules, Vec<usize>)> {
-    let (mut modules, mut shape) = (Vec::new(), input.to_vec());
+    let mut modules = Vec::new();
+    let mut shape = input.to_vec();
     for part in parts {
         let module = part.build(&shape)?;
         shape = output_shape(&*module, &shape).map_err(|error| part.locate(error))?;

@@ -85,7 +85,8 @@ impl Archive {
         arrays.sort_by_key(|&(is_count, ..)| !is_count);
         let mut end = 0;
         for &(is_count, name, Array { shape, values }) in &arrays {
-            let (dtype, start) = (if is_count { Dtype::I64 } else { Dtype::F32 }, end);
+            let dtype = if is_count { Dtype::I64 } else { Dtype::F32 };
+            let start = end;
             end += values.len() * dtype.bitsize() / 8;
             header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] });
         }

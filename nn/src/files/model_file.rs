@@ -102,7 +102,8 @@ pub(super) fn parse(text: &str) -> Result<Architecture> {
     let table = DeTable::parse(text).map_err(|error| at(text, error.span().unwrap_or(0..0).start, error.message()))?;
     let mut fields = Fields::new(text, table.get_ref(), 0);
     let input = fields.required("input", SHAPE)?;
-    let (mean, std) = (fields.optional("mean", MEANS)?, fields.optional("std", SPREADS)?);
+    let mean = fields.optional("mean", MEANS)?;
+    let std = fields.optional("std", SPREADS)?;
     let layers = fields.take("layers");
     fields.finish("a model file")?;
     let per_channel = |key: &str, values: Option<Vec<f32>>, default| match values {
@@ -127,7 +128,8 @@ pub(super) fn parse(text: &str) -> Result<Architecture> {
             line: Some(line(text, start)),
         })
     });
-    let (parts, normalization) = (parts.collect::<Result<_>>()?, normalization.transpose()?);
+    let parts = parts.collect::<Result<_>>()?;
+    let normalization = normalization.transpose()?;
     Ok(Architecture { source: text.into(), input, normalization, parts })
 }
 

@@ -37,7 +37,8 @@ fn conv(outputs: usize, kernel: usize, stride: usize) -> Layer {
 }
 
 fn block(width: usize, stride: usize) -> Layer {
-    let (first, second) = (conv(width, 3, stride), conv(width, 3, 1));
+    let first = conv(width, 3, stride);
+    let second = conv(width, 3, 1);
     let body = named([("conv1", first), ("bn1", NORM), ("relu", Layer::Relu), ("conv2", second), ("bn2", NORM)]);
     let downsample = Layer::Group(named([("0", conv(width, 1, stride)), ("1", NORM)]));
     Layer::Residual { body, shortcut: named((stride > 1).then_some(("downsample", downsample))) }

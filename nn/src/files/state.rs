@@ -59,7 +59,8 @@ fn slot_name(slot: impl std::fmt::Display, name: &str) -> String {
 
 /// What [`TrainingState::save`] writes.
 pub fn state_archive(state: &TrainingState) -> Archive {
-    let (mut archive, mut tensors) = (Archive::default(), Vec::new());
+    let mut archive = Archive::default();
+    let mut tensors = Vec::new();
     for (name, weight) in &state.weights {
         let moments = state.moments.iter().find(|(owner, _)| owner == name).map_or(&[][..], |(_, moments)| moments);
         for (slot, values) in [weight].into_iter().chain(moments).enumerate() {
@@ -84,7 +85,8 @@ pub fn state_archive(state: &TrainingState) -> Archive {
                 seconds,
             }
         });
-    let (totals, settings) = (state.totals.map(f64::to_bits), state.settings.clone());
+    let totals = state.totals.map(f64::to_bits);
+    let settings = state.settings.clone();
     archive.set(KEY, Record { steps: state.steps, totals, history: history.collect(), settings, tensors, has_best });
     archive
 }

@@ -13,7 +13,8 @@ use crate::{Model, TrainingState};
 
 impl Model {
     /// Writes the weights as safetensors, under PyTorch's names and layouts, with its
-    /// [`description`](Self::description) and any [`Architecture`]. The same model gives the same bytes. If the save fails, an older file stays whole.
+    /// [`description`](Self::description) and any [`Architecture`]. The same model gives the same bytes. If the save
+    /// fails, an older file stays whole.
     ///
     /// ```
     /// # mod tare { pub use tare_nn::{Model, files::Architecture}; }
@@ -29,9 +30,9 @@ impl Model {
         model_archive(self)?.write(path.as_ref())
     }
 
-    /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. A file of
-    /// tare's brings its description, mean and std included. On an error,
-    /// which lists every missing, extra, misshapen or NaN tensor, the model is unchanged.
+    /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. A
+    /// file of tare's brings its description, mean and std included. On an error, which lists every missing, extra,
+    /// misshapen or NaN tensor, the model is unchanged.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         self.load_except(path, &[])
     }

@@ -13,8 +13,8 @@ const RANKS: u64 = 1 << 53;
 /// How many samples of its latest training a description knows again. It keeps some of earlier training's too.
 const WITNESSES: usize = 64;
 
-/// How a test split was drawn. Each sample has a rank that follows from the seed and from what it holds, and is tested on
-/// if that is below its class's limit.
+/// How a test split was drawn. Each sample has a rank that follows from the seed and from what it holds, and is tested
+/// on if that is below its class's limit.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct HoldOut {
     pub share: f64,
@@ -54,8 +54,8 @@ impl HoldOut {
 }
 
 impl Dataset {
-    /// Moves a `share` of each class, rounded down, from the training split to a new test split. The choice follows from
-    /// `seed` and from what the samples hold, whatever their order.
+    /// Moves a `share` of each class, rounded down, from the training split to a new test split. The choice follows
+    /// from `seed` and from what the samples hold, whatever their order.
     pub fn hold_out(self, share: f64, seed: u64) -> Result<Self> {
         self.draw(HoldOut::new(share, seed))?.refilled()
     }

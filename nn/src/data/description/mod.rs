@@ -55,7 +55,8 @@ impl Description {
         self.split.as_ref().map(|split| split.share)
     }
 
-    /// What the model's input holds before any mean and std apply, in words: a table's columns, or how pixels are scaled.
+    /// What the model's input holds before any mean and std apply, in words: a table's columns, or how pixels are
+    /// scaled.
     pub fn inputs_in_words(&self) -> String {
         const SHOWN: usize = 40;
         let is_image = self.input_shape().is_none_or(is_pictorial);

@@ -59,7 +59,7 @@ pub fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Resu
     if let (Some([_, height, width]), &[_, high, wide]) = (image, wanted) {
         // One image's rows, a table's few columns or a flat sample with an extra axis would be enlarged into nonsense.
         let is_image = height >= high.min(MIN_SIDE) && width >= wide.min(MIN_SIDE);
-        let advice = "the first axis, or the rows of a CSV, must count the samples, and a table needs a model for tables (--model dense)";
+        let advice = "the first axis, or the rows of a CSV, must count the samples; for a table, leave out --model";
         ensure!(is_image, Shape, "{len} samples, read as {height} x {width}, are too small to be images; {advice}");
     }
     let column = match image {

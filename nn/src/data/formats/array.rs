@@ -86,7 +86,9 @@ impl Header {
 
     /// Reads the body, whose size has passed [`check_claim`], and then the end, where checksums are verified.
     pub fn read(self, mut body: impl Read) -> Result<Array> {
-        let (claimed, shape, mut bytes) = (self.body_bytes()?, &self.shape, Vec::new());
+        let claimed = self.body_bytes()?;
+        let shape = &self.shape;
+        let mut bytes = Vec::new();
         ensure!(claimed > 0 && !shape.is_empty(), Data, "there are no samples: the shape is {shape:?}");
         let no_room = |_| error!(OutOfMemory, "there is no memory for an array of {}", Bytes(claimed as usize));
         bytes.try_reserve_exact(claimed as usize).map_err(no_room)?;
@@ -161,7 +163,8 @@ impl Array {
                 || matches!(self.header.shape[..], [_, width] if is_flat(width)))
     }
 
-    /// Integers from 0 to 255 become bytes, however wide their type, unless they are a table's. Anything else is floats.
+    /// Integers from 0 to 255 become bytes, however wide their type, unless they are a table's. Anything else is
+    /// floats.
     fn into_inputs(self, is_table: bool, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
         let shape = self.header.shape.clone();
         let values = match self.header.number {

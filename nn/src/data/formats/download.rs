@@ -58,8 +58,10 @@ fn get(url: &str, name: &str, loader: &Loader) -> Result<Vec<u8>, ureq::Error> {
         config = config.proxy(None);
     }
     let body = config.build().new_agent().get(uri).call()?.into_body();
-    let (total, task) = (body.content_length().unwrap_or(0), format!("downloading {name}"));
-    let (mut body, mut file) = (body.into_with_config().limit(MAX_BYTES).reader(), Vec::new());
+    let total = body.content_length().unwrap_or(0);
+    let task = format!("downloading {name}");
+    let mut body = body.into_with_config().limit(MAX_BYTES).reader();
+    let mut file = Vec::new();
     while body.by_ref().take(1 << 16).read_to_end(&mut file)? > 0 {
         loader.report(&task, file.len() as u64, total, true);
     }
@@ -166,7 +168,8 @@ mod tests {
 
     #[test]
     fn only_the_whole_file_is_kept_and_it_is_fetched_once() {
-        let (cache, file) = (tempfile::tempdir().unwrap(), gzipped(IMAGES));
+        let cache = tempfile::tempdir().unwrap();
+        let file = gzipped(IMAGES);
         let half = answer(200, file.len(), &file[..file.len() / 2]);
         let (url, server) =
             serve(vec![answer(403, 0, b""), answer(200, 6, b"<html>"), half, whole(IMAGES), whole(LABELS)]);
@@ -194,7 +197,8 @@ mod tests {
 
     #[test]
     fn a_mirror_with_other_files_leaves_nothing_and_is_named() {
-        let (cache, (url, _)) = (tempfile::tempdir().unwrap(), serve(vec![whole(LABELS); ROUNDS as usize]));
+        let cache = tempfile::tempdir().unwrap();
+        let (url, _) = serve(vec![whole(LABELS); ROUNDS as usize]);
         let error = Loader::new([1]).cache_dir(cache.path()).mirror(&url).download_mnist().unwrap_err().to_string();
         assert!(error.contains(&format!("{url}/train-images-idx3-ubyte.gz")) && error.contains("checksum"), "{error}");
         assert!(kept(cache.path()).is_empty());

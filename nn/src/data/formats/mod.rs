@@ -23,6 +23,7 @@ use tare_core::{Error, Result, ensure, error};
 use self::images::{decode, folder};
 use super::{Dataset, Loader};
 
+const PICKLE: &str = "this is a pickle; save arrays with numpy.savez, or weights with safetensors.torch.save_file";
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 
 /// A file's contents, inflated if it is gzipped.
@@ -69,9 +70,7 @@ impl Format {
                 return Ok(Self::Cifar);
             }
             [0, 0, ..] => return Ok(Self::Idx),
-            [0x80, 2..=5, ..] => {
-                "this is a Python pickle, which tare does not run; save its arrays with numpy.savez, or weights with safetensors.torch.save_file"
-            }
+            [0x80, 2..=5, ..] => PICKLE,
             [0xd0, 0xcf, 0x11, 0xe0, ..] => "this is a spreadsheet; save it as CSV",
             [b'P', b'A', b'R', b'1', 0..0x20, ..] => {
                 "this is a Parquet file; save it as CSV, as with pandas.read_parquet(...).to_csv(...)"

@@ -25,7 +25,8 @@ const TEST: [&str; 5] = ["test", "testing", "val", "valid", "validation"];
 /// The header, and whether the first axis changes fastest.
 fn read_header(reader: &mut dyn Read) -> Result<(Header, bool)> {
     const MAX_TEXT: usize = 1 << 16;
-    let (mut start, mut length) = ([0; 8], [0; 4]);
+    let mut start = [0; 8];
+    let mut length = [0; 4];
     reader.read_exact(&mut start).map_err(damaged)?;
     ensure!(start.starts_with(NPY) && (1..=3).contains(&start[6]), Data, "this is not a NumPy array of version 1 to 3");
     reader.read_exact(&mut length[..if start[6] == 1 { 2 } else { 4 }]).map_err(damaged)?;
@@ -72,7 +73,8 @@ fn read_array<R: Read>(stored: u64, open: impl Fn() -> Result<R>) -> Result<Arra
         read_header(&mut again).map(|_| again)
     })?;
     let mut array = header.read(reader)?;
-    let (shape, size) = (&array.header.shape, array.header.number.size());
+    let shape = &array.header.shape;
+    let size = array.header.number.size();
     // Each pass brings one more axis from the fastest place to its own.
     for axis in 0..if fortran { shape.len() - 1 } else { 0 } {
         let rest: usize = shape[axis + 1..].iter().product();
@@ -108,9 +110,7 @@ impl<'a> Archive<'a> {
             while let Some(entry) = entries.next_entry()? {
                 match entry.file_path().as_ref() {
                     b"xl/workbook.xml" | b"content.xml" => advice = "this is a spreadsheet; save it as CSV",
-                    name if name.ends_with(b"data.pkl") => {
-                        advice = "this is a pickle from torch.save, which tare does not run; save its tensors with numpy.savez, or weights with safetensors.torch.save_file"
-                    }
+                    name if name.ends_with(b"data.pkl") => advice = super::PICKLE,
                     _ => {}
                 }
                 if let Some(name) = entry.file_path().as_ref().strip_suffix(b".npy") {

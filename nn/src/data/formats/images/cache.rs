@@ -41,7 +41,8 @@ pub fn place(folder: &Path, shape: [usize; 3], loader: &Loader) -> PathBuf {
     let folder = folder.canonicalize().unwrap_or(folder.into());
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
-    let (hash, [c, h, w]) = (stable_hash(folder.as_os_str().as_encoded_bytes().iter().copied()), shape);
+    let hash = stable_hash(folder.as_os_str().as_encoded_bytes().iter().copied());
+    let [c, h, w] = shape;
     loader.cache().join("images").join(format!("{name}-{hash:016x}-{c}x{h}x{w}-v{VERSION}.pixels"))
 }
 
@@ -68,7 +69,8 @@ impl Writer {
             loader.report("waiting for another run to decode these images", 0, 0, false);
             index.lock()?;
         }
-        let (mut pixels, mut entries) = (open(path)?, Vec::new());
+        let mut pixels = open(path)?;
+        let mut entries = Vec::new();
         index.read_to_end(&mut entries)?;
         let mut len = (entries.len() / ENTRY_BYTES).min((pixels.metadata()?.len() / size as u64) as usize);
         let entry = |(&[ref key @ .., a, b, c, d], number): (&[u8; ENTRY_BYTES], u32)| {

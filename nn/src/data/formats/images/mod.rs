@@ -60,7 +60,8 @@ fn decode_all(
     loader: &Loader,
     notes: &mut Vec<String>,
 ) -> (Vec<Result<Kept>>, Option<Reader>) {
-    let (size, place) = (shape.iter().product(), folder.map(|folder| cache::place(folder, shape, loader)));
+    let size = shape.iter().product();
+    let place = folder.map(|folder| cache::place(folder, shape, loader));
     let keys: Vec<_> = paths.par_iter().map(|path| cache::key(folder?, path)).collect();
     let (writer, slots) = match place.as_ref().map(|place| Writer::open(place, size, &keys, loader)) {
         Some(Ok((writer, slots))) => (Some(Ok(writer)), slots),
@@ -138,7 +139,10 @@ pub fn split(
         false => on_own_threads(|| decode_all(&paths, folder, shape, loader, notes))?,
     };
 
-    let (all, mut damaged, mut sound, mut places) = (paths.len(), vec![], vec![], vec![]);
+    let all = paths.len();
+    let mut damaged = vec![];
+    let mut sound = vec![];
+    let mut places = vec![];
     for (place, (path, decoded)) in paths.into_iter().zip(decoded).enumerate() {
         match decoded {
             Ok(image) => {
@@ -149,7 +153,8 @@ pub fn split(
         }
     }
     if !damaged.is_empty() {
-        let (count, list) = (damaged.len(), damaged.concat());
+        let count = damaged.len();
+        let list = damaged.concat();
         ensure!(count < all, Data, "no image can be read:{list}");
         let remedy = "mend them, or skip them (--skip-damaged)";
         ensure!(loader.skip_damaged, Data, "{count} of {all} images cannot be read; {remedy}:{list}");

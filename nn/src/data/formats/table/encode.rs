@@ -10,7 +10,7 @@ use super::locate::locate;
 use super::text::{Row, Table};
 use crate::data::description::{Feature, Layout};
 use crate::data::resize::{self, as_byte};
-use crate::data::{Column, Values, crc32, listed};
+use crate::data::{Column, Values, crc32, listed, stable_hash};
 
 /// The rows of a table that a split was made from. They are kept so that another model's encoding can be had from them.
 #[derive(Clone)]
@@ -41,37 +41,44 @@ impl Rows {
 
     /// Knows each sample by its cells, whatever their order in the file and whatever fills its gaps.
     pub fn keyed(&self, column: Column, features: &[Feature], columns: &[usize]) -> Column {
-        let key = |row: &Row| {
-            let part = |(feature, &column): (&Feature, &usize)| {
-                let cell = row.cell(column);
+        let name = |Feature { place, .. }: &Feature| {
+            place.name.as_ref().map_or(place.column as u32, |name| crc32(name.as_bytes()))
+        };
+        let names: Vec<u32> = features.iter().map(name).collect();
+        let key = |&place: &u32| {
+            let part = |(&name, &column): (&u32, &usize)| {
+                let cell = self.table.rows[place as usize].cell(column);
                 let value = match quantity(cell) {
                     Some(number) => (number as f32).to_bits(),
                     None if is_missing_number(cell) => u32::MAX,
                     None => crc32(word(cell).as_bytes()),
                 };
-                let name =
-                    feature.place.name.as_ref().map_or(feature.place.column as u32, |name| crc32(name.as_bytes()));
-                crate::data::stable_hash([name, value].into_iter().flat_map(u32::to_le_bytes)) as u32
+                stable_hash([name, value].into_iter().flat_map(u32::to_le_bytes)) as u32
             };
-            features.iter().zip(columns).map(part).fold(0, u32::wrapping_add)
+            names.iter().zip(columns).map(part).fold(0, u32::wrapping_add)
         };
-        let keys: Vec<u32> = self.iter().map(key).collect();
+        let keys: Vec<u32> = self.places.par_iter().map(key).collect();
         let host_bytes = column.host_bytes + self.table.bytes() / self.table.rows.len() * keys.len();
         Column { host_bytes, ..column.keyed(move |index| Ok(keys[index])) }
     }
 
-    /// Whether any cell of the table is a gap, in these rows or others.
-    pub fn table_has_gaps(&self) -> bool {
-        self.table.rows.iter().any(|row| row.cells().any(is_missing_number))
+    pub fn have_gaps(&self) -> bool {
+        self.iter().any(|row| row.cells().any(is_missing_number))
     }
 
     /// Has each gap in `layout` filled with the mean of its column in these rows.
     pub fn set_fills(&self, layout: &mut Layout) -> Result<()> {
         let columns = locate(layout, &self.table, self.label, &[], &mut Vec::new())?.features;
-        for (feature, column) in layout.features.iter_mut().zip(columns) {
-            let values: Vec<f64> = self.iter().filter_map(|row| quantity(row.cell(column))).collect();
-            let mean = values.iter().sum::<f64>() / values.len().max(1) as f64;
-            feature.fill = feature.fill.map(|_| mean as f32);
+        let mut sums = vec![(0.0, 0usize); columns.len()];
+        for row in self.iter() {
+            for ((sum, count), &column) in sums.iter_mut().zip(&columns) {
+                let value = quantity(row.cell(column));
+                *sum += value.unwrap_or(0.0);
+                *count += usize::from(value.is_some());
+            }
+        }
+        for (feature, (sum, count)) in layout.features.iter_mut().zip(sums) {
+            feature.fill = feature.fill.map(|_| (sum / count.max(1) as f64) as f32);
         }
         Ok(())
     }
@@ -129,9 +136,7 @@ impl Rows {
     fn number(&self, cell: &str) -> Result<f32, &'static str> {
         let Some(number) = number(cell) else {
             return Err(match is_dressed_number(cell) {
-                true => {
-                    "is not a plain number; write it without units or thousands marks, or leave its column out (--ignore-column)"
-                }
+                true => "is not a plain number; drop its units and thousands marks, or its column (--ignore-column)",
                 false => "is not a number; mend it, or leave its column out (--ignore-column)",
             });
         };
@@ -147,15 +152,19 @@ impl Rows {
     }
 
     fn note_gaps(&self, found: &[Found], notes: &mut Vec<String>) {
+        let counts = self.table.count(self.iter(), is_missing_number);
         let mut gaps = Vec::new();
         for &(feature, column) in found {
-            let cells = || self.iter().map(|row| row.cell(column));
             let title = self.table.title(column);
             if feature.fill.is_some() {
-                let count = cells().filter(|cell| is_missing_number(cell)).count();
+                let count = counts[column];
                 gaps.extend((count > 0).then(|| format!("{count} in {title}")));
             } else if !feature.words.is_empty() {
-                let mut unknown: Vec<&str> = cells().filter(|cell| !feature.words.contains(&word(cell))).collect();
+                let mut unknown: Vec<&str> = self
+                    .iter()
+                    .map(|row| row.cell(column))
+                    .filter(|cell| !feature.words.contains(&word(cell)))
+                    .collect();
                 let count = unknown.len();
                 unknown.sort_unstable();
                 unknown.dedup();

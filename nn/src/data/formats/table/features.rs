@@ -80,12 +80,23 @@ pub fn strict(table: &Table, columns: &[usize]) -> Vec<Feature> {
     columns.iter().map(|&column| Feature { place: place(table, column), fill: None, words: Vec::new() }).collect()
 }
 
+fn numeric_feature(table: &Table, column: usize) -> Feature {
+    Feature { place: place(table, column), fill: Some(0.0), words: Vec::new() }
+}
+
 /// The features of a table to train on. Their gaps are filled with 0 until the training rows are known.
 pub fn decide(table: &Table, columns: Vec<usize>, loader: &Loader, notes: &mut Vec<String>) -> Result<Vec<Feature>> {
     let mut own = Vec::new();
     let mut features = Vec::new();
+    let strays = table.count(table.rows.iter(), |cell| quantity(cell).is_none() && !is_missing_number(cell));
     for &column in &columns {
-        match feature(table, column, loader.is_free()) {
+        let feature = match strays[column] {
+            0 if table.column(column).all(is_missing_number) => Err("is empty"),
+            0 if loader.is_free() && is_serial(table, column) => Err("only numbers the rows"),
+            0 => Ok(numeric_feature(table, column)),
+            _ => mixed_feature(table, column),
+        };
+        match feature {
             Ok(feature) => features.push(feature),
             Err(reason) => own.push(format!("{} {reason} and is left out", table.title(column))),
         }
@@ -99,7 +110,7 @@ pub fn decide(table: &Table, columns: Vec<usize>, loader: &Loader, notes: &mut V
     // A model that was written for the numbers alone.
     let numeric = with_numbers(table, columns, notes);
     if numeric.len() == wanted {
-        return Ok(strict(table, &numeric).into_iter().map(|feature| Feature { fill: Some(0.0), ..feature }).collect());
+        return Ok(numeric.into_iter().map(|column| numeric_feature(table, column)).collect());
     }
     let part = |feature: &Feature| match feature.inputs() {
         1 => feature.place.to_string(),
@@ -114,17 +125,10 @@ pub fn decide(table: &Table, columns: Vec<usize>, loader: &Loader, notes: &mut V
     ))
 }
 
-/// What a column is, or why it is of no use. With `is_picky`, numbers that only tell the rows apart are of none.
-fn feature(table: &Table, column: usize, is_picky: bool) -> Result<Feature, &'static str> {
+/// What a column that has cells other than numbers is, or why it is of no use.
+fn mixed_feature(table: &Table, column: usize) -> Result<Feature, &'static str> {
     let filled: Vec<&str> = table.column(column).filter(|cell| !is_missing_number(cell)).collect();
-    if filled.is_empty() {
-        return Err("is empty");
-    }
-    let numbers = Feature { place: place(table, column), fill: Some(0.0), words: Vec::new() };
     let strays = filled.iter().filter(|cell| quantity(cell).is_none()).count();
-    if strays == 0 {
-        return if is_picky && is_serial(table, column) { Err("only numbers the rows") } else { Ok(numbers) };
-    }
     let mut counts = HashMap::<String, usize>::new();
     table.filled(column).for_each(|cell| *counts.entry(word(cell)).or_default() += 1);
     // Codes such as 0, 1, 2 and 3+ are words. Other words among numbers are mistakes, which encoding will point to.
@@ -133,7 +137,7 @@ fn feature(table: &Table, column: usize, is_picky: bool) -> Result<Feature, &'st
     let words = filled.iter().filter(|cell| is_word(cell)).count();
     let are_varied = counts.keys().filter(|cell| is_word(cell)).count() > FEW && 10 * words > filled.len();
     if 2 * words <= filled.len() && !are_codes && !are_varied {
-        return Ok(numbers);
+        return Ok(numeric_feature(table, column));
     }
     if counts.len() == filled.len() && filled.len() > 3 || counts.len() > FEW && 2 * counts.len() > filled.len() {
         return Err("has a different word in most rows");
@@ -142,12 +146,13 @@ fn feature(table: &Table, column: usize, is_picky: bool) -> Result<Feature, &'st
     counts.sort_by(|(a, a_count), (b, b_count)| b_count.cmp(a_count).then(a.cmp(b)));
     let mut words: Vec<String> = counts.into_iter().take(MAX_WORDS).map(|(word, _)| word).collect();
     words.sort();
-    Ok(Feature { fill: None, words, ..numbers })
+    Ok(Feature { place: place(table, column), fill: None, words })
 }
 
 /// Whether a column counts the rows, or has a name such as `CustomerId` and another number in each.
 fn is_serial(table: &Table, column: usize) -> bool {
-    let numbers: Vec<f64> = table.column(column).filter_map(number).filter(|number| number.fract() == 0.0).collect();
+    let numbers: Vec<f64> =
+        table.column(column).map_while(|cell| number(cell).filter(|number| number.fract() == 0.0)).collect();
     if numbers.len() < table.rows.len().max(20) {
         return false;
     }

@@ -35,7 +35,9 @@ pub fn stem(name: &str) -> String {
 pub fn take(rows: &mut Vec<Row>, width: usize, expected: &Names, notes: &mut Vec<String>) -> Option<Vec<String>> {
     let (first, body) = rows.split_first()?;
     let body = &body[..body.len().min(SAMPLE)];
-    if counts_columns(first, body) {
+    // A row that counts upwards is a sample to a model whose columns have other names.
+    let may_count = expected.columns.is_empty() || first.cells().any(|cell| expected.columns.contains(cell));
+    if may_count && counts_columns(first, body) {
         let is_bare = first.cells().all(|cell| number(cell).is_some());
         notes.extend(is_bare.then(|| format!("line {} only counts upwards, so it is taken as the header", first.line)));
     } else if !names_columns(first, body, expected) {

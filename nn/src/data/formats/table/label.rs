@@ -6,7 +6,7 @@ use tare_core::{Result, ensure, error};
 
 use super::cell::{is_dressed_number, number};
 use super::header::{LABEL_NAMES, WEAK_LABEL_NAMES, is_among, stem};
-use super::text::Table;
+use super::text::{SAMPLE, Table};
 use crate::data::formats::labels::{REGRESSION, as_label, counts_from_the_start};
 use crate::data::{listed, resize};
 
@@ -72,7 +72,8 @@ pub fn by_count(table: &Table, columns: &[usize], shape: &[usize], is_needed: bo
     ensure!(
         fits,
         Shape,
-        "the rows have {count} values, but the model takes {shape:?}: {values} and a label; for a table, leave out --model"
+        "the rows have {count} values, but the model takes {shape:?}: {values} and a label. For a table to train on, \
+         leave out --model"
     );
     if let Some(end) = odd_end(table, columns) {
         return Ok(Some(end));
@@ -108,6 +109,10 @@ enum Likeness {
 fn likeness(table: &Table, column: usize) -> Likeness {
     const FEW: usize = 10;
     const SEVERAL: usize = 20;
+    let is_fraction = |cell| number(cell).is_some_and(|number| number.fract() != 0.0);
+    if 2 * table.column(column).take(SAMPLE).filter(|cell| is_fraction(cell)).count() > SAMPLE {
+        return Likeness::None;
+    }
     let values = HashSet::<&str>::from_iter(table.filled(column));
     let filled = table.filled(column).count();
     let numbers: Vec<f64> = values.iter().copied().filter_map(number).collect();

@@ -109,6 +109,15 @@ impl Table {
         self.column(column).filter(|cell| !is_gap(cell))
     }
 
+    /// For each column, how many of its cells pass `test`. Going row by row is many times faster than column by column.
+    pub fn count<'a>(&self, rows: impl Iterator<Item = &'a Row>, test: impl Fn(&str) -> bool) -> Vec<usize> {
+        let mut counts = vec![0; self.width];
+        rows.for_each(|row| {
+            counts.iter_mut().zip(row.cells()).for_each(|(count, cell)| *count += usize::from(test(cell)))
+        });
+        counts
+    }
+
     pub fn column_name(&self, column: usize) -> Option<&str> {
         self.header.as_ref().map(|names| &*names[column])
     }
