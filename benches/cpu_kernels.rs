@@ -1,5 +1,6 @@
 //! The CPU kernels, beside the `gemm` crate and the processor's limit. Throughput counts dense floating-point
-//! operations, so "Gelem/s" reads as GFLOP/s, and a pass that skips zeros can exceed the limit.
+//! operations, so "Gelem/s" reads as GFLOP/s, and a pass that skips zeros can exceed the limit. For expressions it
+//! counts elements.
 //!
 //! `cargo bench -p tare-benches --features gemm --bench cpu_kernels`; `RAYON_NUM_THREADS` sets the threads.
 
@@ -9,7 +10,10 @@ use std::time::{Duration, Instant};
 
 use criterion::{Bencher, Criterion, Throughput};
 use fearless_simd::{Level, dispatch, prelude::*};
-use tare_kernels::{Conv, DType, Kernel, Matmul, Pass, Precision, Processor, Target, Window, cpu, random_bits};
+use tare_kernels::{
+    Binary, Conv, DType, Expression, Formula, Function, Instruction, Kernel, Matmul, Operand, Pass, Precision,
+    Processor, Real, Reduction, Sweep, Target, Unary, Window, cpu, random_bits,
+};
 
 #[derive(Clone, Copy)]
 #[repr(align(512))]
@@ -129,6 +133,67 @@ fn convolutions(criterion: &mut Criterion) {
     }
 }
 
+fn unary(function: Unary, x: usize) -> Instruction {
+    Instruction::Apply(Function::Unary(function), vec![x])
+}
+
+fn binary(function: Binary, a: usize, b: usize) -> Instruction {
+    Instruction::Apply(Function::Binary(function), vec![a, b])
+}
+
+fn expressions(criterion: &mut Criterion) {
+    const SHAPE: [usize; 2] = [8192, 128];
+    const DENSE: [usize; 2] = [SHAPE[1], 1];
+    let sum = |x| Instruction::Fold(Reduction::Sum(Real(1.0)), x);
+    let largest = Instruction::Fold(Reduction::Max, 0);
+    let softmax = vec![largest, binary(Binary::Sub, 0, 1), unary(Unary::Exp, 2), sum(3), binary(Binary::Div, 3, 4)];
+    // What follows the load, the folded axes, and the result's strides.
+    let cases = [
+        ("softmax", softmax, [false, true], DENSE),
+        ("column sums", vec![sum(0)], [true, false], [0, 1]),
+        ("gelu", vec![unary(Unary::Gelu, 0)], [false; 2], DENSE),
+        ("transposition", vec![], [false; 2], [1, SHAPE[0]]),
+    ];
+    let len = SHAPE[0] * SHAPE[1];
+    let buffers = &mut [len; 2].map(Buffer::new);
+    let mut group = criterion.benchmark_group("expression");
+    group.throughput(Throughput::Elements(len as u64));
+    for (name, rest, folded, strides) in cases {
+        let results = vec![rest.len()];
+        let instructions = [vec![Instruction::Load(0)], rest].concat();
+        let kernel = Kernel::Expression(Expression {
+            formula: Formula { inputs: 1, instructions, results }.into(),
+            shape: SHAPE.into(),
+            folded: folded.into(),
+            operands: [DENSE, strides].map(|strides| Operand { dtype: DType::F32, strides: strides.into() }).into(),
+        });
+        // SAFETY: each buffer has room for every element.
+        let mut run = unsafe { runner(kernel, true, &[Some(0), Some(1)]) };
+        group.bench_function(name, |bencher| in_pool(bencher, || run(buffers)));
+    }
+}
+
+fn sweep(criterion: &mut Criterion) {
+    const LEN: usize = 1_800_000;
+    let mut instructions: Vec<_> = (0..4).map(Instruction::Load).collect();
+    instructions.extend([
+        binary(Binary::Blend(Real(0.9), Real(1.0)), 1, 2),
+        unary(Unary::Flush(Real(1e-32)), 4),
+        binary(Binary::Mul, 3, 5),
+        binary(Binary::Sub, 0, 6),
+    ]);
+    let formula = Formula { inputs: 4, instructions, results: vec![7, 5] }.into();
+    let kernel = Kernel::Sweep(Sweep { formula, single: vec![false, false, false, true], lens: vec![LEN] });
+    let buffers = &mut [LEN, LEN, LEN, 1].map(Buffer::new);
+    let [weight, velocity, gradient, rate] = std::array::from_fn(Some);
+    let arguments = [weight, velocity, gradient, rate, weight, velocity];
+    // SAFETY: the buffers have those lengths, and each output is the very memory of an input.
+    let mut run = unsafe { runner(kernel, true, &arguments) };
+    let mut group = criterion.benchmark_group("sweep");
+    group.throughput(Throughput::Elements(LEN as u64));
+    group.bench_function("sgd with momentum", |bencher| in_pool(bencher, || run(buffers)));
+}
+
 fn main() {
     let (warm_up, measurement) = (Duration::from_millis(300), Duration::from_secs(1));
     let criterion = Criterion::default().sample_size(20).warm_up_time(warm_up).measurement_time(measurement);
@@ -136,5 +201,7 @@ fn main() {
     limit(criterion);
     products(criterion);
     convolutions(criterion);
+    expressions(criterion);
+    sweep(criterion);
     criterion.final_summary();
 }

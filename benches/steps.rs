@@ -3,15 +3,12 @@
 //! `cargo bench -p tare-benches --features bench --bench steps`, followed by a filter such as `cuda:0/layer`.
 
 use std::hint::black_box;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput};
-use tare_core::plan::{Plan, Strategy};
-use tare_core::trace::{self, Settings};
-use tare_core::{ConvOptions, DType, Device, Init, Param, Precision, Result, Session, Tensor};
+use tare_core::{ConvOptions, Device, Init, Param, Precision, Result, Tensor};
 use tare_nn::files::Architecture;
-use tare_nn::{Inspect, Sgd, Trainer};
+use tare_nn::{InputShapes, Inspect, Sgd, Step, StepBuilder, Trainer};
 
 const BATCH: usize = 100;
 
@@ -29,7 +26,7 @@ fn pool(criterion: &mut Criterion, device: Device) {
 /// A planned program of one fused convolution, ReLU and pooling, forward and backward.
 fn convolution(
     device: Device,
-    settings: Settings,
+    builder: StepBuilder,
     [channels, side, filters]: [usize; 3],
 ) -> Result<impl FnMut(u64) -> Duration> {
     // Channels-last, as the layer before would leave it.
@@ -37,19 +34,19 @@ fn convolution(
     let (weight, bias) =
         (Param::new(&[filters, channels, 3, 3], Init::Uniform(0.1)), Param::new(&[filters], Init::Uniform(0.1)));
     images.set_frozen(channels <= 4);
-    let (graph, program) = trace::record(device, settings, || {
-        let loss = trace::input("loss", &[], DType::F32)?;
-        trace::program(|| {
-            let x = images.on(device)?.permute(&[0, 3, 1, 2])?;
-            let y = x.conv2d(&weight.on(device)?, Some(&bias.on(device)?), ConvOptions::default().padding(1))?;
-            let mean = y.relu()?.max_pool2d(2)?.mean_all()?;
-            trace::store(&loss, &mean).and_then(|()| trace::backward(&mean))
-        })
+    let parameters = [&images, &weight, &bias];
+    let mut step = builder.device(device).build(InputShapes::new(), |_| {
+        let x = images.on(device)?.permute(&[0, 3, 1, 2])?;
+        let y = x.conv2d(&weight.on(device)?, Some(&bias.on(device)?), ConvOptions::default().padding(1))?;
+        parameters.into_iter().for_each(Param::zero_grad);
+        y.relu()?.max_pool2d(2)?.mean_all()?.backward()?;
+        // A corner of each gradient is enough to have all of it computed.
+        let corner = |gradient: Tensor| gradient.flatten(0)?.narrow(0, 0, 1);
+        parameters.into_iter().filter_map(Param::grad).map(corner).collect::<Result<Vec<_>>>()
     })?;
-    let mut session = Session::open(Arc::new(Plan::new(graph, Strategy::Fastest)), false)?;
     Ok(move |count| {
         let started = Instant::now();
-        (0..count).try_for_each(|_| session.run(program)).and_then(|()| device.synchronize()).expect("the layer runs");
+        (0..count).try_for_each(|_| step.run(&[])).and_then(|()| device.synchronize()).expect("the layer runs");
         started.elapsed()
     })
 }
@@ -64,7 +61,7 @@ fn layers(criterion: &mut Criterion, device: Device, precision: Precision) {
         for (path, fast) in [("fast", true), ("im2col", false)] {
             let mut run = None;
             group.bench_function(format!("{channels}x{side}x{side} to {filters}, {path}"), |bencher| {
-                let open = || convolution(device, Settings { precision, fast, ..Settings::default() }, shape);
+                let open = || convolution(device, Step::builder().precision(precision).im2col(!fast), shape);
                 bencher.iter_custom(run.get_or_insert_with(|| open().expect("the layer is planned")));
             });
         }

@@ -30,25 +30,27 @@
 
 pub use tare_core::plan::{LayerMemory, Measured, MemoryReport, MemoryRow, Moment};
 pub use tare_core::{
-    Bytes, ConvOptions, DType, Device, Error, ErrorKind, Init, LayerUse, MemoryUse, Padding, Param, PoolOptions,
-    Precision, Result, Size2d, Tensor, is_training, manual_seed, no_grad, with_precision,
+    AttentionOptions, Bytes, ConvOptions, DType, Device, Error, ErrorKind, Init, LayerUse, MemoryUse, PadMode, Padding,
+    Param, PoolOptions, Precision, Result, Size2d, Tensor, is_training, manual_seed, no_grad, with_precision,
 };
 pub use tare_nn::data::{Batch, Batches, Dataset, Description, Inputs, LoadProgress, Loader, Mnist, Source, Values};
-pub use tare_nn::files::Architecture;
+pub use tare_nn::files::{Architecture, export_onnx};
 pub use tare_nn::{
-    Adam, AdamW, Answer, AvgPool2d, BatchNorm, ClassScore, Conv2d, Dropout, Embedding, Epoch, Evaluation, Flatten,
-    Gelu, GlobalAvgPool2d, LayerNorm, LeakyRelu, Linear, Loss, MaxPool2d, Metrics, Model, Module, Optimizer, Part,
-    Parts, Predictor, Progress, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Trained, Trainer, TrainingState,
-    parts,
+    Adam, AdamW, Answer, AvgPool1d, AvgPool2d, BatchNorm, ClassScore, Conv1d, Conv2d, ConvTranspose2d, Dropout,
+    Embedding, Epoch, Evaluation, Flatten, Frozen, Gelu, GeluTanh, GlobalAvgPool2d, GroupNorm, Gru, InputShapes,
+    IntoModule, LayerNorm, LeakyRelu, Linear, Loss, Lstm, MaxPool1d, MaxPool2d, Metrics, Model, Module,
+    MultiheadAttention, Optimizer, ParamGroup, Part, Parts, Predictor, Progress, Relu, RmsNorm, Scalar, Schedule,
+    Sequential, Sgd, Sigmoid, Silu, Step, StepBuilder, Tanh, Trained, Trainer, TrainingState, Upsample, parts,
 };
 
 /// What most programs need, for `use tare::prelude::*`. It leaves out [`Result`] and [`Error`].
 pub mod prelude {
     pub use crate::{
-        Adam, AdamW, Architecture, AvgPool2d, BatchNorm, Bytes, Conv2d, Dataset, Device, Dropout, Embedding, Flatten,
-        Gelu, GlobalAvgPool2d, Init, LayerNorm, LeakyRelu, Linear, Loss, MaxPool2d, Mnist, Model, Module, Padding,
-        Param, Precision, Predictor, Relu, Schedule, Sequential, Sgd, Sigmoid, Silu, Tanh, Tensor, Trainer, Values,
-        no_grad, parts,
+        Adam, AdamW, Architecture, AttentionOptions, AvgPool1d, AvgPool2d, BatchNorm, Bytes, Conv1d, Conv2d,
+        ConvTranspose2d, Dataset, Device, Dropout, Embedding, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, GroupNorm, Gru,
+        Init, LayerNorm, LeakyRelu, Linear, Loss, Lstm, MaxPool1d, MaxPool2d, Mnist, Model, Module, MultiheadAttention,
+        PadMode, Padding, Param, Precision, Predictor, Relu, RmsNorm, Schedule, Sequential, Sgd, Sigmoid, Silu, Step,
+        Tanh, Tensor, Trainer, Upsample, Values, no_grad, parts,
     };
 }
 
@@ -56,4 +58,5 @@ pub mod prelude {
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/adding-an-operation.md")]
+#[doc = include_str!("../docs/onnx.md")]
 struct Manual;

@@ -3,7 +3,7 @@
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-use crate::tensor::host_vec;
+use crate::array::host_vec;
 use crate::{Result, ensure};
 
 /// The distribution that a parameter or a random tensor is drawn from.

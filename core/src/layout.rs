@@ -11,7 +11,7 @@ pub(crate) const MAX_ELEMENTS: usize = 1 << 46;
 pub(crate) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
 /// A shape, with strides and an offset in elements.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub shape: Vec<usize>,
     pub strides: Vec<usize>,

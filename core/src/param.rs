@@ -1,69 +1,35 @@
 //! The tensors that a model owns and training changes.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use tare_kernels::{Control, Kernel, Update};
-
-use crate::autograd::accumulate;
-use crate::context::Modes;
-use crate::dispatch::emit;
+use crate::eager::{Eager, Origin, Tape};
+use crate::graph::{CellId, Site};
 use crate::init::named_seed;
-use crate::layout::{checked_len, row_major};
-use crate::tensor::{NO_VALUES, Storage};
-use crate::{DType, Device, Init, Result, Tensor, charge_to, ensure, lock, trace};
+use crate::layout::checked_len;
+use crate::modes::Modes;
+use crate::record::{self, Recorded, Timing};
+use crate::tensor::{NO_VALUES, UNOWNED};
+use crate::variable::{Kind, Values, Variable};
+use crate::{Device, Init, Result, Tensor, ensure, trace};
 
 /// A model's weight, or a buffer such as a running mean. Clones share it.
 ///
 /// Making one records its shape and takes no memory. Its values are drawn on first use, from the model's seed and the
 /// parameter's name, and move to whichever device asks for them.
 #[derive(Clone)]
-pub struct Param(Arc<Shared>);
-
-struct Shared {
-    id: u64,
-    shape: Vec<usize>,
-    init: Init,
-    is_buffer: bool,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    name: Option<Arc<str>>,
-    seed: u64,
-    frozen: bool,
-    value: Value,
-    gradient: Option<Tensor>,
-    changes: u64,
-}
-
-#[derive(Clone, Default)]
-enum Value {
-    #[default]
-    Undrawn,
-    Host(Arc<Vec<f32>>),
-    Device(Tensor),
-}
+pub struct Param(pub(crate) Arc<Variable>);
 
 impl Param {
     /// A parameter that optimizers train.
     pub fn new(shape: &[usize], init: Init) -> Self {
-        Self::create(shape, init, false)
+        Self(Arc::new(Variable::new(shape, init, Kind::Weight)))
     }
 
     /// A value that is saved with the model but changes only through [`assign`](Self::assign).
     pub fn buffer(shape: &[usize], init: Init) -> Self {
-        Self::create(shape, init, true)
-    }
-
-    fn create(shape: &[usize], init: Init, is_buffer: bool) -> Self {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let id = COUNT.fetch_add(1, Ordering::Relaxed);
-        // Until a model names it, only its number sets it apart from others of its shape.
-        let state = Mutex::new(State { seed: id, ..State::default() });
-        Self(Arc::new(Shared { id, shape: shape.to_vec(), init, is_buffer, state }))
+        Self(Arc::new(Variable::new(shape, init, Kind::Buffer)))
     }
 
     /// The length of each axis.
@@ -73,40 +39,50 @@ impl Param {
 
     /// Its name in the model, such as `conv1.weight`; empty until it is part of one.
     pub fn name(&self) -> String {
-        lock(&self.0.state).name.as_deref().unwrap_or_default().into()
+        self.0.name()
     }
 
     /// Stops or resumes training it. A frozen parameter gets no gradient and no optimizer state.
     pub fn set_frozen(&self, frozen: bool) {
-        lock(&self.0.state).frozen = frozen;
+        self.0.lock().frozen = frozen;
     }
 
     /// Whether it is neither frozen nor a buffer.
     pub fn is_trainable(&self) -> bool {
-        !self.0.is_buffer && !lock(&self.0.state).frozen
+        self.0.is_trainable()
     }
 
     /// Its present value on `device`, for use in `forward`.
     pub fn on(&self, device: Device) -> Result<Tensor> {
-        let tensor = if trace::is_active() { trace::parameter(self)? } else { self.resident(device)? };
-        Ok(match self.is_trainable() && Modes::current().gradients {
-            true if tensor.node.is_some() => tensor,
-            true => tensor.track_parameter(self),
-            false => tensor.plain(),
+        let modes = Modes::current();
+        let site = Site { layer: UNOWNED.into(), phase: modes.phase, caller: None };
+        let recorded = record::active(|recorder| {
+            let value = recorder.read(&self.0, &site)?;
+            Tensor::recorded(recorder, value)
+        });
+        recorded.unwrap_or_else(|| {
+            let machine = Eager::new(device, &site.layer);
+            let (array, _) = self.0.resident(device, &machine.layer)?;
+            let tape = (modes.gradients && modes.parameter_gradients && self.is_trainable())
+                .then(|| Tape::new(machine.clone(), self.shape(), Vec::new(), Origin::Variable(self.0.clone())));
+            Ok(Tensor::stored(array, tape, &machine))
         })
     }
 
     /// A copy of its values, in row-major order.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        ensure!(!trace::is_active(), Invalid, "{NO_VALUES}");
-        self.host_values().map(Arc::unwrap_or_clone)
+        ensure!(!record::is_recording(), Invalid, "{NO_VALUES}");
+        let values = self.0.host_values(&mut self.0.lock());
+        values.map(Arc::unwrap_or_clone)
     }
 
     /// Replaces its values, given in row-major order.
     pub fn set(&self, values: Vec<f32>) -> Result<()> {
-        let (len, shape) = (checked_len(self.shape())?, self.shape());
+        ensure!(!record::is_recording(), Invalid, "{self:?}: `set` would act once; in a planned step, use `assign`");
+        let shape = self.shape();
+        let len = checked_len(shape)?;
         ensure!(values.len() == len, Shape, "{self:?}: the shape {shape:?} holds {len} values, not {}", values.len());
-        self.replace(Value::Host(Arc::new(values)));
+        self.0.lock().replace(Values::Host(Arc::new(values)));
         Ok(())
     }
 
@@ -114,61 +90,30 @@ impl Param {
     /// need.
     pub fn assign(&self, value: &Tensor) -> Result<()> {
         ensure!(value.shape() == self.shape(), Shape, "cannot assign the shape {:?} to {self:?}", value.shape());
-        if trace::is_active() {
-            return trace::assign(self, value);
-        }
-        self.replace(Value::Device(value.dense_rows(DType::F32)?));
-        Ok(())
+        let value = value.detach().to_floats()?;
+        let recorded = record::active(|recorder| {
+            let value = value.value(recorder)?;
+            recorder.assign(&self.0, value)
+        });
+        recorded.unwrap_or_else(|| value.plain().map(|array| self.0.lock().replace(Values::Device(array))))
     }
 
     /// The gradient that `backward` has gathered since [`zero_grad`](Self::zero_grad).
     pub fn grad(&self) -> Option<Tensor> {
-        lock(&self.0.state).gradient.clone()
+        let recorded = record::active(|recorder| {
+            let gradient = recorder.gradient(&self.0)?;
+            Tensor::recorded(recorder, gradient).ok()
+        });
+        recorded.unwrap_or_else(|| {
+            let gradient = self.0.lock().gradient.clone()?;
+            let machine = Eager::new(gradient.device(), &UNOWNED.into());
+            Some(Tensor::stored(gradient, None, &machine))
+        })
     }
 
     /// Frees its gradient.
     pub fn zero_grad(&self) {
-        lock(&self.0.state).gradient = None;
-    }
-
-    pub(crate) fn add_gradient(&self, gradient: Tensor) -> Result<()> {
-        if trace::is_active() {
-            return trace::add_gradient(self, &gradient);
-        }
-        let mut state = lock(&self.0.state);
-        let earlier = state.gradient.as_ref().map(|earlier| earlier.to_device(gradient.device)).transpose()?;
-        state.gradient = Some(accumulate(earlier, gradient)?.dense_rows(DType::F32)?);
-        Ok(())
-    }
-
-    pub(crate) fn host_values(&self) -> Result<Arc<Vec<f32>>> {
-        self.values_in(&lock(&self.0.state))
-    }
-
-    fn values_in(&self, state: &State) -> Result<Arc<Vec<f32>>> {
-        match &state.value {
-            Value::Undrawn => self.0.init.draw(checked_len(self.shape())?, state.seed).map(Arc::new),
-            Value::Host(values) => Ok(values.clone()),
-            Value::Device(tensor) => tensor.to_vec().map(Arc::new),
-        }
-    }
-
-    fn replace(&self, value: Value) {
-        let mut state = lock(&self.0.state);
-        state.value = value;
-        state.changes += 1;
-    }
-
-    fn resident(&self, device: Device) -> Result<Tensor> {
-        let mut state = lock(&self.0.state);
-        if let Value::Device(tensor) = &state.value
-            && tensor.device.same_memory(device)
-        {
-            return Ok(Tensor { device, ..tensor.clone() });
-        }
-        let tensor = Tensor::new(&self.values_in(&state)?, self.shape(), device)?;
-        state.value = Value::Device(tensor.clone());
-        Ok(tensor)
+        record::active(|recorder| recorder.clear_gradient(&self.0)).unwrap_or_else(|| self.0.lock().gradient = None);
     }
 }
 
@@ -183,51 +128,99 @@ pub fn id(parameter: &Param) -> u64 {
     parameter.0.id
 }
 
-/// How often its values have been replaced: a copy taken at another count is stale.
-pub fn changes(parameter: &Param) -> u64 {
-    lock(&parameter.0.state).changes
-}
-
 /// Whether it was made by [`Param::buffer`].
 pub fn is_buffer(parameter: &Param) -> bool {
-    parameter.0.is_buffer
+    parameter.0.kind == Kind::Buffer
+}
+
+/// Whether it was made by [`state_for`].
+pub fn is_state(parameter: &Param) -> bool {
+    matches!(parameter.0.kind, Kind::State(_))
 }
 
 /// Names a parameter, and seeds the values that it has yet to draw.
 pub fn christen(parameter: &Param, name: &str, seed: u64) {
-    let mut state = lock(&parameter.0.state);
+    let mut state = parameter.0.lock();
     state.name = Some(name.into());
     state.seed = named_seed(seed, name);
-    state.changes += u64::from(matches!(state.value, Value::Undrawn));
+    state.version += u64::from(matches!(state.values, Values::Undrawn));
 }
 
-/// One optimizer step, at once, on a parameter that has a gradient. `moments` starts out empty, `update.len` is
-/// ignored, and `squared_norm` is that of all the gradients when `update` clips.
-pub fn update(
-    parameter: &Param,
-    moments: &mut Vec<Tensor>,
-    update: Update,
-    control: &Control,
-    squared_norm: Option<&Tensor>,
-) -> Result<()> {
-    let Some(gradient) = parameter.grad() else { return Ok(()) };
-    let device = gradient.device;
-    let mut value = parameter.resident(device)?;
-    // The parameter and `value` are two owners; any other was promised that its tensor never changes.
-    if matches!(&value.storage, Storage::Real(block) if Arc::strong_count(block) > 2) {
-        value = value.copy(&row_major(value.rank()), DType::F32)?;
+/// Zeros of the shape of `weight`, which the report counts as its optimizer's state.
+pub fn state_for(weight: &Param, name: &str) -> Param {
+    let state = Variable::new(weight.shape(), Init::Constant(0.0), Kind::State(id(weight)));
+    state.lock().name = Some(format!("{name} of {}", weight.name()).into());
+    Param(Arc::new(state))
+}
+
+/// The steps that an optimizer's state has seen.
+pub fn age(state: &Param) -> u64 {
+    state.0.age.load(Ordering::Relaxed)
+}
+
+/// Restores what [`age`] gave.
+pub fn set_age(state: &Param, age: u64) {
+    state.0.age.store(age, Ordering::Relaxed);
+}
+
+/// Makes an optimizer's state a step older: now, or at each run. It gives the number of that step, counted from 1.
+pub fn take_step(state: &Param) -> Result<impl Fn(Timing) -> u64 + Clone + Send + Sync + use<>> {
+    let still_to_come = record::active(|recorder| recorder.take_step(&state.0)).unwrap_or_else(|| {
+        state.0.age.fetch_add(1, Ordering::Relaxed);
+        Ok(0)
+    })?;
+    let state = state.clone();
+    Ok(move |timing: Timing| age(&state) + still_to_come + timing.steps_ahead)
+}
+
+/// Replaces a weight and its optimizer's state, in that order, with what `rule` makes of their values.
+///
+/// Run at once, the rule is one kernel. It writes new memory, so a tensor that someone holds does not change; and it is
+/// tried again if another thread has replaced the weight meanwhile, so no update is lost.
+pub fn update(parameters: &[Param], device: Device, rule: impl Fn(&[Tensor]) -> Result<Vec<Tensor>>) -> Result<()> {
+    if record::is_recording() {
+        let values = parameters.iter().map(|parameter| parameter.on(device)).collect::<Result<Vec<_>>>()?;
+        return parameters.iter().zip(rule(&values)?).try_for_each(|(parameter, new)| parameter.assign(&new));
     }
-    let moment = |index: usize| match moments.get(index) {
-        Some(moment) => moment.to_device(device),
-        None => charge_to(&value.layer, || Tensor::zeros(parameter.shape(), device)),
-    };
-    *moments = (0..update.rule.moments()).map(moment).collect::<Result<_>>()?;
-    let control = Tensor::from_indices(&control.words(), &[Control::WORDS], device)?;
-    emit(
-        Kernel::Update(Update { len: value.layout.len(), ..update }),
-        &[Some(&gradient), Some(&control), squared_norm],
-        &[Some(&value), moments.first(), moments.get(1)],
-    )?;
-    parameter.replace(Value::Device(value));
-    Ok(())
+    let weight = &parameters[0].0;
+    loop {
+        let (array, version) = weight.resident(device, &UNOWNED.into())?;
+        // The new values are charged to the layer that the old ones were.
+        let machine = Eager { layer: array.memory.owner(), ..Eager::new(device, &UNOWNED.into()) };
+        let mut values = vec![Tensor::stored(array, None, &machine)];
+        for state in &parameters[1..] {
+            values.push(Tensor::stored(state.0.resident(device, &machine.layer)?.0, None, &machine));
+        }
+        let new = trace::in_one_kernel(machine, || rule(&values))?;
+        let mut new = new.iter().map(Tensor::plain).collect::<Result<Vec<_>>>()?.into_iter().map(Values::Device);
+        let mut state = weight.lock();
+        if state.version == version {
+            new.next().into_iter().for_each(|values| state.replace(values));
+            drop(state);
+            parameters[1..].iter().zip(new).for_each(|(parameter, values)| parameter.0.lock().replace(values));
+            return Ok(());
+        }
+    }
+}
+
+/// A parameter, or an optimizer's state, that a recording uses.
+pub struct Used {
+    /// The parameter.
+    pub parameter: Param,
+    /// The cell that holds it.
+    pub cell: CellId,
+    /// Whether gradients may flow back to it.
+    pub is_watched: bool,
+    /// Whether a program changes it.
+    pub is_written: bool,
+}
+
+/// What a recording uses, in the order of first use.
+pub fn used_by(recorded: &Recorded) -> impl Iterator<Item = Used> {
+    recorded.ties.variables.iter().map(|bound| Used {
+        parameter: Param(bound.variable.clone()),
+        cell: bound.cell,
+        is_watched: bound.watched,
+        is_written: bound.written,
+    })
 }

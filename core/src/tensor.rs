@@ -1,15 +1,19 @@
 //! The tensor itself: making one, and reading it back.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 
-use crate::autograd::Node;
-use crate::device::Block;
-use crate::layout::{Layout, checked_len};
-use crate::trace::{self, Fusable, Samples};
-use crate::{DType, Device, Init, Result, ensure, error};
+use crate::array::Stored;
+use crate::differentiate::Builder;
+use crate::eager::{Eager, Origin, Tape};
+use crate::graph::{Form, Function, Op, Site, ValueId};
+use crate::layout::checked_len;
+use crate::modes::Modes;
+use crate::record::{self, Recorder};
+use crate::{DType, Device, Init, Real, Result, ensure, error};
 
 /// An array of numbers on a device, with a shape that is known at run time.
 ///
@@ -28,32 +32,34 @@ use crate::{DType, Device, Init, Result, ensure, error};
 /// ```
 #[derive(Clone)]
 pub struct Tensor {
-    pub(crate) layout: Layout,
-    pub(crate) dtype: DType,
+    pub(crate) form: Form,
     pub(crate) device: Device,
-    pub(crate) storage: Storage,
     /// The layer that made it, which also pays for what is made from it outside any layer.
     pub(crate) layer: Arc<str>,
-    pub(crate) node: Option<Arc<Node>>,
-    pub(crate) samples: Samples,
-    pub(crate) fusable: Option<Fusable>,
+    pub(crate) body: Body,
 }
 
 #[derive(Clone)]
-pub(crate) enum Storage {
-    Real(Arc<Block>),
-    Traced { trace: u64, buffer: usize },
+pub(crate) enum Body {
+    /// With its history, if a gradient flows back from it.
+    Stored(Stored, Option<Arc<Tape>>),
+    Recorded {
+        program: u64,
+        value: ValueId,
+    },
 }
 
 impl Tensor {
     /// A tensor of `values`, in row-major order.
+    #[track_caller]
     pub fn new(values: &[f32], shape: &[usize], device: Device) -> Result<Self> {
-        Self::from_bytes(bytemuck::cast_slice(values), shape, DType::F32, device)
+        Self::from_bytes(bytemuck::cast_slice(values), Form::floats(shape), device)
     }
 
     /// A tensor of labels or indices, in row-major order.
+    #[track_caller]
     pub fn from_indices(values: &[u32], shape: &[usize], device: Device) -> Result<Self> {
-        Self::from_bytes(bytemuck::cast_slice(values), shape, DType::U32, device)
+        Self::from_bytes(bytemuck::cast_slice(values), Form { shape: shape.to_vec(), dtype: DType::U32 }, device)
     }
 
     /// A copy of an array or view of ndarray 0.17.
@@ -63,8 +69,8 @@ impl Tensor {
 
     /// A tensor whose elements are all `value`.
     pub fn full(value: f32, shape: &[usize], device: Device) -> Result<Self> {
-        let full = Self::empty_on(Layout::contiguous(shape)?, DType::F32, device, &UNOWNED.into())?;
-        full.fill(value).map(|()| full)
+        let fill = Op::Map(Function::Fill(Real(value)));
+        Ok(Self::apply_on(device, &UNOWNED.into(), fill, &[], vec![Form::floats(shape)])?.swap_remove(0))
     }
 
     /// A tensor of zeros.
@@ -77,19 +83,21 @@ impl Tensor {
         Self::full(1.0, shape, device)
     }
 
-    /// A tensor drawn from a distribution. One seed gives the same values every time, on every device.
+    /// A tensor drawn from a distribution. One seed gives the same values every time, on every device; in a
+    /// planned step it is a constant. [`randn`](Self::randn) and [`rand`](Self::rand) draw anew at each call or run.
+    #[track_caller]
     pub fn random(init: Init, seed: u64, shape: &[usize], device: Device) -> Result<Self> {
         Self::new(&init.draw(checked_len(shape)?, seed)?, shape, device)
     }
 
     /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
-        &self.layout.shape
+        &self.form.shape
     }
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.form.dtype
     }
 
     /// Where the elements are.
@@ -99,24 +107,30 @@ impl Tensor {
 
     /// The same values on another device. Gradients flow back across the copy.
     pub fn to_device(&self, device: Device) -> Result<Self> {
-        if self.device.same_memory(device) || trace::is_active() {
+        let Body::Stored(array, tape) = &self.body else { return Ok(Self { device, ..self.clone() }) };
+        if record::is_recording() {
+            return self.unary_op(Op::Reshape, self.shape()).map(|constant| Self { device, ..constant });
+        }
+        if array.device().same_memory(device) {
             return Ok(Self { device, ..self.clone() });
         }
-        let home = self.device;
-        let words = if self.dtype == DType::U32 { DType::U32 } else { DType::F32 };
-        let copy = Self::from_bytes(bytemuck::cast_slice(&self.read::<u32>(words)?), self.shape(), words, device)?;
-        Ok(copy.track_one(self, move |gradient| gradient.to_device(home)))
+        let machine = Eager::new(device, &UNOWNED.into());
+        let copy = machine.fetch(array)?;
+        let tape = tape.clone().filter(|_| Modes::current().gradients);
+        let tape =
+            tape.map(|tape| Tape::new(machine.clone(), self.shape(), vec![Some(tape)], Origin::Transfer(self.device)));
+        Ok(Self::stored(copy, tape, &machine))
     }
 
     /// The values, in row-major order.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        self.read(DType::F32)
+        self.to_floats()?.plain()?.download()
     }
 
     /// The values of a tensor of labels or indices, in row-major order.
     pub fn to_indices(&self) -> Result<Vec<u32>> {
         self.expect_indices("to_indices")?;
-        self.read(DType::U32)
+        self.plain()?.download()
     }
 
     /// The values as an array of ndarray 0.17.
@@ -126,32 +140,135 @@ impl Tensor {
 
     /// The value of a tensor that has just one.
     pub fn item(&self) -> Result<f32> {
-        ensure!(self.layout.len() == 1, Shape, "item needs a single element, but the shape is {:?}", self.shape());
+        ensure!(self.count() == 1, Shape, "item needs a single element, but the shape is {:?}", self.shape());
         Ok(self.to_vec()?[0])
     }
 
-    pub(crate) fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        let (layout, given) = (Layout::contiguous(shape)?, bytes.len() / dtype.size());
-        ensure!(given == layout.len(), Shape, "the shape {shape:?} holds {} values, not {given}", layout.len());
-        if let Some(buffer) = trace::active(|tracer| tracer.constant(bytes)) {
-            return trace::with(|tracer| Ok(Self { layer: UNOWNED.into(), ..tracer.tensor(buffer, layout, dtype) }));
+    #[track_caller]
+    fn from_bytes(bytes: &[u8], form: Form, device: Device) -> Result<Self> {
+        let len = checked_len(&form.shape)?;
+        let given = bytes.len() / form.dtype.size();
+        ensure!(given == len, Shape, "the shape {:?} holds {len} values, not {given}", form.shape);
+        let machine = Eager::new(device, &UNOWNED.into());
+        let site =
+            Site { layer: machine.layer.clone(), phase: Modes::current().phase, caller: Some(Location::caller()) };
+        let recorded = record::active(|recorder| {
+            let value = constant(recorder, bytes, form.clone(), &site)?;
+            Self::recorded(recorder, value)
+        });
+        recorded
+            .unwrap_or_else(|| Ok(Self::stored(Stored::upload(bytes, &form, device, &machine.layer)?, None, &machine)))
+    }
+
+    pub(crate) fn stored(array: Stored, tape: Option<Arc<Tape>>, machine: &Eager) -> Self {
+        Self {
+            form: array.form(),
+            device: machine.device,
+            layer: machine.layer.clone(),
+            body: Body::Stored(array, tape),
         }
-        let tensor = Self::empty_on(layout, dtype, device, &UNOWNED.into())?;
-        device.upload(tensor.address()?, bytes).map(|()| tensor)
     }
 
-    pub(crate) fn over(storage: Storage, layout: Layout, dtype: DType, device: Device, layer: Arc<str>) -> Self {
-        Self { layout, dtype, device, storage, layer, node: None, samples: Samples::None, fusable: None }
+    pub(crate) fn recorded(recorder: &mut Recorder, value: ValueId) -> Result<Self> {
+        let device = recorder.recorded.device;
+        let open = recorder.open()?;
+        let known = &open.graph.values[value];
+        let body = Body::Recorded { program: open.id, value };
+        Ok(Self { form: known.form.clone(), device, layer: known.owner.clone(), body })
     }
 
-    /// The same storage under another layout, with no history.
-    pub(crate) fn view(&self, layout: Layout) -> Self {
-        Self::over(self.storage.clone(), layout, self.dtype, self.device, self.layer.clone())
+    /// Carries out an operation whose operands are known to suit it, or records it. This is the one place where running
+    /// at once and planning part ways.
+    pub(crate) fn apply_on(
+        device: Device,
+        outside_layers: &Arc<str>,
+        op: Op,
+        inputs: &[&Self],
+        forms: Vec<Form>,
+    ) -> Result<Vec<Self>> {
+        forms.iter().try_for_each(|form| checked_len(&form.shape).map(drop))?;
+        let modes = Modes::current();
+        let layer = modes.layer.unwrap_or_else(|| outside_layers.clone());
+        if record::is_recording() {
+            let site = Site { layer, phase: modes.phase, caller: None };
+            return record::with(|recorder| {
+                let values = inputs.iter().map(|input| input.value(recorder)).collect::<Result<_>>()?;
+                let outputs = recorder.add(op, values, forms, &site)?;
+                outputs.into_iter().map(|output| Self::recorded(recorder, output)).collect()
+            });
+        }
+        let mut machine = Eager { device, precision: modes.precision, layer };
+        let arrays = inputs.iter().map(|input| input.array()).collect::<Result<Vec<_>>>()?;
+        let outputs = machine.apply(op.clone(), &arrays, forms)?;
+        let tapes: Vec<_> = inputs.iter().map(|input| input.tape().cloned()).collect();
+        let wanted: Vec<_> = tapes.iter().map(Option::is_some).collect();
+        let mut tape = (modes.gradients && op.has_gradient() && wanted.contains(&true)).then(|| {
+            let origin = Origin::operation(op, &arrays, &outputs, &wanted);
+            Tape::new(machine.clone(), outputs[0].shape(), tapes, origin)
+        });
+        Ok(outputs.into_iter().map(|array| Self::stored(array, tape.take(), &machine)).collect())
     }
 
-    /// The values alone: what gradient rules keep, and what the insides of operations work on.
-    pub(crate) fn plain(&self) -> Self {
-        self.view(self.layout.clone())
+    /// An operation on the device of its first input.
+    pub(crate) fn apply_all(op: Op, inputs: &[&Self], forms: Vec<Form>) -> Result<Vec<Self>> {
+        Self::apply_on(inputs[0].device, &inputs[0].layer, op, inputs, forms)
+    }
+
+    /// An operation with one result, of numbers.
+    pub(crate) fn apply(op: Op, inputs: &[&Self], shape: &[usize]) -> Result<Self> {
+        Ok(Self::apply_all(op, inputs, vec![Form::floats(shape)])?.swap_remove(0))
+    }
+
+    /// An operation on this tensor alone, which keeps its type.
+    pub(crate) fn unary_op(&self, op: Op, shape: &[usize]) -> Result<Self> {
+        Ok(Self::apply_all(op, &[self], vec![self.form.shaped(shape)])?.swap_remove(0))
+    }
+
+    /// Where it is in the graph that is being recorded. One that was made outside becomes a constant.
+    pub(crate) fn value(&self, recorder: &mut Recorder) -> Result<ValueId> {
+        let (array, tape) = match &self.body {
+            Body::Recorded { program, value } if *program == recorder.open()?.id => return Ok(*value),
+            Body::Recorded { .. } => return Err(error!(Invalid, "{NO_VALUES}")),
+            Body::Stored(array, tape) => (array, tape),
+        };
+        let site = Site { layer: self.layer.clone(), phase: crate::graph::Phase::Forward, caller: None };
+        if let Some(held) = &mut recorder.held {
+            held.push(array.clone());
+            let input = Op::Input(held.len() - 1);
+            return Ok(recorder.add(input, Vec::new(), vec![self.form.clone()], &site)?[0]);
+        }
+        ensure!(tape.is_none(), Invalid, "{STALE}");
+        let plain = Eager::new(self.device, &self.layer).plain(array)?;
+        constant(recorder, &plain.download::<u8>()?, plain.form(), &site)
+    }
+
+    pub(crate) fn array(&self) -> Result<&Stored> {
+        match &self.body {
+            Body::Stored(array, _) => Ok(array),
+            Body::Recorded { .. } => Err(error!(Invalid, "{NO_VALUES}")),
+        }
+    }
+
+    pub(crate) fn tape(&self) -> Option<&Arc<Tape>> {
+        if let Body::Stored(_, tape) = &self.body { tape.as_ref() } else { None }
+    }
+
+    /// The values in row-major order with no gaps, as `F32` or `U32`.
+    pub(crate) fn plain(&self) -> Result<Stored> {
+        ensure!(!record::is_recording(), Invalid, "{NO_VALUES}");
+        Eager::new(self.device, &self.layer).plain(self.array()?)
+    }
+
+    /// Indices as their values; numbers as they are.
+    pub(crate) fn to_floats(&self) -> Result<Self> {
+        match self.dtype() {
+            DType::U32 => Self::apply(Op::Map(Function::FromIndex), &[self], self.shape()),
+            _ => Ok(self.clone()),
+        }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.form.count()
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -165,51 +282,40 @@ impl Tensor {
     }
 
     pub(crate) fn expect_float(&self, operation: &str) -> Result<()> {
-        let float = matches!(self.dtype, DType::F32 | DType::Bf16);
-        ensure!(float, Shape, "{operation} needs floating-point values, not {:?}; see `to_f32`", self.dtype);
+        let float = matches!(self.dtype(), DType::F32 | DType::Bf16);
+        ensure!(float, Shape, "{operation} needs floating-point values, not {:?}; see `to_f32`", self.dtype());
         Ok(())
     }
 
     pub(crate) fn expect_indices(&self, operation: &str) -> Result<()> {
-        ensure!(self.dtype == DType::U32, Shape, "{operation} needs labels or indices (U32), not {:?}", self.dtype);
+        ensure!(self.dtype() == DType::U32, Shape, "{operation} needs labels or indices (U32), not {:?}", self.dtype());
         Ok(())
     }
+}
 
-    fn read<T: bytemuck::Pod>(&self, dtype: DType) -> Result<Vec<T>> {
-        ensure!(!trace::is_active(), Invalid, "{NO_VALUES}");
-        let dense = self.dense_rows(dtype)?;
-        let mut values = host_vec(self.layout.len(), T::zeroed())?;
-        self.device.download(dense.address()?, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
-    }
-
-    pub(crate) fn address(&self) -> Result<u64> {
-        match &self.storage {
-            Storage::Real(block) => Ok(block.address() + (self.layout.offset * self.dtype.size()) as u64),
-            Storage::Traced { .. } => Err(error!(Invalid, "{NO_VALUES}")),
-        }
-    }
+/// Equal numbers are recorded as a fill, which takes no memory, and suits a batch of any size.
+fn constant(recorder: &mut Recorder, bytes: &[u8], form: Form, site: &Site) -> Result<ValueId> {
+    let words = bytes.as_chunks().0;
+    let is_fill = form.dtype == DType::F32 && words.iter().all(|word| *word == words[0]);
+    let op =
+        if is_fill { Op::Map(Function::Fill(Real(f32::from_ne_bytes(words[0])))) } else { Op::Constant(bytes.into()) };
+    Ok(recorder.add(op, Vec::new(), vec![form], site)?[0])
 }
 
 /// The row that pays for tensors made outside any layer.
 pub(crate) const UNOWNED: &str = "other tensors";
 
-pub(crate) const NO_VALUES: &str = "a tensor has no values while a step is being traced into a plan, and a traced \
-    tensor has none afterwards; keep reads such as `item` and `to_vec` out of `forward` and the loss";
+pub(crate) const NO_VALUES: &str = "a tensor has no values while a step is being recorded, and a recorded tensor has \
+    none afterwards, or on another thread; keep reads such as `item` and `to_vec` out of `forward` and the loss";
 
-/// `vec![value; len]`, but an error when the host has no room.
-pub(crate) fn host_vec<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    let refusal = |_| error!(OutOfMemory, "the host has no room for {}", crate::Bytes(len * size_of::<T>()));
-    values.try_reserve_exact(len).map_err(refusal)?;
-    values.resize(len, value);
-    Ok(values)
-}
+const STALE: &str = "a tensor that needs a gradient was made outside the planned step, where it would be a constant; \
+    call `Param::on` or `requires_grad` inside the step, or `detach` it";
 
 /// The shape, type and device; and the values, when there are few.
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({:?}, {:?}, {}", self.shape(), self.dtype, self.device)?;
-        if let Some(Ok(values)) = (self.layout.len() <= 32).then(|| self.to_vec()) {
+        write!(f, "Tensor({:?}, {:?}, {}", self.shape(), self.dtype(), self.device)?;
+        if let Some(Ok(values)) = (self.count() <= 32).then(|| self.to_vec()) {
             write!(f, ", {values:?}")?;
         }
         f.write_str(")")

@@ -1,4 +1,4 @@
-//! The functions that [`Kernel::Map`](crate::Kernel::Map) applies to each element. Values, slopes at kinks and the
+//! The functions that an [`Expression`](crate::Expression) applies to each element. Values, slopes at kinks and the
 //! handling of NaN are PyTorch's.
 
 /// An `f32` that compares and hashes by its bits, so that kernels can be keys.
@@ -42,6 +42,10 @@ pub enum Unary {
     Gelu,
     Silu,
     Clamp(Real, Real),
+    /// The tanh form of GELU.
+    GeluTanh,
+    /// 0 where `|x| < .0`, else `x`. Its slope is 1.
+    Flush(Real),
 }
 
 impl Unary {
@@ -75,14 +79,32 @@ pub enum Binary {
 /// What to compute for each element. Arithmetic is in `f32`, whatever the operands' types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Function {
-    /// No input.
+    /// No argument.
     Fill(Real),
-    /// One input. The only function that takes integers: `U32` to `U32` exactly, or `U32` to a float.
+    /// One argument, whose bits are kept, so it may be an index.
     Copy,
-    /// One input.
+    /// The value of an index.
+    FromIndex,
+    /// A number as an index, rounded towards 0. It saturates, and NaN gives the largest, which no table has.
+    ToIndex,
+    /// One argument.
     Unary(Unary),
-    /// The gradient of a unary function. Inputs: the upstream gradient, then the argument or the result.
+    /// The gradient of a unary function. Arguments: the upstream gradient, then the argument or the result.
     Slope(Unary),
-    /// Two inputs.
+    /// Two arguments.
     Binary(Binary),
+    /// The bits of the second argument where the first is not 0, else those of the third.
+    Select,
+}
+
+impl Function {
+    /// The number of arguments.
+    pub fn arity(self) -> usize {
+        match self {
+            Self::Fill(_) => 0,
+            Self::Copy | Self::FromIndex | Self::ToIndex | Self::Unary(_) => 1,
+            Self::Slope(_) | Self::Binary(_) => 2,
+            Self::Select => 3,
+        }
+    }
 }

@@ -179,3 +179,39 @@ pub struct Norm {
     /// The type of the input, the output and their gradients.
     pub dtype: DType,
 }
+
+/// Picking along an axis: from `[outer, entries, inner]` to `[outer, picks, inner]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Take {
+    /// The product of the axes before it.
+    pub outer: usize,
+    /// The axis's length in the input.
+    pub entries: usize,
+    /// Its length in the output.
+    pub picks: usize,
+    /// The product of the axes after it.
+    pub inner: usize,
+    /// Whether the indices are one list `[picks]`, rather than one for each element of the output.
+    pub shared: bool,
+    /// The type of the input and the output: `F32` or `U32`.
+    pub dtype: DType,
+}
+
+impl Take {
+    pub(crate) fn input_len(&self) -> usize {
+        product([self.outer, self.entries, self.inner])
+    }
+
+    pub(crate) fn output_len(&self) -> usize {
+        product([self.outer, self.picks, self.inner])
+    }
+
+    pub(crate) fn indices_len(&self) -> usize {
+        if self.shared { self.picks } else { self.output_len() }
+    }
+
+    /// The bits that an index out of range gives.
+    pub(crate) fn missing(&self) -> u32 {
+        if self.dtype == DType::U32 { u32::MAX } else { f32::NAN.to_bits() }
+    }
+}

@@ -1,51 +1,23 @@
 //! The closed set of kernels: the whole interface between tensors and the two back ends.
 
 use crate::{
-    Conv, DType, Function, Gather, Linear, Matmul, Norm, Operand, Pass, Pool, Processor, Real, Table, Target, Update,
+    Conv, DType, Expression, Gather, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Sweep, Table, Take, Target,
     cpu, cuda,
 };
-
-/// How [`Kernel::Reduce`] folds an axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Reduction {
-    /// The sum, times a factor.
-    Sum(Real),
-    /// The sum of squares.
-    SumOfSquares,
-    /// The largest value; NaN if there is one.
-    Max,
-    /// The place of the first largest value, or of the first NaN, as `U32`.
-    ArgMax,
-}
 
 /// One piece of work. Each variant lists its arguments as `inputs -> outputs`; they are passed in that order, with a
 /// null address for one that is absent (`?`).
 ///
-/// Arguments are dense and row-major, and start on a multiple of 16 bytes, except that the operands of `Map` are only
+/// Arguments are dense and row-major, and start on a multiple of 16 bytes, except that those of expressions are only
 /// aligned to their element. No size is 0. A kernel writes all of its outputs, reads none of them unless they are
 /// marked `&mut`, and assumes nothing of what its scratch holds. Outputs do not overlap inputs, except as
 /// [`Kernel::overwritable_inputs`] allows. The CPU never sees `Bf16`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
-    /// `operands... -> result`. The shape has from 1 to [`MAX_RANK`](crate::MAX_RANK) axes, in the order of the
-    /// result's falling strides, and neighbours that could be one axis already are.
-    Map {
-        /// What to compute.
-        function: Function,
-        /// The shape of every operand.
-        shape: Vec<usize>,
-        /// The inputs, then the result.
-        operands: Vec<Operand>,
-    },
-    /// `x -> y`, from `[outer, len, inner]` to `[outer, inner]` in `f32`.
-    Reduce {
-        /// How to fold.
-        reduction: Reduction,
-        /// `[outer, len, inner]`.
-        shape: [usize; 3],
-        /// The type of `x`.
-        dtype: DType,
-    },
+    /// `inputs... -> outputs...`.
+    Expression(Expression),
+    /// The inputs of each expression in turn, `->` the outputs of each in turn.
+    Sweep(Sweep),
     /// `a, b -> product`.
     Matmul(Matmul),
     /// - `Forward`: `x, weight, bias? -> y`
@@ -105,27 +77,14 @@ pub enum Kernel {
         /// `[entries, count, width]`.
         shape: [usize; 3],
     },
-    /// `x, control -> y`, and its own gradient. Element `i` becomes 0 if
-    /// `random_bits(key, stream, first_sample * sample_len + i) < threshold`, and is otherwise multiplied by `scale`.
-    /// The key's first word is its low half.
-    Dropout {
-        /// `[samples, sample_len]`.
-        shape: [usize; 2],
-        /// Tells the dropouts of one step apart.
-        stream: u32,
-        /// The probability of dropping, times 2³².
-        threshold: u32,
-        /// The inverse of the probability of keeping.
-        scale: Real,
-        /// The type of `x` and `y`.
-        dtype: DType,
-    },
+    /// `x, indices -> y`. An index that is out of range gives NaN, or among indices the largest, which no table has.
+    Take(Take),
+    /// `dy, indices -> dx`, in `f32`.
+    TakeGradient(Take),
     /// `data, table, statistics? -> batch`. The statistics are `f32`: each channel's mean, then each one's deviation.
     Gather(Gather),
-    /// `-> &mut table, control`: copies out the current row's [`Control`](crate::Control), and moves to the next row.
+    /// `-> &mut table, control`: copies out the current row's [`Control`](crate::Control) and numbers, and moves to the next row.
     NextRow(Table),
-    /// `gradients, control, squared_norm? -> &mut parameters, &mut first_moment?, &mut second_moment?`.
-    Update(Update),
 }
 
 impl Kernel {
@@ -137,13 +96,15 @@ impl Kernel {
         }
     }
 
-    /// The inputs whose memory the one output may take, because each element is read before its twin is written.
-    pub fn overwritable_inputs(&self) -> Vec<usize> {
+    /// The inputs whose memory an output may take, because each element is read before its twin is written.
+    pub fn overwritable_inputs(&self, output: usize) -> Vec<usize> {
         match self {
-            Self::Map { operands, .. } => {
-                (0..operands.len() - 1).filter(|&input| operands.get(input) == operands.last()).collect()
+            Self::Expression(Expression { formula, operands, .. }) => {
+                let written = &operands[formula.inputs + output];
+                let is_whole = !written.strides.contains(&0);
+                (0..formula.inputs).filter(|&input| is_whole && operands[input] == *written).collect()
             }
-            Self::Normalize(_) | Self::NormInputGradient(_) | Self::Dropout { .. } => vec![0],
+            Self::Normalize(_) | Self::NormInputGradient(_) => vec![0],
             _ => Vec::new(),
         }
     }

@@ -6,14 +6,17 @@
 
 pub mod cpu;
 pub mod cuda;
+mod expression;
 mod function;
 mod geometry;
 mod kernel;
+mod stages;
 mod step;
 mod target;
 
+pub use expression::{Distribution, Draw, Expression, Formula, Instruction, Reduction, Register, Sweep};
 pub use function::{Binary, Function, Real, Unary};
-pub use geometry::{Conv, Linear, Matmul, Norm, Operand, Pass, Pool, Window};
-pub use kernel::{Kernel, Reduction};
-pub use step::{Augment, Control, Gather, Rule, Table, Update, random_bits};
+pub use geometry::{Conv, Linear, Matmul, Norm, Operand, Pass, Pool, Take, Window};
+pub use kernel::Kernel;
+pub use step::{Augment, Control, Gather, Table, random_bits};
 pub use target::{ALIGNMENT, DType, MAX_RANK, Precision, Processor, Target};

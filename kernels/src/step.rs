@@ -1,23 +1,17 @@
 //! What changes from one step to the next. It lives in device memory, so that a recorded step stays valid.
 
-use crate::{DType, Real};
+use crate::DType;
 
-/// The numbers that one run of a program needs. All are four bytes wide.
+/// What every run of a program is told. All fields are four bytes wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub struct Control {
-    /// The learning rate.
-    pub rate: f32,
-    /// Adam's `1 - beta1^t`.
-    pub first_correction: f32,
-    /// Adam's `sqrt(1 - beta2^t)`.
-    pub second_correction: f32,
-    /// The share of the batch that this micro-batch holds.
-    pub share: f32,
-    /// The key of this step's random numbers.
+    /// The key of this step's random numbers, the low half first.
     pub key: [u32; 2],
     /// The place in the batch of this micro-batch's first sample.
     pub first_sample: u32,
+    /// The share of the batch that this micro-batch holds.
+    pub share: f32,
 }
 
 impl Control {
@@ -28,24 +22,30 @@ impl Control {
 
     /// The form in which the device holds it.
     pub fn words(&self) -> [u32; Self::WORDS] {
-        let [rate, first, second, share] =
-            [self.rate, self.first_correction, self.second_correction, self.share].map(f32::to_bits);
-        [rate, first, second, share, self.key[0], self.key[1], self.first_sample]
+        [self.key[0], self.key[1], self.first_sample, self.share.to_bits()]
     }
 }
 
 /// The layout of a queue of coming runs, in `u32` words. Word 0 is the number of the current row, and the rows follow.
-/// A row is a [`Control`], then two words for each sample: its index in the data, and its [`Augment::word`].
+/// A row is a [`Control`], the step's own numbers, then two words for each sample: its index in the data, and its
+/// [`Augment::word`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Table {
+    /// The `f32` numbers, such as rates, that change between runs. There may be thousands.
+    pub numbers: usize,
     /// The samples that a row has room for.
     pub samples: usize,
 }
 
 impl Table {
+    /// The words of a row before its samples.
+    pub fn head_words(self) -> usize {
+        Control::WORDS + self.numbers
+    }
+
     /// The words in a row.
     pub fn row_words(self) -> usize {
-        Control::WORDS + 2 * self.samples
+        self.head_words() + 2 * self.samples
     }
 
     /// The word at which a row starts.
@@ -95,48 +95,6 @@ pub struct Gather {
     pub augment: bool,
     /// Whether to subtract a mean and divide by a deviation, channel by channel.
     pub normalize: bool,
-}
-
-/// An optimizer's formula, as PyTorch has it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Rule {
-    /// Keeps one moment, or none when `momentum` is 0.
-    Sgd {
-        /// The share of the velocity that a step keeps.
-        momentum: Real,
-    },
-    /// Keeps two moments.
-    Adam {
-        /// `1 - beta1` and `1 - beta2`, which lose less to rounding than the betas.
-        rates: [Real; 2],
-        /// Added to the corrected root of the second moment.
-        epsilon: Real,
-        /// Whether weight decay shrinks the weight (AdamW) rather than joining the gradient.
-        decoupled: bool,
-    },
-}
-
-/// One optimizer step over a flat run of `f32` parameters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Update {
-    /// The number of parameters.
-    pub len: usize,
-    /// The formula.
-    pub rule: Rule,
-    /// The weight decay.
-    pub weight_decay: Real,
-    /// If set, gradients are first scaled by `min(1, clip / (norm + 1e-6))`.
-    pub clip: Option<Real>,
-}
-
-impl Rule {
-    /// The number of values kept for each parameter.
-    pub fn moments(self) -> usize {
-        match self {
-            Self::Sgd { momentum } => usize::from(momentum.0 != 0.0),
-            Self::Adam { .. } => 2,
-        }
-    }
 }
 
 /// Element `counter` of the random sequence `stream` under `key`: SplitMix64's mixer, applied twice. The same on

@@ -10,7 +10,10 @@ mod layers;
 mod loss;
 mod model;
 mod module;
+mod nested;
 mod optimizer;
+mod places;
+mod step;
 mod train;
 
 pub use evaluation::{Answer, ClassScore, Evaluation};
@@ -18,8 +21,10 @@ pub use layers::*;
 pub use loss::Loss;
 pub use model::{Model, output_shape};
 pub use module::{Module, Part, Parts};
-pub use optimizer::{Adam, AdamW, Optimizer, Schedule, Sgd};
+pub use nested::{Frozen, IntoModule};
+pub use optimizer::{Adam, AdamW, Optimizer, ParamGroup, Schedule, Sgd};
+pub use step::{InputShapes, Scalar, Step, StepBuilder};
 pub use train::{
-    Benchmark, Epoch, Inspect, Metrics, Predictor, Progress, Trained, Trainer, TrainingState, predict_batches,
-    predict_split,
+    Benchmark, Epoch, Inspect, InspectStep, Metrics, Predictor, Progress, Trained, Trainer, TrainingState,
+    predict_batches, predict_split,
 };

@@ -1,18 +1,19 @@
 //! A module with names, a seed and a mode.
 
-use std::collections::{HashMap, HashSet};
+use std::any::Any;
+use std::collections::HashSet;
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
-use tare_core::trace::{self, Settings};
-use tare_core::{DType, Device, Param, Result, Tensor, ensure, error, layer, no_grad, param, with_training};
+use tare_core::{DType, Device, Param, Result, Tensor, ensure, error, lock, no_grad, param, trace, with_training};
 
 use crate::about::About;
-use crate::module::{Place, Places, within};
+use crate::places::{self, Entry, Key, Owner, Places};
 use crate::{Module, Parts};
 
-/// A [`Module`] whose parts have their names. Clones share the weights, their description and the mode, and threads may share one.
+/// A [`Module`] whose parts have their names. Clones share the weights, their description and the mode, and threads may
+/// share one. It can be a part of another model, or be [`Frozen`](crate::Frozen) there.
 ///
 /// ```
 /// # mod tare { pub use tare_core::*; pub use tare_nn::*; }
@@ -31,28 +32,33 @@ pub struct Model {
 }
 
 struct Shared {
+    // Before the root, so that no place outlives the module at its address.
+    places: Arc<Places>,
+    owner: Arc<Owner>,
     root: Box<dyn Module>,
-    places: Places,
     /// A value that is shared is here under each of its names.
     values: Vec<(String, Param)>,
     parameters: Vec<Param>,
     /// A name that two different values have.
     clash: Option<String>,
-    training: AtomicBool,
 }
 
 impl Model {
     /// Names the parts of `module`. It starts in training mode, with the seed 0.
     pub fn new(module: impl Module) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let owner = Arc::new(Owner { id: COUNT.fetch_add(1, Ordering::Relaxed), label: Mutex::new(None) });
         let root: Box<dyn Module> = Box::new(module);
-        let Parts { values, modules, .. } = Parts::of(&root, String::new());
-        let places = modules.into_iter().rev().map(|(key, name)| (key, Place { name, kept_in_eval: false.into() }));
-        let places = Arc::new(places.collect::<HashMap<_, _>>());
+        let Parts { values, mut modules, .. } = Parts::of(String::new(), |parts| root.parts(parts));
+        // A model that is one layer has that as its row.
+        let has_row = !modules.iter().any(|entry| entry.has_row);
+        modules.push(Entry { key: Key::Model(owner.id), name: String::new(), has_row });
+        let places = Arc::new(Places::new(modules, &owner));
         let parameters = distinct(&values).filter(|(_, value)| !param::is_buffer(value));
         let parameters = parameters.map(|(_, value)| value.clone()).collect();
         let mut names = HashSet::new();
         let clash = distinct(&values).map(|(name, _)| name).find(|name| !names.insert(*name)).cloned();
-        let shared = Arc::new(Shared { root, places, values, parameters, clash, training: true.into() });
+        let shared = Arc::new(Shared { places, owner, root, values, parameters, clash });
         Self { shared, about: About::default() }.seed(0)
     }
 
@@ -63,6 +69,20 @@ impl Model {
         self
     }
 
+    /// Puts `label` before its layers' names in reports and errors, to tell it from the other models of a step.
+    #[must_use]
+    pub fn labelled(self, label: impl Into<String>) -> Self {
+        *lock(&self.shared.owner.label) = Some(label.into());
+        self
+    }
+
+    /// The module that it was made from, for calling its other methods. Their layers have the model's mode.
+    pub fn module<M: Module>(&self) -> Result<&M> {
+        let root: &dyn Any = &*self.shared.root;
+        let wanted = std::any::type_name::<M>();
+        root.downcast_ref().ok_or_else(|| error!(Invalid, "the model is a {}, not a {wanted}", self.shared.root.kind()))
+    }
+
     /// Has each input's `mean` subtracted and the rest divided by `std`, in training, prediction and
     /// [`forward`](Self::forward). Both hold a value for each channel, or one for all.
     pub fn normalize(mut self, mean: &[f32], std: &[f32]) -> Result<Self> {
@@ -71,30 +91,34 @@ impl Model {
         Ok(self)
     }
 
-    /// Runs the model at once, on the device of `x`.
+    /// Runs the model in its mode, on the device of `x`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.forward_in_mode(x, places::is_in_training(self.key()))
+    }
+
+    pub(crate) fn forward_in_mode(&self, x: &Tensor, training: bool) -> Result<Tensor> {
         let Some([mean, std]) = self.statistics_for(x.shape().get(1..).unwrap_or_default())? else {
-            return self.run(x, self.is_training());
+            return self.run(x, training);
         };
         let mut shape = vec![1; x.shape().len().max(2) - 1];
         shape[0] = mean.len();
         let [mean, std] = [mean, std].map(|values| Tensor::new(&values, &shape, x.device()));
-        self.run(&((x - mean?)? / std?)?, self.is_training())
+        self.run(&((x - mean?)? / std?)?, training)
     }
 
-    /// Puts [`forward`](Self::forward) in training mode. Trainers and predictors choose their own.
+    /// Puts it and all its parts in training mode. Trainers and predictors choose their own.
     pub fn train(&self) {
-        self.shared.training.store(true, Ordering::Relaxed);
+        self.shared.places.set_training(true);
     }
 
-    /// Puts [`forward`](Self::forward) in evaluation mode: no dropout, and batch norm's running statistics.
+    /// Puts it and all its parts in evaluation mode: no dropout, and batch norm's running statistics.
     pub fn eval(&self) {
-        self.shared.training.store(false, Ordering::Relaxed);
+        self.shared.places.set_training(false);
     }
 
     /// Whether it is in training mode.
     pub fn is_training(&self) -> bool {
-        self.shared.training.load(Ordering::Relaxed)
+        self.shared.places.is_training(self.key())
     }
 
     /// Stops training the parameters of the part with this name, such as `layer1` or `fc.bias`; `""` means all.
@@ -110,7 +134,7 @@ impl Model {
     /// Keeps the layers of the part with this name in evaluation mode, even while the model trains; `""` means all.
     /// As in PyTorch, freezing alone leaves batch norm's running statistics moving.
     pub fn keep_in_eval(&self, part: &str) -> Result<()> {
-        let places: Vec<_> = self.shared.places.values().filter(|place| is_under(&place.name, part)).collect();
+        let places: Vec<_> = self.shared.places.iter().filter(|place| is_under(&place.entry.name, part)).collect();
         ensure!(!places.is_empty(), Invalid, "the model has no layer named '{part}'");
         places.iter().for_each(|place| place.kept_in_eval.store(true, Ordering::Relaxed));
         Ok(())
@@ -119,6 +143,12 @@ impl Model {
     /// The parameters, frozen ones too, in PyTorch's order. One that is shared comes once.
     pub fn parameters(&self) -> &[Param] {
         &self.shared.parameters
+    }
+
+    /// The [`parameters`](Self::parameters) of the part with this name, such as `layer1` or `fc.bias`.
+    pub fn parameters_of(&self, part: &str) -> Result<Vec<Param>> {
+        let values = self.values_of(part)?;
+        Ok(distinct(&values).map(|(_, value)| value.clone()).filter(|value| !param::is_buffer(value)).collect())
     }
 
     /// [`parameters`](Self::parameters), with their names.
@@ -141,6 +171,14 @@ impl Model {
         self.parameters().iter().for_each(Param::zero_grad);
     }
 
+    pub(crate) fn key(&self) -> Key {
+        Key::Model(self.shared.owner.id)
+    }
+
+    pub(crate) fn list_parts(&self, parts: &mut Parts) {
+        self.shared.root.parts(parts);
+    }
+
     pub(crate) fn christen(&self, seed: u64) {
         self.values().for_each(|(name, value)| param::christen(value, name, seed));
     }
@@ -156,8 +194,7 @@ impl Model {
         if let Some(name) = clash {
             return Err(error!(Invalid, "two parameters are named '{name}'; give each part a name of its own"));
         }
-        let forward = || within(places, || with_training(training, || root.forward(x)));
-        if places.is_empty() { layer("model", root.kind(), forward) } else { forward() }
+        places.run(|| with_training(training, || places::enter(self.key(), root.kind(), || root.forward(x))))
     }
 
     /// The mean and the deviation of each channel of a sample.
@@ -170,10 +207,14 @@ impl Model {
     }
 
     fn set_frozen(&self, part: &str, frozen: bool) -> Result<()> {
-        let values: Vec<_> = self.shared.values.iter().filter(|(name, _)| is_under(name, part)).collect();
-        ensure!(!values.is_empty(), Invalid, "the model has no parameters under the name '{part}'");
-        values.iter().for_each(|(_, value)| value.set_frozen(frozen));
+        self.values_of(part)?.iter().for_each(|(_, value)| value.set_frozen(frozen));
         Ok(())
+    }
+
+    fn values_of(&self, part: &str) -> Result<Vec<(String, Param)>> {
+        let values: Vec<_> = self.shared.values.iter().filter(|(name, _)| is_under(name, part)).cloned().collect();
+        ensure!(!values.is_empty(), Invalid, "the model has no parameters under the name '{part}'");
+        Ok(values)
     }
 }
 
@@ -211,13 +252,14 @@ impl fmt::Debug for Model {
     }
 }
 
-/// The shape of a module's output for one sample of floats, without the batch axis. It is traced, so it takes no memory.
+/// The shape of a module's output for one sample of floats, without the batch axis. It is recorded, so it takes no memory.
 pub fn output_shape(module: &dyn Module, sample: &[usize]) -> Result<Vec<usize>> {
     let mut shape = Vec::new();
-    trace::record(Device::cpu(), Settings::default(), || {
-        let x = trace::input("sample", &[&[1], sample].concat(), DType::F32)?;
+    trace::record(Device::cpu(), || {
+        let batch = [&[1], sample].concat();
+        let cell = trace::cell("sample", &batch, DType::F32)?;
         trace::program(|| {
-            let y = no_grad(|| with_training(false, || module.forward(&x)))?;
+            let y = no_grad(|| with_training(false, || module.forward(&trace::input(cell, &batch)?)))?;
             shape = y.shape().iter().skip(1).copied().collect();
             Ok(())
         })

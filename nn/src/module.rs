@@ -1,12 +1,11 @@
 //! What a model is made of, and how its parts come by their names.
 
-use std::any::{Any, TypeId, type_name};
-use std::cell::RefCell;
-use std::collections::HashMap;
+use std::any::{Any, type_name};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use tare_core::{Param, Result, Tensor, is_training, layer, param, scoped, with_training};
+use tare_core::{Param, Result, Tensor, param};
+
+use crate::places::{self, Entry, Key};
 
 /// A layer, or anything built from layers. Your own struct needs a `forward` and one line of [`parts!`](crate::parts).
 ///
@@ -49,6 +48,12 @@ pub trait Module: Any + Send + Sync {
     fn call(&self, x: &Tensor) -> Result<Tensor> {
         named(self, || self.forward(x))
     }
+
+    /// Whether this module is in training mode. Unlike [`is_training`](tare_core::is_training) it is also right in a
+    /// method that is called from outside the model, such as an autoencoder's `encode`.
+    fn in_training_mode(&self) -> bool {
+        places::is_in_training(Key::of(self))
+    }
 }
 
 /// Writes [`Module::parts`] for the named fields, each of which is a [`Part`]. Their names become those of the report
@@ -71,6 +76,7 @@ macro_rules! pointers_are_modules {
             }
 
             fn parts(&self, parts: &mut Parts) {
+                parts.add_alias(Key::Module(std::ptr::from_ref(&**self).addr(), Any::type_id(&**self)));
                 (**self).parts(parts);
             }
 
@@ -82,7 +88,7 @@ macro_rules! pointers_are_modules {
 }
 pointers_are_modules!(Box, Arc);
 
-/// What [`parts!`](crate::parts) can list: a [`Module`], a [`Param`], or a `Vec` or `Option` of parts.
+/// What [`parts!`](crate::parts) can list: a [`Module`], a [`Model`](crate::Model), a [`Param`], or a `Vec` or `Option` of parts.
 pub trait Part {
     /// Adds itself under `name`.
     fn add_to(&self, parts: &mut Parts, name: &str);
@@ -90,15 +96,15 @@ pub trait Part {
 
 impl<M: Module> Part for M {
     fn add_to(&self, parts: &mut Parts, name: &str) {
-        let mut own = Parts::of(self, format!("{}{name}.", parts.prefix));
-        parts.modules.push((key(self), format!("{}{name}", parts.prefix)));
-        parts.modules.append(&mut own.modules);
-        parts.nested.append(&mut own.values);
+        parts.add_whole(Key::of(self), name, |parts| self.parts(parts));
     }
 }
 
 impl Part for Param {
     fn add_to(&self, parts: &mut Parts, name: &str) {
+        if param::is_buffer(self) {
+            parts.add_alias(Key::Value(param::id(self)));
+        }
         parts.values.push((format!("{}{name}", parts.prefix), self.clone()));
     }
 }
@@ -120,7 +126,7 @@ pub struct Parts {
     prefix: String,
     pub(crate) values: Vec<(String, Param)>,
     nested: Vec<(String, Param)>,
-    pub(crate) modules: Vec<(Key, String)>,
+    pub(crate) modules: Vec<Entry>,
 }
 
 impl Parts {
@@ -129,45 +135,31 @@ impl Parts {
         part.add_to(self, name);
     }
 
-    /// All that a module holds, in PyTorch's order: its parameters, its buffers, then those of its modules.
-    pub(crate) fn of(module: &impl Module, prefix: String) -> Self {
+    /// All that `list` adds, in PyTorch's order: its parameters, its buffers, then those of its modules.
+    pub(crate) fn of(prefix: String, list: impl FnOnce(&mut Self)) -> Self {
         let mut parts = Self { prefix, values: Vec::new(), nested: Vec::new(), modules: Vec::new() };
-        module.parts(&mut parts);
+        list(&mut parts);
         parts.values.sort_by_key(|(_, value)| param::is_buffer(value));
         parts.values.append(&mut parts.nested);
         parts
     }
+
+    /// Adds a part under `name`, and what `list` adds as its own parts.
+    pub(crate) fn add_whole(&mut self, key: Key, name: &str, list: impl FnOnce(&mut Self)) {
+        let name = format!("{}{name}", self.prefix);
+        let mut own = Self::of(format!("{name}."), list);
+        self.modules.push(Entry { key, name, has_row: true });
+        self.modules.append(&mut own.modules);
+        self.nested.append(&mut own.values);
+    }
+
+    /// Adds another way to reach the module whose parts these are.
+    pub(crate) fn add_alias(&mut self, key: Key) {
+        self.modules.push(Entry { key, name: self.prefix.trim_end_matches('.').into(), has_row: false });
+    }
 }
 
-/// A module is known by its address, which cannot change once a model owns it, and by its type, because a struct and
-/// its first field share an address.
-pub(crate) type Key = (usize, TypeId);
-
-pub(crate) fn key<M: Module + ?Sized>(module: &M) -> Key {
-    (std::ptr::from_ref(module).addr(), TypeId::of::<M>())
-}
-
-/// A module's place in a model.
-pub(crate) struct Place {
-    pub name: String,
-    pub kept_in_eval: AtomicBool,
-}
-
-pub(crate) type Places = Arc<HashMap<Key, Place>>;
-
-thread_local! {
-    /// Those of the model whose `forward` is running.
-    static PLACES: RefCell<Option<Places>> = const { RefCell::new(None) };
-}
-
-pub(crate) fn within<T>(places: &Places, body: impl FnOnce() -> T) -> T {
-    scoped(&PLACES, Some(places.clone()), body)
-}
-
-/// Runs a module's work as a layer of the running model, if it is one.
+/// Runs a module's work as a layer of the model that owns it, if one does.
 pub(crate) fn named<M: Module + ?Sized>(module: &M, work: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-    let places = PLACES.try_with(|places| places.borrow().clone()).unwrap_or(None);
-    let Some(place) = places.as_ref().and_then(|places| places.get(&key(module))) else { return work() };
-    let training = is_training() && !place.kept_in_eval.load(Ordering::Relaxed);
-    with_training(training, || layer(&place.name, module.kind(), work))
+    places::enter(Key::of(module), module.kind(), work)
 }

@@ -8,7 +8,7 @@ use crate::support::*;
 const BATCH: usize = 24;
 
 /// The bytes that a refusal says are needed.
-fn needed(refusal: &tare::Error) -> usize {
+pub fn needed(refusal: &tare::Error) -> usize {
     let text = refusal.to_string();
     text.split_once(" bytes)").and_then(|(before, _)| before.rsplit_once('(')?.1.parse().ok()).expect(&text)
 }

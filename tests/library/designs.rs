@@ -187,7 +187,9 @@ fn a_short_batch_may_skip_a_weight(device: Device) -> Result<()> {
     let (before, after) = (weights(&fit(skipping(), 2)?.model)?, weights(&fit(skipping(), 3)?.model)?);
     assert!(before[..3] == after[..3] && before[3..] != after[3..]);
     let only_short = formula(&[&[3], &[3]], |x, w| x + &w[usize::from(x.shape()[0] < BATCH)]);
-    assert_refused(fit(only_short, 3), ErrorKind::Invalid, &["shorter batch of 3", "weights.1", "not by a full batch"]);
+    let start = weights(&only_short)?;
+    let after_full_batches = weights(&fit(only_short.clone(), 2)?.model)?;
+    assert!(after_full_batches[3..] == start[3..] && weights(&fit(only_short, 3)?.model)?[3..] != start[3..]);
     Ok(())
 }
 

@@ -22,9 +22,16 @@ macro_rules! on_each_device {
 
 mod budgets;
 mod designs;
+mod fixture;
+mod graphs;
+mod loops;
 mod memory;
 mod modules;
+mod onnx;
 mod prediction;
 mod pytorch;
+mod recording;
+mod rewrites;
+mod steps;
 mod support;
 mod training;

@@ -4,6 +4,7 @@ use safetensors::SafeTensors;
 use tare::prelude::*;
 use tare::{Optimizer, Result};
 
+use crate::fixture::Fixture;
 use crate::support::{Inspect, assert_close, assert_kept_its_plan, trainer};
 
 const BATCH: usize = 8;
@@ -163,40 +164,11 @@ fn residual_case() -> Result<Case> {
 
 const CASES: [fn() -> Result<Case>; 4] = [convolutional_case, dense_case, attention_case, residual_case];
 
-struct Fixture(SafeTensors<'static>);
-
 impl Fixture {
     /// Gives the model its starting weights.
-    fn load(case: &Case) -> Result<Self> {
-        let fixture = Self(SafeTensors::deserialize(case.file).unwrap());
-        case.model
-            .state_dict()
-            .iter()
-            .try_for_each(|(name, value)| value.set(fixture.floats(&format!("before.{name}"))))?;
-        Ok(fixture)
-    }
-
-    fn floats(&self, name: &str) -> Vec<f32> {
-        self.0.tensor(name).unwrap().data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
-    }
-
-    fn indices(&self, name: &str) -> Vec<u32> {
-        self.floats(name).into_iter().map(|value| value as u32).collect()
-    }
-
-    fn shape(&self, name: &str) -> Vec<usize> {
-        self.0.tensor(name).unwrap().shape().to_vec()
-    }
-
-    fn tensor(&self, name: &str, indices: bool, device: Device) -> Result<Tensor> {
-        match indices {
-            true => Tensor::from_indices(&self.indices(name), &self.shape(name), device),
-            false => Tensor::new(&self.floats(name), &self.shape(name), device),
-        }
-    }
-
-    fn values(&self, name: &str, indices: bool) -> Values {
-        (if indices { self.indices(name).into() } else { Values::from(self.floats(name)) }).with_shape(self.shape(name))
+    fn of(case: &Case) -> Result<Self> {
+        let fixture = Self::new(case.file);
+        fixture.load("before.", &case.model).map(|()| fixture)
     }
 
     fn assert_trained(&self, model: &Model, outputs: &Tensor) -> Result<()> {
@@ -213,7 +185,7 @@ impl Fixture {
 fn names_order_and_shapes_are_pytorchs() -> Result<()> {
     for case in CASES {
         let case = case()?;
-        let (fixture, state) = (Fixture::load(&case)?, case.model.state_dict());
+        let (fixture, state) = (Fixture::of(&case)?, case.model.state_dict());
         let header = SafeTensors::read_metadata(case.file).unwrap().1;
         let names: Vec<_> = state.iter().map(|(name, _)| name.as_str()).collect();
         assert_eq!(names.join(" "), header.metadata().as_ref().unwrap()["order"]);
@@ -225,7 +197,7 @@ fn names_order_and_shapes_are_pytorchs() -> Result<()> {
 fn ten_steps_at_once_match(device: Device) -> Result<()> {
     for case in CASES {
         let case = case()?;
-        let fixture = Fixture::load(&case)?;
+        let fixture = Fixture::of(&case)?;
         let Case { model, mut optimizer, rate, schedule, loss, indices, .. } = case;
         let (inputs, targets) =
             (fixture.tensor("inputs", indices[0], device)?, fixture.tensor("targets", indices[1], device)?);
@@ -249,7 +221,7 @@ fn ten_steps_at_once_match(device: Device) -> Result<()> {
 fn ten_planned_steps_match(device: Device) -> Result<()> {
     for (case, checking) in CASES.into_iter().flat_map(|case| [(case, false), (case, true)]) {
         let case = case()?;
-        let fixture = Fixture::load(&case)?;
+        let fixture = Fixture::of(&case)?;
         let Case { model, optimizer, schedule, loss, indices, .. } = case;
         let inputs = fixture.values("inputs", indices[0]);
         let data = Dataset::new(inputs.clone(), fixture.values("targets", indices[1]))?;

@@ -2,7 +2,7 @@
 
 use tare::prelude::*;
 use tare::{Error, ErrorKind, MemoryReport, Optimizer, Result};
-pub use tare_nn::Inspect;
+pub use tare_nn::{Inspect, InspectStep};
 
 pub const MIB: usize = 1 << 20;
 

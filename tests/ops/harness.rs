@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tare_core::plan::{Plan, Strategy};
-use tare_core::trace::{self, Settings};
+use tare_core::plan::{Plan, Settings, Strategy};
+use tare_core::trace;
 use tare_core::{DType, Device, Init, Param, Precision, Result, Session, Tensor, with_precision};
 
 use crate::case::{Case, Inputs, Rounding};
@@ -44,16 +44,16 @@ pub fn activation(x: &Tensor) -> Result<Tensor> {
     column.linear(&Tensor::new(&[1.0], &[1, 1], x.device())?, None)?.reshape(x.shape())
 }
 
-/// Traces, plans and opens a session.
+/// Records, plans and opens a session.
 pub fn open<T>(
     device: Device,
     settings: Settings,
     checking: bool,
-    build: impl FnMut() -> Result<T>,
+    build: impl FnOnce() -> Result<T>,
 ) -> Result<(Session, T)> {
-    let (graph, built) = trace::record(device, settings, build)?;
+    let (recorded, built) = trace::record(device, build)?;
     let strategy = if checking { Strategy::Tight } else { Strategy::Fastest };
-    Ok((Session::open(Arc::new(Plan::new(graph, strategy)), checking)?, built))
+    Ok((Session::open(Arc::new(Plan::new(&recorded, Settings { strategy, ..settings })?), checking)?, built))
 }
 
 /// Describes the worst element, if any is further from its twin than `tolerance` times the largest (at least 1).
@@ -138,24 +138,28 @@ impl Mode {
     /// All cases share one program. Outside the checking mode it runs twice, and must repeat bit for bit.
     fn in_a_plan(self, cases: &[&(Case, Vec<Param>)], faults: &mut Vec<String>) -> Result<Vec<Outcome>> {
         let tile_bytes = if self.tight { 48 << 10 } else { Settings::default().tile_bytes };
-        let settings = Settings { precision: self.precision, fast: self.fast, tile_bytes };
+        let settings = Settings { precision: self.precision, fast: self.fast, tile_bytes, ..Settings::default() };
         let (mut session, (program, results)) = open(self.device, settings, self.tight, || {
-            let result = |(case, _): &&(Case, _)| trace::input("results", case.output.shape(), DType::F32);
-            let results = cases.iter().map(result).collect::<Result<Vec<_>>>()?;
-            let trace_one = |((case, parameters), result): (&&(Case, Vec<Param>), &Tensor)| {
-                let (output, loss) = self.forward(case, parameters).map_err(|error| error.context(&case.name))?;
-                trace::store(result, &output)?;
-                if case.gradients.is_empty() { Ok(()) } else { trace::backward(&loss) }
+            let cells = |(case, _): &&(Case, _)| {
+                let cell = |array: &Array| Ok((trace::cell("results", array.shape(), DType::F32)?, array.len()));
+                [&case.output].into_iter().chain(&case.gradients).map(cell).collect::<Result<Vec<_>>>()
             };
-            Ok((trace::program(|| cases.iter().zip(&results).try_for_each(trace_one))?, results))
+            let results = cases.iter().map(cells).collect::<Result<Vec<_>>>()?;
+            let record_one = |((case, parameters), cells): (&&(Case, Vec<Param>), &Vec<(usize, usize)>)| {
+                let (output, loss) = self.forward(case, parameters).map_err(|error| error.context(&case.name))?;
+                if !case.gradients.is_empty() {
+                    parameters.iter().for_each(Param::zero_grad);
+                    loss.backward()?;
+                }
+                let tensors = [Some(output)].into_iter().chain(parameters.iter().map(Param::grad));
+                cells.iter().zip(tensors).try_for_each(|(&(cell, _), tensor)| trace::store(cell, &tensor.unwrap()))
+            };
+            Ok((trace::program(|| cases.iter().zip(&results).try_for_each(record_one))?, results))
         })?;
         let mut run = || {
             session.run(program)?;
-            let outcome = |((case, parameters), result): (&&(Case, Vec<Param>), &Tensor)| {
-                let gradients = parameters.iter().map(|input| session.gradient(input).map(Option::unwrap_or_default));
-                [session.read(result, case.output.len())].into_iter().chain(gradients).collect()
-            };
-            cases.iter().zip(&results).map(outcome).collect::<Result<Vec<Outcome>>>()
+            let outcome = |cells: &Vec<_>| cells.iter().map(|&(cell, len)| session.read(cell, len)).collect();
+            results.iter().map(outcome).collect::<Result<Vec<Outcome>>>()
         };
         let (first, second) = (run()?, if self.tight { Vec::new() } else { run()? });
         for (((case, _), first), second) in cases.iter().zip(&first).zip(&second) {

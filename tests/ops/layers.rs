@@ -1,10 +1,10 @@
 //! Convolution, linear layers, pooling, batch norm, cross-entropy and embedding, alone and in the chains that fuse.
 
 use ndarray::Axis;
-use tare_core::{ConvOptions, Device, Init, Param, PoolOptions, Result, Tensor, batch_norm};
+use tare_core::{ConvOptions, Device, PoolOptions, Result, Tensor, batch_norm};
 
 use crate::case::{Case, Inputs, Rounding};
-use crate::harness::{check, floats};
+use crate::harness::{check, parameter};
 use crate::random::Random;
 use crate::reference::{self, Array, Pullback, Window, then};
 
@@ -235,10 +235,10 @@ fn normalization(device: Device) {
         for (training, steps) in [(true, &[][..]), (true, &[Relu]), (true, &[Apart, Relu]), (false, &[Relu])] {
             let channels = &shape[1..2];
             let running = [random.distinct(channels) / 4.0, random.distinct(channels).abs() + 0.5];
-            let (values, momentum) = (running.each_ref().map(floats), training.then_some(0.1));
+            let buffers = running.each_ref().map(parameter);
+            buffers.iter().for_each(|buffer| buffer.set_frozen(true));
+            let momentum = training.then_some(0.1);
             let code = move |x: &Inputs| {
-                let buffers = [(); 2].map(|()| Param::buffer(x.parameters[1].shape(), Init::Constant(0.0)));
-                buffers.iter().zip(&values).try_for_each(|(buffer, values)| buffer.set(values.clone()))?;
                 let parameters = [&x.parameters[1], &x.parameters[2], &buffers[0], &buffers[1]];
                 run_steps(batch_norm(&x[0], parameters, momentum, 1e-3)?, steps)
             };

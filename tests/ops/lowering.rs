@@ -1,7 +1,7 @@
 //! What can be checked of the GPU's kernels without a GPU.
 
 use std::collections::{BTreeSet, HashSet};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use tare_kernels::cuda::{Card, Launch, Module, lower};
 use tare_kernels::*;
@@ -45,23 +45,43 @@ fn layers(dtype: DType, target: &Target) -> Vec<(Kernel, usize)> {
 
 /// A kernel of each other module, on `rows` rows of `width` values.
 fn others(rows: usize, width: usize, dtype: DType) -> Vec<(Kernel, usize)> {
-    let copy = |strides: [usize; 2], width| {
-        let operands = [(dtype, strides), (DType::F32, [width, 1])];
-        let operands = operands.map(|(dtype, strides)| Operand { dtype, strides: strides.to_vec() }).to_vec();
-        (Kernel::Map { function: Function::Copy, shape: vec![rows, width], operands }, 2)
+    let expression = |formula, shape: [usize; 2], folded: [bool; 2], strides: [[usize; 2]; 2]| {
+        let operands = [dtype, DType::F32].into_iter().zip(strides);
+        let operands = operands.map(|(dtype, strides)| Operand { dtype, strides: strides.to_vec() }).collect();
+        let formula = Arc::new(formula);
+        (Kernel::Expression(Expression { formula, shape: shape.to_vec(), folded: folded.to_vec(), operands }), 2)
     };
+    let copy =
+        |strides, width| expression(Formula::of(Function::Copy), [rows, width], [false; 2], [strides, [width, 1]]);
+    let fold = |then: Option<Binary>| {
+        let mut instructions = vec![Instruction::Load(0), Instruction::Fold(Reduction::Max, 0)];
+        instructions.extend(then.map(|function| Instruction::Apply(Function::Binary(function), vec![0, 1])));
+        Formula { inputs: 1, results: vec![instructions.len() - 1], instructions }
+    };
+    let draw = Draw { distribution: Distribution::Normal, stream: 0, sample_len: width };
+    let draw = Formula { inputs: 1, instructions: vec![Instruction::Draw(0, draw)], results: vec![0] };
+    let formula = Arc::new(Formula::of(Function::Slope(Unary::Gelu)));
+    let sweep = Sweep { formula, single: vec![true, false], lens: vec![rows * width, 1] };
     let norm = Norm { rows, channels: width, epsilon: Real(1e-5), relu: true, batch_statistics: true, dtype };
-    let (table, shape, sample) = (Table { samples: rows }, [rows, width], [1, 1, width]);
+    let table = Table { numbers: 1, samples: rows };
+    let shape = [rows, width];
+    let sample = [1, 1, width];
     let gather = Gather { table, batch: rows, sample, from: DType::U8, to: dtype, augment: true, normalize: true };
+    let take = Take { outer: rows, entries: 9, picks: 5, inner: width, shared: true, dtype: DType::F32 };
     vec![
         copy([0, 1], width),
         copy([1, rows], 8),
-        (Kernel::Reduce { reduction: Reduction::Max, shape: [1, rows, width], dtype }, 2),
+        expression(fold(None), shape, [true, false], [[width, 1], [0, 1]]),
+        expression(fold(Some(Binary::Sub)), shape, [false, true], [[width, 1]; 2]),
+        expression(draw, shape, [false; 2], [[width, 1]; 2]),
+        (Kernel::Sweep(sweep), 6),
         (Kernel::MaxPool(Pool { batch: rows, channels: width, window: window(4, 3, 2), dtype }), 3),
         (Kernel::Moments(norm), 3),
         (Kernel::CrossEntropy { shape, smoothing: Real(0.0), dtype }, 4),
         (Kernel::Lookup { shape: [9, rows, width] }, 3),
-        (Kernel::Dropout { shape, stream: 0, threshold: 1, scale: Real(1.0), dtype }, 3),
+        (Kernel::Take(take), 3),
+        (Kernel::TakeGradient(take), 3),
+        (Kernel::NextRow(table), 2),
         (Kernel::Gather(gather), 4),
     ]
 }

@@ -1,7 +1,10 @@
 //! A mistake is an error that names the operation and the shapes, before any work and on any device.
 
-use tare_core::trace::{self, Settings};
-use tare_core::{ConvOptions, Device, ErrorKind, Init, Padding, Param, PoolOptions, Result, Tensor, batch_norm};
+use tare_core::trace;
+use tare_core::{
+    AttentionOptions, ConvOptions, Device, ErrorKind, Init, PadMode, Padding, Param, PoolOptions, Result, Tensor,
+    batch_norm,
+};
 
 use crate::harness::cpu;
 
@@ -13,6 +16,11 @@ fn mistakes(device: Device) -> Vec<(Result<Tensor>, ErrorKind, &'static [&'stati
     let (images, matrix, plain) = (ones(&[2, 4, 5, 6]), ones(&[2, 3]), ConvOptions::default());
     let conv = |weight: &[usize], options| images.conv2d(&ones(weight), None, options);
     let norm = |x: &Tensor| batch_norm(x, [&Param::buffer(&[3], Init::Constant(1.0)); 4], Some(0.1), 1e-5);
+    let transposed =
+        |weight: &[usize], options, extra: usize| images.conv_transpose2d(&ones(weight), None, options, extra);
+    let attend = |options| images.scaled_dot_product_attention(&images, &images, options);
+    let unmasked = AttentionOptions::default;
+    let row = |values: &[u32]| Tensor::from_indices(values, &[1, values.len()], device).unwrap();
     vec![
         (Tensor::new(&[1.0; 5], &[2, 3], device), Shape, &["[2, 3]", "5"]),
         (Tensor::ones(&[2, 0], device), Shape, &["[2, 0]"]),
@@ -49,6 +57,37 @@ fn mistakes(device: Device) -> Vec<(Result<Tensor>, ErrorKind, &'static [&'stati
         (Tensor::cat(&[&matrix, &ones(&[3, 2])], 0), Shape, &["cat", "[2, 3]", "[3, 2]"]),
         (matrix.sum(&[-3], false), Shape, &["sum", "[2, 3]", "-3"]),
         (matrix.mean(&[1, -1], false), Shape, &["mean", "twice"]),
+        (transposed(&[3, 8, 3, 3], plain, 0), Shape, &["conv_transpose2d", "[3, 8, 3, 3]", "[2, 4, 5, 6]"]),
+        (transposed(&[4, 8, 3, 3], plain.groups(0), 0), Invalid, &["conv_transpose2d", "0 groups"]),
+        (transposed(&[4, 8, 3, 3], plain.stride(2), 2), Invalid, &["conv_transpose2d", "output padding"]),
+        (transposed(&[4, 8, 3, 3], plain.padding(usize::MAX), 0), Shape, &["conv_transpose2d", "leaves nothing"]),
+        (transposed(&[4, 8, 3, 3], plain.padding(Padding::Same), 0), Invalid, &["conv_transpose2d", "same"]),
+        (matrix.scaled_dot_product_attention(&images, &images, unmasked()), Shape, &["attention", "[2, 3]"]),
+        (attend(unmasked().allowed(&matrix)), Shape, &["attention", "[2, 3]", "[2, 4, 5, 5]"]),
+        (attend(unmasked().key_padding_mask(&ones(&[5, 5]))), Shape, &["key padding", "[5, 5]"]),
+        (attend(unmasked().scale(f32::NAN)), Invalid, &["attention", "scale"]),
+        (Tensor::stack(&[&matrix, &ones(&[3, 2])], 0), Shape, &["stack", "[2, 3]", "[3, 2]"]),
+        (Tensor::stack(&[], 0), Invalid, &["stack"]),
+        (matrix.chunk(0, 0).map(|mut parts| parts.remove(0)), Invalid, &["chunk", "0 chunks"]),
+        (Tensor::arange(usize::MAX, device), Shape, &["arange"]),
+        (ones(&[3]).tril(0), Shape, &["tril", "[3]"]),
+        (matrix.where_cond(&matrix, &ones(&[4])), Shape, &["where", "[2, 3]", "[4]"]),
+        (matrix.where_cond(&matrix, &labels(&[1])), Shape, &["where", "U32"]),
+        (matrix.gather(1, &row(&[0, 3])), Data, &["gather", "index 3", "3 places"]),
+        (matrix.gather(0, &row(&[0; 4])), Shape, &["gather", "[1, 4]", "[2, 3]"]),
+        (matrix.gather(0, &matrix), Shape, &["gather", "indices"]),
+        (matrix.index_select(0, &labels(&[2])), Data, &["index_select", "index 2", "2 places"]),
+        (matrix.index_select(0, &row(&[0])), Shape, &["index_select", "[1, 1]"]),
+        (matrix.flip(&[1, -1]), Shape, &["flip", "twice"]),
+        (matrix.pad(&[1], PadMode::Replicate), Shape, &["pad", "[1]", "[2, 3]"]),
+        (matrix.pad(&[3, 0], PadMode::Reflect), Shape, &["pad", "too short", "Reflect"]),
+        (matrix.pad(&[0, 4], PadMode::Circular), Shape, &["pad", "too short", "Circular"]),
+        (matrix.pad(&[usize::MAX; 2], PadMode::Replicate), Shape, &["pad"]),
+        (matrix.pad(&[usize::MAX; 2], PadMode::Constant(0.0)), Shape, &["too large"]),
+        (labels(&[1]).pad(&[1, 1], PadMode::Constant(-1.0)), Invalid, &["pad", "-1"]),
+        (matrix.var(&[0], 2, false), Shape, &["var", "correction of 2"]),
+        (matrix.topk(4, 1).map(|(values, _)| values), Invalid, &["topk", "4", "[2, 3]"]),
+        (matrix.multinomial(4, false), Invalid, &["multinomial", "4", "[2, 3]"]),
     ]
 }
 
@@ -66,7 +105,7 @@ fn are_explained_at_once() {
     assert_all_explained(cpu());
 }
 
-/// Tracing opens no device.
+/// Recording opens no device.
 #[test]
 fn are_explained_while_planning() {
     for device in [cpu(), Device::cuda(0)] {
@@ -74,6 +113,6 @@ fn are_explained_while_planning() {
             assert_all_explained(device);
             Ok(())
         };
-        trace::record(device, Settings::default(), || trace::program(body)).unwrap();
+        trace::record(device, || trace::program(body)).unwrap();
     }
 }

@@ -1,6 +1,7 @@
 //! Small inputs of the kinds that frameworks get wrong, with their known results.
 
-use tare_core::trace::{self, Settings};
+use tare_core::plan::Settings;
+use tare_core::trace;
 use tare_core::{ConvOptions, DType, Device, Init, Padding, Param, Result, Tensor, batch_norm};
 
 use crate::case::{Case, Inputs, Rounding};
@@ -87,12 +88,12 @@ fn batch_norm_has_two_variances(device: Device) {
     let norms = [fresh_norm(1), fresh_norm(1)];
     let at_once = train_then_evaluate(&norms[0]).unwrap().to_vec().unwrap();
     let (mut session, (program, result)) = open(device, Settings::default(), true, || {
-        let result = trace::input("result", &[2], DType::F32)?;
-        Ok((trace::program(|| trace::store(&result, &train_then_evaluate(&norms[1])?))?, result))
+        let result = trace::cell("result", &[2], DType::F32)?;
+        Ok((trace::program(|| trace::store(result, &train_then_evaluate(&norms[1])?))?, result))
     })
     .unwrap();
-    session.run(program).and_then(|()| session.store_parameters()).unwrap();
-    for (norm, y) in norms.iter().zip([at_once, session.read(&result, 2).unwrap()]) {
+    session.run(program).and_then(|()| session.store_parameters(|_| true)).unwrap();
+    for (norm, y) in norms.iter().zip([at_once, session.read(result, 2).unwrap()]) {
         let found = [norm[2].to_vec().unwrap(), norm[3].to_vec().unwrap(), y].concat();
         assert_close("mean, variance and output", &found, &array(&[4], [0.2, 1.1, 0.762767, 2.669683]), 1e-6);
     }

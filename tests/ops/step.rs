@@ -1,23 +1,25 @@
 //! The parts of a step around the model: picking a batch, dropout, the totals and the optimizer.
 
-use tare_core::trace::{self, Batch, Settings};
-use tare_core::{Augment, Control, DType, Device, Precision, Real, Result, Rule, Table, Tensor, Update, param};
+use tare::{Adam, AdamW, InputShapes, Optimizer, Sgd, Step};
+use tare_core::graph::Picking;
+use tare_core::plan::Settings;
+use tare_core::trace::{self, Program, Timing};
+use tare_core::{Augment, Control, DType, Device, Precision, Result, Row, Tensor};
 use tare_kernels::random_bits;
+use tare_nn::InspectStep;
 
 use crate::harness::{activation, assert_close, floats, open, parameter, precisions, tensor};
 use crate::random::Random;
 use crate::reference::{Array, array};
 
-on_both_devices!(gather, dropout, tally, update);
+on_both_devices!(gather, dropout, draws, tally, update);
 
-/// The queue of runs: the number of the first row, then the rows.
-fn table_words(rows: impl IntoIterator<Item = (Control, Vec<u32>)>) -> Vec<u32> {
-    let rows = rows.into_iter().flat_map(|(control, samples)| control.words().into_iter().chain(samples));
-    [0].into_iter().chain(rows).collect()
+fn row(program: Program, control: Control, samples: &[u32]) -> Row<'_> {
+    Row { program, control, timing: Timing::NOW, samples }
 }
 
 fn general(precision: Precision) -> Settings {
-    Settings { precision, fast: false, ..Settings::default() }
+    Settings { precision, fast: false, queue_rows: 2, ..Settings::default() }
 }
 
 fn gather(device: Device) {
@@ -33,7 +35,7 @@ fn gather(device: Device) {
     }
 }
 
-/// Two runs of five images and their labels, from a table with room for more.
+/// Two runs of five images and their labels.
 fn gather_images(
     device: Device,
     precision: Precision,
@@ -42,7 +44,8 @@ fn gather_images(
     dtype: DType,
     [augment, normalize]: [bool; 2],
 ) -> Result<()> {
-    let (count, size, table) = (9, 5, Table { samples: 6 });
+    let count = 9;
+    let size = 5;
     let pixels: Vec<u8> =
         random.indices(count * height * width * channels, 256).iter().map(|&byte| byte as u8).collect();
     let scaled: Vec<f32> = pixels.iter().map(|&byte| f32::from(byte) / 255.0).collect();
@@ -52,31 +55,32 @@ fn gather_images(
         let shift = [(); 2].map(|()| random.size(0..=6) as i8 - 3);
         (random.size(0..=count - 1), Augment { flip: random.coin(), shift })
     };
-    let picks: [Vec<_>; 2] = [(); 2].map(|()| (0..table.samples).map(&mut pick).collect());
-    let words = table_words(picks.iter().map(|row| {
-        (Control::default(), row.iter().flat_map(|(index, augment)| [*index as u32, augment.word()]).collect())
-    }));
+    let picks: [Vec<_>; 2] = [(); 2].map(|()| (0..size).map(&mut pick).collect());
 
     let shape = [size, channels, height, width];
-    let (mut session, (program, [data, classes, rows, images, picked])) =
-        open(device, general(precision), true, || {
-            let data = trace::input("data", &[count, channels, height, width], dtype)?;
-            let (classes, rows) =
-                (trace::input("data", &[count], DType::U32)?, trace::input("table", &[words.len()], DType::U32)?);
-            let (images, picked) =
-                (trace::input("out", &shape, DType::F32)?, trace::input("out", &[size], DType::U32)?);
-            let plain = Batch { table: (&rows, table), size, augment: false, statistics: None, for_model: false };
-            let program = trace::program(|| {
-                let statistics = normalize.then_some(&statistics[..]);
-                trace::store(&images, &trace::gather(&data, Batch { augment, statistics, for_model: true, ..plain })?)?;
-                trace::store(&picked, &trace::gather(&classes, plain)?)?;
-                trace::next_row(&rows, table)
-            })?;
-            Ok((program, [data, classes, rows, images, picked]))
+    let (mut session, (program, [data, classes, images, picked])) = open(device, general(precision), true, || {
+        let data = trace::cell("data", &[count, channels, height, width], dtype)?;
+        let classes = trace::cell("data", &[count], DType::U32)?;
+        let images = trace::cell("out", &shape, DType::F32)?;
+        let picked = trace::cell("out", &[size], DType::U32)?;
+        let program = trace::program(|| {
+            let statistics = normalize.then_some(&statistics[..]);
+            trace::store(images, &trace::gather(Picking { data, augment, for_model: true }, size, statistics)?)?;
+            trace::store(
+                picked,
+                &trace::gather(Picking { data: classes, augment: false, for_model: false }, size, None)?,
+            )
         })?;
-    session.write(&data, 0, if dtype == DType::U8 { &pixels } else { bytemuck::cast_slice(&scaled) })?;
-    session.write(&classes, 0, bytemuck::cast_slice(&labels))?;
-    session.write(&rows, 0, bytemuck::cast_slice(&words))?;
+        Ok((program, [data, classes, images, picked]))
+    })?;
+    session.write(data, 0, if dtype == DType::U8 { &pixels } else { bytemuck::cast_slice(&scaled) })?;
+    session.write(classes, 0, bytemuck::cast_slice(&labels))?;
+    let numbers: Vec<_> = (0..2 * size as u32).collect();
+    let rows: Vec<_> = numbers.chunks(size).map(|samples| row(program, Control::default(), samples)).collect();
+    session.enqueue(&rows, |place, number| {
+        let (index, augment) = picks[number as usize / size][place as usize];
+        (index as u32, augment)
+    })?;
 
     for row in &picks {
         session.run(program)?;
@@ -91,18 +95,18 @@ fn gather_images(
         });
         let what = format!("{dtype:?} {sample:?} at {precision}, augment {augment}, normalize {normalize}");
         let tolerance = if precision == Precision::Bf16 { 4e-3 } else { 1e-6 };
-        assert_close(&what, &session.read(&images, expected.len())?, &expected, tolerance);
+        assert_close(&what, &session.read(images, expected.len())?, &expected, tolerance);
         let expected: Vec<_> = row[..size].iter().map(|&(index, _)| labels[index]).collect();
-        assert_eq!(session.read::<u32>(&picked, size)?, expected, "{what}");
+        assert_eq!(session.read::<u32>(picked, size)?, expected, "{what}");
     }
     Ok(())
 }
 
-/// Masks follow `random_bits` on every device, and a micro-batch gets its part of the whole batch's.
+/// Masks follow `random_bits` on every device, and each run has the masks of its key.
 fn dropout(device: Device) {
     const KEY: u64 = 0x1234_5678_9abc_def0;
-    let mask = |shape: [usize; 2], stream, first_sample: usize| {
-        let kept = |place: usize| random_bits(KEY, stream, (first_sample * shape[1] + place) as u64) >= 3 << 30;
+    let mask = |shape: [usize; 2], key, stream| {
+        let kept = |place: usize| random_bits(key, stream, place as u64) >= 3 << 30;
         array(&shape, (0..shape[0] * shape[1]).map(|place| if kept(place) { 4.0 } else { 0.0 }))
     };
     for shape in [[3, 7], [6, 300]] {
@@ -112,43 +116,54 @@ fn dropout(device: Device) {
             tare_core::manual_seed(KEY);
             let y = x.on(device)?.dropout(0.75)?;
             y.sum_all()?.backward()?;
-            assert_close("at once", &y.to_vec()?, &(&values * mask(shape, 0, 0)), 0.0);
+            assert_close("at once", &y.to_vec()?, &(&values * mask(shape, KEY, 0)), 0.0);
             x.grad().unwrap().to_vec()
         };
-        assert_close("the gradient at once", &at_once().unwrap(), &mask(shape, 0, 0), 0.0);
+        assert_close("the gradient at once", &at_once().unwrap(), &mask(shape, KEY, 0), 0.0);
 
         for &precision in precisions(device) {
-            let (table, key, starts) = (Table { samples: shape[0] }, [KEY as u32, (KEY >> 32) as u32], [0, 40_000_000]);
-            let in_order: Vec<_> = (0..shape[0] as u32).flat_map(|index| [index, 0]).collect();
-            let words = table_words(
-                starts.map(|first_sample| (Control { key, first_sample, ..Control::default() }, in_order.clone())),
-            );
+            let keys = [KEY, 7];
             let scales = parameter(&Array::ones(&shape[1..]));
-            let (mut session, (program, [data, rows, result])) = open(device, general(precision), true, || {
-                let (data, result) =
-                    (trace::input("data", &shape, DType::F32)?, trace::input("out", &shape, DType::F32)?);
-                let rows = trace::input("table", &[words.len()], DType::U32)?;
-                let batch =
-                    Batch { table: (&rows, table), size: shape[0], augment: false, statistics: None, for_model: true };
+            let (mut session, (program, [result, gradient])) = open(device, general(precision), true, || {
+                let result = trace::cell("out", &shape, DType::F32)?;
+                let gradient = trace::cell("out", &shape[1..], DType::F32)?;
                 let program = trace::program(|| {
-                    let x = activation(&(trace::gather(&data, batch)? * scales.on(device)?)?)?;
-                    trace::next_row(&rows, table)?;
+                    let x = activation(&(tensor(&values, device)? * scales.on(device)?)?)?;
                     let y = (x.dropout(0.75)?.to_f32()? + x.dropout(0.75)?)?;
-                    trace::store(&result, &y).and_then(|()| trace::backward(&y.sum_all()?))
+                    scales.zero_grad();
+                    y.sum_all()?.backward()?;
+                    trace::store(result, &y).and_then(|()| trace::store(gradient, &scales.grad().unwrap()))
                 })?;
-                Ok((program, [data, rows, result]))
+                Ok((program, [result, gradient]))
             })
             .unwrap();
-            session.write(&data, 0, bytemuck::cast_slice(&floats(&values))).unwrap();
-            session.write(&rows, 0, bytemuck::cast_slice(&words)).unwrap();
-            for first in starts {
+            let rows = keys
+                .map(|key| row(program, Control { key: [key as u32, (key >> 32) as u32], ..Control::default() }, &[]));
+            session.enqueue(&rows, |_, _| unreachable!()).unwrap();
+            for key in keys {
                 session.run(program).unwrap();
-                let y = &values * (mask(shape, 0, first as usize) + mask(shape, 1, first as usize));
-                assert_close("planned", &session.read(&result, y.len()).unwrap(), &y, 0.0);
-                let gradient = session.gradient(&scales).unwrap().unwrap();
-                assert_close("the planned gradient", &gradient, &y.sum_axis(ndarray::Axis(0)), 0.0);
+                let y = &values * (mask(shape, key, 0) + mask(shape, key, 1));
+                assert_close("planned", &session.read(result, y.len()).unwrap(), &y, 0.0);
+                let found = session.read(gradient, shape[1]).unwrap();
+                assert_close("the planned gradient", &found, &y.sum_axis(ndarray::Axis(0)), 0.0);
             }
         }
+    }
+}
+
+/// Uniform and normal numbers follow `random_bits` on every device.
+fn draws(device: Device) {
+    let uniform = |stream, counter: usize| f64::from(random_bits(5, stream, counter as u64) >> 8) / 2f64.powi(24);
+    let normal = |place: usize| {
+        (-2.0 * (1.0 - uniform(1, 2 * place)).ln()).sqrt() * (std::f64::consts::TAU * uniform(1, 2 * place + 1)).cos()
+    };
+    for shape in [&[3, 7][..], &[2, 3, 40, 50]] {
+        let places = 0..shape.iter().product();
+        tare_core::manual_seed(5);
+        let found = Tensor::rand(shape, device).unwrap().to_vec().unwrap();
+        assert_close("uniform", &found, &array(shape, places.clone().map(|place| uniform(0, place))), 0.0);
+        let found = Tensor::randn(shape, device).unwrap().to_vec().unwrap();
+        assert_close("normal", &found, &array(shape, places.map(normal)), 2e-6);
     }
 }
 
@@ -163,19 +178,19 @@ fn tally(device: Device) {
         let right = logits.rows().into_iter().zip(&labels).map(is_right).filter(|&right| right).count() as f64;
         for &precision in precisions(device) {
             let (mut session, (program, totals)) = open(device, general(precision), true, || {
-                let totals = trace::input("totals", &[6], DType::U32)?;
+                let totals = trace::cell("totals", &[6], DType::U32)?;
                 let program = trace::program(|| {
                     let scored =
                         [activation(&tensor(&logits, device)?)?, Tensor::from_indices(&labels, &[rows], device)?];
-                    trace::tally(&totals, &Tensor::full(0.75, &[], device)?, rows, Some(scored.each_ref()))?;
-                    trace::tally(&totals, &Tensor::full(2.0, &[], device)?, 3, None)
+                    trace::tally(totals, &Tensor::full(0.75, &[], device)?, rows, Some(scored.each_ref()))?;
+                    trace::tally(totals, &Tensor::full(2.0, &[], device)?, 3, None)
                 })?;
                 Ok((program, totals))
             })
             .unwrap();
             (0..2).for_each(|_| session.run(program).unwrap());
             let expected = [0.75 * rows as f64 + 6.0, right, rows as f64 + 3.0].map(|once| 2.0 * once);
-            assert_eq!(session.read::<f64>(&totals, 3).unwrap(), expected, "{shape:?} at {precision}");
+            assert_eq!(session.read::<f64>(totals, 3).unwrap(), expected, "{shape:?} at {precision}");
         }
     }
 }
@@ -183,37 +198,58 @@ fn tally(device: Device) {
 const RATE: f64 = 0.1;
 const BETAS: [f64; 2] = [0.9, 0.999];
 
-fn control(step: i32) -> Control {
-    let [first, second] = BETAS.map(|beta| 1.0 - beta.powi(step));
-    Control {
-        rate: RATE as f32,
-        first_correction: first as f32,
-        second_correction: second.sqrt() as f32,
-        ..Control::default()
+#[derive(Clone, Copy, Debug)]
+enum Rule {
+    Sgd { momentum: f64 },
+    Adam { epsilon: f64, decoupled: bool },
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Update {
+    rule: Rule,
+    decay: f64,
+    clip: Option<f64>,
+}
+
+impl Update {
+    fn optimizer(self) -> Optimizer {
+        macro_rules! finished {
+            ($optimizer:expr) => {
+                self.clip
+                    .into_iter()
+                    .fold($optimizer.weight_decay(self.decay), |it, clip| it.clip_grad_norm(clip))
+                    .into()
+            };
+        }
+        match self.rule {
+            Rule::Sgd { momentum } => finished!(Sgd::new(RATE).momentum(momentum)),
+            Rule::Adam { epsilon, decoupled: false } => finished!(Adam::new(RATE).eps(epsilon)),
+            Rule::Adam { epsilon, .. } => finished!(AdamW::new(RATE).eps(epsilon)),
+        }
     }
 }
 
 /// PyTorch's formulas, on the loss `sum(slopes * (w + w²))`.
 fn reference_steps(update: Update, mut weights: Array, slopes: &Array, steps: i32) -> Array {
-    let (mut first, mut second) = (Array::zeros(weights.shape()), Array::zeros(weights.shape()));
-    let decay = f64::from(update.weight_decay.0);
+    let mut first = Array::zeros(weights.shape());
+    let mut second = first.clone();
     for step in 1..=steps {
         let mut gradient = slopes * (1.0 + 2.0 * &weights);
         let norm = gradient.pow2().sum().sqrt();
-        gradient *= update.clip.map_or(1.0, |clip| (f64::from(clip.0) / (norm + 1e-6)).min(1.0));
+        gradient *= update.clip.map_or(1.0, |clip| (clip / (norm + 1e-6)).min(1.0));
         match update.rule {
-            Rule::Adam { decoupled: true, .. } => weights *= 1.0 - RATE * decay,
-            _ => gradient += &(decay * &weights),
+            Rule::Adam { decoupled: true, .. } => weights *= 1.0 - RATE * update.decay,
+            _ => gradient += &(update.decay * &weights),
         }
         weights -= &match update.rule {
             Rule::Sgd { momentum } => {
-                first = f64::from(momentum.0) * first + gradient;
+                first = momentum * first + gradient;
                 RATE * &first
             }
             Rule::Adam { epsilon, .. } => {
                 first = BETAS[0] * first + (1.0 - BETAS[0]) * &gradient;
                 second = BETAS[1] * second + (1.0 - BETAS[1]) * gradient.pow2();
-                let root = (&second / (1.0 - BETAS[1].powi(step))).sqrt() + f64::from(epsilon.0);
+                let root = (&second / (1.0 - BETAS[1].powi(step))).sqrt() + epsilon;
                 RATE * &first / (1.0 - BETAS[0].powi(step)) / root
             }
         };
@@ -221,44 +257,38 @@ fn reference_steps(update: Update, mut weights: Array, slopes: &Array, steps: i3
     weights
 }
 
-/// The weights after some steps taken at once, and after the same steps planned.
+/// The weights after some steps taken at once, and after the same steps planned. They are held in up to 300 parameters.
 fn take_steps(device: Device, update: Update, start: &Array, slopes: &Array, steps: i32) -> Result<[Vec<f32>; 2]> {
-    let loss = |weights: Tensor| (tensor(slopes, device)? * (weights.square()? + weights)?)?.sum_all();
-    let (at_once, planned, mut moments) = (parameter(start), parameter(start), Vec::new());
-    for step in 1..=steps {
-        at_once.zero_grad();
-        loss(at_once.on(device)?)?.backward()?;
-        let norm = update.clip.map(|_| trace::squared_norm(&at_once.grad().unwrap())).transpose()?;
-        param::update(&at_once, &mut moments, update, &control(step), norm.as_ref())?;
-    }
-    let words = table_words((1..=steps).map(|step| (control(step), Vec::new())));
-    let (mut session, (program, rows)) = open(device, Settings::default(), true, || {
-        let rows = trace::input("table", &[words.len()], DType::U32)?;
-        let program = trace::program(|| {
-            trace::next_row(&rows, Table { samples: 0 })?;
-            trace::backward(&loss(planned.on(device)?)?)?;
-            trace::update(update, false)
-        })?;
-        Ok((program, rows))
-    })?;
-    session.write(&rows, 0, bytemuck::cast_slice(&words))?;
-    (0..steps).try_for_each(|_| session.run(program))?;
-    session.store_parameters()?;
-    Ok([at_once.to_vec()?, planned.to_vec()?])
+    let piece = start.len().div_ceil(300).max(5);
+    let trained = |is_planned: bool| -> Result<Vec<f32>> {
+        let pieces = floats(start).chunks(piece).map(|it| array(&[it.len()], it.iter().copied())).collect::<Vec<_>>();
+        let parameters: Vec<_> = pieces.iter().map(parameter).collect();
+        let mut optimizer = update.optimizer();
+        let mut step = |_: &[Tensor]| {
+            let pieces = parameters.iter().map(|parameter| parameter.on(device)).collect::<Result<Vec<_>>>()?;
+            let weights = Tensor::cat(&pieces.iter().collect::<Vec<_>>(), 0)?;
+            let loss = (tensor(slopes, device)? * (weights.square()? + weights)?)?.sum_all()?;
+            optimizer.minimize(&loss, &parameters).map(|()| [loss])
+        };
+        if is_planned {
+            let mut step = Step::builder().device(device).checking(true).build(InputShapes::new(), step)?;
+            (0..steps).try_for_each(|_| step.run(&[]))?;
+        } else {
+            (0..steps).try_for_each(|_| step(&[]).map(drop))?;
+        }
+        Ok(parameters.iter().map(|parameter| parameter.to_vec()).collect::<Result<Vec<_>>>()?.concat())
+    };
+    Ok([trained(false)?, trained(true)?])
 }
 
 fn update(device: Device) {
-    let adam = |epsilon, decoupled| Rule::Adam {
-        rates: BETAS.map(|beta| Real((1.0 - beta) as f32)),
-        epsilon: Real(epsilon),
-        decoupled,
-    };
-    let sgd = |momentum| Rule::Sgd { momentum: Real(momentum) };
+    let adam = |epsilon, decoupled| Rule::Adam { epsilon, decoupled };
     let mut random = Random::new();
-    for rule in [sgd(0.0), sgd(0.9), adam(1e-3, false), adam(1e-3, true)] {
+    for rule in [Rule::Sgd { momentum: 0.0 }, Rule::Sgd { momentum: 0.9 }, adam(1e-3, false), adam(1e-3, true)] {
         for (len, decay, clip) in [(1, 0.0, None), (7, 0.3, Some(100.0)), (1030, 0.3, None), (9001, 0.0, Some(2.0))] {
-            let update = Update { len, rule, weight_decay: Real(decay), clip: clip.map(Real) };
-            let (start, slopes) = (random.reals(&[len]), random.reals(&[len]));
+            let update = Update { rule, decay, clip };
+            let start = random.reals(&[len]);
+            let slopes = random.reals(&[len]);
             let expected = reference_steps(update, start.clone(), &slopes, 3);
             for found in take_steps(device, update, &start, &slopes, 3).unwrap() {
                 assert_close(&format!("{update:?}"), &found, &expected, 2e-5);
@@ -266,8 +296,13 @@ fn update(device: Device) {
         }
     }
     // Epsilon is added after the correction, and outside the root.
-    let update = Update { len: 1, rule: adam(1e-8, false), weight_decay: Real(0.0), clip: None };
+    let update = Update { rule: adam(1e-8, false), decay: 0.0, clip: None };
     for found in take_steps(device, update, &array(&[1], [0.0]), &array(&[1], [1e-8]), 1).unwrap() {
         assert_close("a gradient the size of epsilon", &found, &array(&[1], [-0.05]), 1e-7);
+    }
+    // The squares of these gradients are too large for an `f32`.
+    let update = Update { rule: Rule::Sgd { momentum: 0.0 }, decay: 0.0, clip: Some(10.0) };
+    for found in take_steps(device, update, &array(&[2], [0.0; 2]), &array(&[2], [3e20, 4e20]), 1).unwrap() {
+        assert_close("a norm that overflows", &found, &array(&[2], [-0.6, -0.8]), 1e-6);
     }
 }

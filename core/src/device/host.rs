@@ -2,6 +2,7 @@
 
 use std::alloc::Layout;
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::sync::{Mutex, OnceLock};
 
@@ -18,7 +19,7 @@ pub fn cores() -> usize {
 }
 
 /// The process's one pool of that many threads.
-pub fn workers(threads: usize) -> Result<&'static ThreadPool> {
+fn workers(threads: usize) -> Result<&'static ThreadPool> {
     static POOLS: Mutex<BTreeMap<usize, &ThreadPool>> = Mutex::new(BTreeMap::new());
     let mut pools = lock(&POOLS);
     if let Some(pool) = pools.get(&threads) {
@@ -27,6 +28,24 @@ pub fn workers(threads: usize) -> Result<&'static ThreadPool> {
     let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tare-{index}")).build();
     let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads: {cause}"))?;
     Ok(pools.entry(threads).or_insert(Box::leak(Box::new(pool))))
+}
+
+/// Runs `work` on the pool of that many threads, and sleeps until it is done.
+///
+/// A thread of another rayon pool would otherwise run that pool's jobs as it waits: under the waiting job's modes, and
+/// while that job holds its locks.
+pub fn on_workers(threads: usize, work: impl FnOnce() + Send) -> Result<()> {
+    let pool = workers(threads)?;
+    if rayon::current_thread_index().is_none() {
+        pool.install(work);
+        return Ok(());
+    }
+    let (sender, receiver) = std::sync::mpsc::sync_channel(1);
+    let job: Box<dyn FnOnce() + Send + '_> = Box::new(move || _ = sender.send(catch_unwind(AssertUnwindSafe(work))));
+    // SAFETY: this waits below until the job has ended or been dropped, so what `work` borrows outlives its use.
+    pool.spawn(unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Box<dyn FnOnce() + Send>>(job) });
+    let outcome = receiver.recv().map_err(|_| error!(Device, "the CPU's threads have stopped"))?;
+    outcome.map_err(|panic| resume_unwind(panic))
 }
 
 pub fn pointer(address: u64) -> *mut u8 {

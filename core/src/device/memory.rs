@@ -1,14 +1,14 @@
 //! Each device's pool, the blocks that it hands out, and the ways to count them.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use super::cuda::{self, Gpu};
 use super::pool::{Pool, Raw};
 use super::{Device, host, lock};
-use crate::{Bytes, Result, scoped};
+use crate::{Bytes, Result, ambient};
 
 /// What a device's pool holds, as measured. It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,13 +73,14 @@ impl Device {
 
     pub(crate) fn allocate(self, bytes: usize, label: &Arc<str>) -> Result<Block> {
         let address = lock(self.pool()).allocate(bytes, label)?;
-        Ok(Block { device: self, address, arena: false })
+        Ok(Block { device: self, address, owner: label.clone(), arena: false })
     }
 
     /// Releases the cache and makes one raw allocation of exactly `bytes`, which goes back to the system on drop.
     pub(crate) fn allocate_arena(self, bytes: usize) -> Result<Block> {
-        let address = lock(self.pool()).allocate_alone(bytes, &"plans".into())?;
-        Ok(Block { device: self, address, arena: true })
+        let owner = "plans".into();
+        let address = lock(self.pool()).allocate_alone(bytes, &owner)?;
+        Ok(Block { device: self, address, owner, arena: true })
     }
 
     /// The largest arena that could be had now, if that is known.
@@ -136,10 +137,20 @@ impl Raw for Device {
 pub(crate) struct Block {
     device: Device,
     address: u64,
+    owner: Arc<str>,
     arena: bool,
 }
 
 impl Block {
+    /// The name that it is charged to.
+    pub(crate) fn owner(&self) -> Arc<str> {
+        self.owner.clone()
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.address
     }
@@ -171,14 +182,10 @@ struct Count {
     allocations: usize,
 }
 
-thread_local! {
-    static WATCHING: RefCell<Option<Meter>> = const { RefCell::new(None) };
-}
-
 impl Meter {
     /// Counts what this thread allocates inside `f`, and what it frees there of the memory counted so far.
     pub(crate) fn watch<T>(&self, f: impl FnOnce() -> T) -> T {
-        scoped(&WATCHING, Some(self.clone()), f)
+        ambient::with(Rc::new(self.clone()), f)
     }
 
     pub(crate) fn peak_bytes(&self) -> usize {
@@ -190,7 +197,9 @@ impl Meter {
     }
 
     fn tell<T>(news: impl FnOnce(&mut Count) -> T) {
-        let _ = WATCHING.try_with(|meter| meter.borrow().as_ref().map(|meter| news(&mut lock(&meter.0))));
+        if let Some(meter) = ambient::get::<Self>() {
+            news(&mut lock(&meter.0));
+        }
     }
 }
 

@@ -17,12 +17,13 @@ mod work;
 use std::fmt;
 use std::str::FromStr;
 
-use tare_kernels::Processor;
+use tare_kernels::{Precision, Processor, Target};
 
 use crate::{Error, Result, ensure, error, lock};
 use cuda::Gpu;
 
 pub use cuda::cache_dir;
+pub(crate) use cuda::exiting;
 pub(crate) use memory::{Block, Meter};
 pub use memory::{LayerUse, MemoryUse};
 pub(crate) use transfer::{Staging, Watch};
@@ -99,11 +100,13 @@ impl Device {
         self.ordinal().map_or(Ok(()), Gpu::shut_down)
     }
 
-    pub(crate) fn processor(self) -> Processor {
-        match self.0 {
-            Kind::Cpu { threads } => Processor::Cpu { threads },
-            Kind::Cuda { .. } => Processor::Cuda,
-        }
+    /// What its kernels are sized and run under. The CPU has one precision.
+    pub(crate) fn target(self, precision: Precision, fast: bool, tile_bytes: usize) -> Target {
+        let (processor, precision) = match self.0 {
+            Kind::Cpu { threads } => (Processor::Cpu { threads }, Precision::F32),
+            Kind::Cuda { .. } => (Processor::Cuda, precision),
+        };
+        Target { processor, precision, fast, tile_bytes }
     }
 
     /// Whether an address on one device means the same on the other.

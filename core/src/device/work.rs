@@ -68,7 +68,7 @@ fn run_on_cpu(calls: &[Call], target: &Target) -> Result<()> {
     let Processor::Cpu { threads } = target.processor else {
         return Err(error!(Invalid, "work that was planned for a GPU cannot run on the CPU"));
     };
-    host::workers(threads)?.install(|| {
+    host::on_workers(threads, || {
         let mut arguments = Vec::new();
         for call in calls {
             arguments.clear();
@@ -76,6 +76,5 @@ fn run_on_cpu(calls: &[Call], target: &Target) -> Result<()> {
             // SAFETY: a `Call` holds the kernel's arguments and scratch, in live memory that nothing else is using.
             unsafe { cpu::run(&call.kernel, target, &arguments, host::pointer(call.scratch)) };
         }
-    });
-    Ok(())
+    })
 }

@@ -2,11 +2,9 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use tare_kernels::{Binary, Function, Real, Unary};
-
+use crate::graph::{Binary, Function, Op, Unary};
 use crate::layout::broadcast_shapes;
-use crate::trace::{self, Tail};
-use crate::{DType, Result, Tensor, ensure, error};
+use crate::{DType, Real, Result, Tensor, ensure, error};
 
 macro_rules! unary_functions {
     ($($name:ident, $function:ident, $doc:literal;)+) => {$(
@@ -29,12 +27,13 @@ impl Tensor {
         sigmoid, Sigmoid, "`1 / (1 + exp(-x))` of each element.";
         softplus, Softplus, "`log(1 + exp(x))` of each element, without overflow.";
         gelu, Gelu, "The exact GELU of each element.";
+        gelu_tanh, GeluTanh, "The tanh form of GELU, of each element.";
         silu, Silu, "`x * sigmoid(x)` of each element.";
     }
 
     /// Negative elements set to 0.
     pub fn relu(&self) -> Result<Self> {
-        trace::fuse(self, Tail::Relu)?.map_or_else(|| self.unary("relu", Unary::Relu), Ok)
+        self.unary("relu", Unary::Relu)
     }
 
     /// Negative elements multiplied by `slope`.
@@ -49,7 +48,7 @@ impl Tensor {
 
     /// Each element times itself.
     pub fn square(&self) -> Result<Self> {
-        self * self
+        self.unary("square", Unary::Pow(Real(2.0)))
     }
 
     /// Each element held between `min` and `max`.
@@ -70,69 +69,61 @@ impl Tensor {
 
     /// 1 where this tensor's element is greater than the other's, else 0. It has no gradient.
     pub fn greater(&self, other: &Self) -> Result<Self> {
-        self.detach().binary("greater", Binary::Greater, &other.detach())
+        self.binary("greater", Binary::Greater, other)
     }
 
     /// 1 where the elements are equal, else 0; also for labels, up to 2²⁴. It has no gradient.
     pub fn equal(&self, other: &Self) -> Result<Self> {
-        self.detach().to_f32()?.binary("equal", Binary::Equal, &other.detach().to_f32()?)
+        self.to_floats()?.binary("equal", Binary::Equal, &other.to_floats()?)
     }
 
     /// The values as `f32`.
     pub fn to_f32(&self) -> Result<Self> {
-        if self.dtype == DType::F32 {
+        match self.dtype() {
+            DType::U32 => self.to_floats(),
+            // A recorded value may yet be stored with less.
+            DType::F32 if self.array().is_ok() => Ok(self.clone()),
+            _ => Self::apply(Op::Map(Function::Copy), &[self], self.shape()),
+        }
+    }
+
+    /// The values as labels or indices, rounded towards 0. One that no `u32` holds, such as -1 or NaN, becomes
+    /// `u32::MAX`, which is out of range wherever it is used.
+    pub fn to_u32(&self) -> Result<Self> {
+        if self.dtype() == DType::U32 {
             return Ok(self.clone());
         }
-        let converted = Self { samples: self.samples, ..self.copy(&self.layout.order(), DType::F32)? };
-        Ok(converted.track_one(self, |gradient| Ok(gradient.clone())))
+        // The cast alone would turn a negative number into the valid index 0.
+        let held = self.greater(&self.scalar(-1.0)?)?.where_cond(self, &self.scalar(f32::NAN)?)?;
+        Self::apply_as(Op::Map(Function::ToIndex), &[&held], self.shape(), DType::U32)
+    }
+
+    /// One number on this tensor's device.
+    pub(super) fn scalar(&self, value: f32) -> Result<Self> {
+        Self::full(value, &[], self.device)
     }
 
     fn affine(&self, scale: f32, shift: f32) -> Result<Self> {
         self.unary("arithmetic", Unary::Affine(Real(scale), Real(shift)))
     }
 
-    fn unary(&self, operation: &str, function: Unary) -> Result<Self> {
+    pub(crate) fn unary(&self, operation: &str, function: Unary) -> Result<Self> {
         self.expect_float(operation)?;
-        let samples = self.samples.through_unary(operation, function);
-        let result = Self { samples, ..Self::map(Function::Unary(function), &[self], self.shape())? };
-        if let Unary::Affine(Real(scale), _) = function {
-            return Ok(result.track_one(self, move |dy| if scale == 1.0 { Ok(dy.clone()) } else { dy * scale }));
-        }
-        let kept = if function.slope_uses_output() { result.plain() } else { self.plain() };
-        Ok(result.track_one(self, move |dy| Self::map(Function::Slope(function), &[dy, &kept], dy.shape())))
+        Self::apply(Op::Map(Function::Unary(function)), &[self], self.shape())
     }
 
     pub(crate) fn binary(&self, operation: &str, function: Binary, other: &Self) -> Result<Self> {
         self.expect_float(operation).and(other.expect_float(operation))?;
-        let shapes = [self.shape().to_vec(), other.shape().to_vec()];
-        let shape = broadcast_shapes(&shapes[0], &shapes[1]).ok_or_else(|| {
-            error!(Shape, "{operation}: the shapes {:?} and {:?} do not broadcast", shapes[0], shapes[1])
-        })?;
-        let samples = trace::Samples::through_binary(operation, function, [self, other], &shape);
-        let result = Self { samples, ..Self::map(Function::Binary(function), &[self, other], &shape)? };
-        let kept = (!matches!(function, Binary::Add | Binary::Sub)).then(|| [self.plain(), other.plain()]);
-        Ok(result.track(&[Some(self), Some(other)], move |dy, wanted| {
-            let gradient = |side: usize| binary_gradient(function, side, dy, kept.as_ref())?.sum_to(&shapes[side]);
-            (0..2).map(|side| wanted[side].then(|| gradient(side)).transpose()).collect()
-        }))
+        Self::apply(
+            Op::Map(Function::Binary(function)),
+            &[self, other],
+            &broadcast(operation, self.shape(), other.shape())?,
+        )
     }
 }
 
-/// The gradient of the left (0) or right (1) operand, before it is summed over what was broadcast.
-fn binary_gradient(function: Binary, side: usize, dy: &Tensor, operands: Option<&[Tensor; 2]>) -> Result<Tensor> {
-    let Some(operands) = operands else {
-        return if function == Binary::Sub && side == 1 { -dy } else { Ok(dy.clone()) };
-    };
-    let (own, other) = (&operands[side], &operands[1 - side]);
-    match (function, side) {
-        (Binary::Mul, _) => dy * other,
-        (Binary::Div, 0) => dy / other,
-        (Binary::Div, _) => (-dy)? * ((other / own)? / own)?,
-        _ => {
-            let loses = if function == Binary::Maximum { other.greater(own)? } else { own.greater(other)? };
-            dy * ((1.0 - loses)? - (own.equal(other)? * 0.5)?)?
-        }
-    }
+pub(super) fn broadcast(operation: &str, a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
+    broadcast_shapes(a, b).ok_or_else(|| error!(Shape, "{operation}: the shapes {a:?} and {b:?} do not broadcast"))
 }
 
 /// Implements an operator for every mix of tensors, references to them, and numbers.

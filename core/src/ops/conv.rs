@@ -1,12 +1,9 @@
-//! Convolution, with the bias, ReLU and pooling that can fuse into it.
+//! Convolution.
 
-use tare_kernels::{Conv, Kernel, Pass};
-
-use super::linear::{Weighted, check_bias};
-use crate::dispatch::{activation_dtype, emit, target};
-use crate::layout::{CHANNELS_LAST, Layout};
-use crate::trace::{self, Samples, Tail};
-use crate::{DType, Padding, Result, Size2d, Tensor, ensure, error};
+use super::linear::check_bias;
+use super::window::check_steps;
+use crate::graph::{Convolution, Op, Pass, Window};
+use crate::{Padding, Result, Size2d, Tensor, ensure, error};
 
 /// How [`Tensor::conv2d`] slides. The default is PyTorch's: stride 1, no padding, no dilation, one group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,45 +58,84 @@ impl Tensor {
         let (batch, in_channels, window) = self.window("conv2d", [[height, width], stride, dilation], padding)?;
         let divides = out_channels.is_multiple_of(groups);
         ensure!(divides, Invalid, "conv2d: {out_channels} output channels do not divide into {groups} groups");
-        let (expected, shape) = (group_channels * groups, self.shape());
+        let expected = group_channels * groups;
         if in_channels != expected {
             let wants = format!("the weight {:?} expects {expected} input channels", weight.shape());
-            return Err(error!(Shape, "conv2d: {wants}, but the input is {shape:?}"));
+            return Err(error!(Shape, "conv2d: {wants}, but the input is {:?}", self.shape()));
         }
         check_bias("conv2d", weight, bias)?;
-        let (dtype, has_bias) = (activation_dtype(self.device), bias.is_some());
-        let conv =
-            Conv { batch, in_channels, out_channels, groups, window, bias: has_bias, relu: false, pool: false, dtype };
-        let samples = Samples::through_layer("conv2d", self, 1..4, &[Some(weight), bias]);
-        convolve(conv, Weighted::new(self, &CHANNELS_LAST, dtype, weight, bias)?, samples)
+        let conv = Convolution { window, groups, bias: bias.is_some(), relu: false, pool: false };
+        let inputs: Vec<_> = [self, weight].into_iter().chain(bias).collect();
+        Self::apply(Op::Conv(conv, Pass::Forward), &inputs, &[batch, out_channels, window.output[0], window.output[1]])
     }
-}
 
-fn convolve(conv: Conv, operands: Weighted, samples: Samples) -> Result<Tensor> {
-    let Weighted { x, weight, bias, .. } = &operands;
-    let [height, width] = conv.stored_output();
-    let layout = Layout::dense(&[conv.batch, conv.out_channels, height, width], &CHANNELS_LAST)?;
-    let y = x.empty(layout.clone(), conv.dtype)?;
-    let winners = conv.pool.then(|| x.empty(layout, DType::U8)).transpose()?;
-    let packed = pack(conv, Pass::Forward, weight)?;
-    let inputs = [Some(x), Some(weight), bias.as_ref(), packed.as_ref()];
-    emit(Kernel::Conv(conv, Pass::Forward), &inputs, &[Some(&y), winners.as_ref()])?;
-
-    let mask = winners.or_else(|| conv.relu.then(|| y.plain()));
-    let packed_for_backward = move |weight: &Tensor| Ok(vec![pack(conv, Pass::InputGradient, weight)?]);
-    let y = operands.track(Tensor { samples, ..y }, mask, move |pass| Kernel::Conv(conv, pass), packed_for_backward);
-    Ok(trace::offer(y, move |tail| match tail {
-        Tail::Relu => Some(convolve(Conv { relu: true, ..conv }, operands.clone(), samples)),
-        Tail::Pool => (!conv.pool).then(|| convolve(Conv { pool: true, ..conv }, operands.clone(), samples)),
-    }))
-}
-
-fn pack(conv: Conv, pass: Pass, weight: &Tensor) -> Result<Option<Tensor>> {
-    let bytes = conv.packed_bytes(pass, &target(weight.device));
-    if bytes == 0 {
-        return Ok(None);
+    /// The transposed convolution of images `[N, C, H, W]` with a weight `[C, out_channels / groups, kh, kw]`. The
+    /// padding is cut from each side of the result, and `output_padding` is added below and to the right.
+    pub fn conv_transpose2d(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: ConvOptions,
+        output_padding: impl Into<Size2d>,
+    ) -> Result<Self> {
+        const NAME: &str = "conv_transpose2d";
+        weight.expect_float(NAME)?;
+        let &[in_channels, group_channels, height, width] = weight.shape() else {
+            return Err(error!(Shape, "{NAME} needs a weight [in, out, kh, kw], but got {:?}", weight.shape()));
+        };
+        let groups = options.groups;
+        let window = self.transposed_window(NAME, [height, width], options, output_padding.into().0)?;
+        let divides = in_channels.is_multiple_of(groups);
+        ensure!(divides, Invalid, "{NAME}: {in_channels} input channels do not divide into {groups} groups");
+        if self.shape()[1] != in_channels {
+            let wants = format!("the weight {:?} expects {in_channels} input channels", weight.shape());
+            return Err(error!(Shape, "{NAME}: {wants}, but the input is {:?}", self.shape()));
+        }
+        let channels = group_channels * groups;
+        let op = Op::ConvTranspose(Convolution { window, groups, bias: false, relu: false, pool: false });
+        let y = Self::apply(op, &[self, weight], &[self.shape()[0], channels, window.input[0], window.input[1]])?;
+        let Some(bias) = bias else { return Ok(y) };
+        ensure!(
+            bias.shape() == [channels],
+            Shape,
+            "{NAME}: the bias {:?} does not suit {channels} channels",
+            bias.shape()
+        );
+        y + bias.reshape(&[channels, 1, 1])?
     }
-    let packed = weight.empty(Layout::contiguous(&[bytes])?, DType::U8)?;
-    trace::note_scratch(&packed);
-    emit(Kernel::PackWeight(conv, pass), &[Some(weight)], &[Some(&packed)]).map(|()| Some(packed))
+
+    /// The path of the convolution whose output these images would be.
+    fn transposed_window(
+        &self,
+        operation: &str,
+        size: [usize; 2],
+        options: ConvOptions,
+        extra: [usize; 2],
+    ) -> Result<Window> {
+        let ConvOptions { stride, padding, dilation, .. } = options;
+        let [_, _, height, width] = self.images(operation)?;
+        let Padding::Each(padding) = padding else {
+            return Err(error!(Invalid, "{operation} has no \"same\" padding; give a number"));
+        };
+        check_steps(operation, [size, stride, dilation])?;
+        let is_small = (0..2).all(|axis| extra[axis] < stride[axis].max(dilation[axis]));
+        ensure!(
+            is_small,
+            Invalid,
+            "{operation}: the output padding {extra:?} must be below the stride or the dilation"
+        );
+        let output = [height, width];
+        let input = [0, 1].map(|axis| {
+            let span = (size[axis] - 1) * dilation[axis] + 1;
+            let reach = (output[axis] - 1).saturating_mul(stride[axis]).saturating_add(span + extra[axis]);
+            reach.saturating_sub(padding[axis].saturating_mul(2))
+        });
+        ensure!(
+            !input.contains(&0),
+            Shape,
+            "{operation}: the padding {padding:?} leaves nothing of {:?}",
+            self.shape()
+        );
+        Ok(Window { input, output, size, stride, padding, dilation })
+    }
 }

@@ -1,13 +1,11 @@
 //! The operations that take labels or indices. One that is out of range is an error: at once when the values are at
-//! hand, and otherwise through a graph's [`IndexLimits`](trace::IndexLimits). One that a traced `argmax` gave is known
-//! to neither, and gives NaN.
+//! hand, and otherwise through a plan's index limits. One that a planned step computes is known to neither, and gives
+//! NaN.
 
-use tare_kernels::{Kernel, Real};
-
-use crate::dispatch::emit;
-use crate::layout::Layout;
-use crate::trace::{self, Samples};
-use crate::{DType, Result, Tensor, ensure, error};
+use crate::array::host_vec;
+use crate::graph::{Form, Op};
+use crate::lower::limit_of;
+use crate::{DType, Device, Real, Result, Tensor, ensure, error, record};
 
 impl Tensor {
     /// The mean cross-entropy of logits `[N, classes]` against labels `[N]`. `smoothing` is the share of each label's
@@ -22,31 +20,113 @@ impl Tensor {
                 return Err(error!(Shape, "{needs}, but got {logits:?} and {labels:?}"));
             }
         };
-        let kernel = Kernel::CrossEntropy { shape, smoothing: Real(smoothing), dtype: self.dtype };
-        trace::check_indices(&kernel, labels, "label")?;
-        let (logits, dense_labels) = (self.dense_rows(self.dtype)?, labels.dense_rows(DType::U32)?);
-        let (loss, slope) = (self.empty_f32(&[])?, self.empty(Layout::contiguous(&shape)?, self.dtype)?);
-        emit(kernel, &[Some(&logits), Some(&dense_labels)], &[Some(&loss), Some(&slope)])?;
-        Samples::note(smoothing);
-        let samples = Samples::through_cross_entropy(self, labels);
-        Ok(Self { samples, ..loss }.track_one(self, move |dy| if trace::is_one(dy) { Ok(slope) } else { slope * dy }))
+        let op = Op::CrossEntropy(Real(smoothing));
+        self.check_indices(&op, labels, "label")?;
+        Ok(Self::apply_all(op, &[self, labels], vec![Form::floats(&[]), Form::floats(&shape)])?.swap_remove(0))
     }
 
     /// The rows of this table `[entries, width]` that `indices` name, shaped as `indices` with `width` added.
     pub fn embedding(&self, indices: &Self) -> Result<Self> {
         self.expect_float("embedding").and(indices.expect_indices("embedding"))?;
-        let &[entries, width] = self.shape() else {
+        let &[_, width] = self.shape() else {
             return Err(error!(Shape, "embedding needs a table [entries, width], but got {:?}", self.shape()));
         };
-        let shape = [entries, indices.layout.len(), width];
-        trace::check_indices(&Kernel::Lookup { shape }, indices, "index")?;
-        let samples = Samples::through_layer("embedding", indices, 0..0, &[Some(self)]);
-        let (table, indices) = (self.dense_rows(DType::F32)?, indices.dense_rows(DType::U32)?);
-        let rows = self.empty_f32(&[indices.shape(), &[width]].concat())?;
-        emit(Kernel::Lookup { shape }, &[Some(&table), Some(&indices)], &[Some(&rows)])?;
-        Ok(Self { samples, ..rows }.track_one(self, move |dy| {
-            let (dy, dtable) = (dy.dense_rows(DType::F32)?, dy.empty_f32(&[entries, width])?);
-            emit(Kernel::LookupGradient { shape }, &[Some(&dy), Some(&indices)], &[Some(&dtable)]).map(|()| dtable)
-        }))
+        self.check_indices(&Op::Lookup, indices, "index")?;
+        Self::apply(Op::Lookup, &[self, indices], &[indices.shape(), &[width]].concat())
     }
+
+    /// The indices from 0 to below `len`. [`to_f32`](Self::to_f32) makes numbers of them.
+    #[track_caller]
+    pub fn arange(len: usize, device: Device) -> Result<Self> {
+        Self::from_indices(&listed("arange", len, |place| place)?, &[len], device)
+    }
+
+    /// The elements that `indices` name along `axis`: for axis 1, `y[i][j] = x[i][indices[i][j]]`. The result has the
+    /// shape of the indices, which have this tensor's number of axes and are no longer on the others.
+    pub fn gather(&self, axis: isize, indices: &Self) -> Result<Self> {
+        let axis = self.axis("gather", axis)?;
+        indices.expect_indices("gather")?;
+        let picked = indices.shape();
+        let others = || (0..self.rank()).filter(|&other| other != axis);
+        let fits = picked.len() == self.rank() && others().all(|other| picked[other] <= self.shape()[other]);
+        ensure!(fits, Shape, "gather: the indices {picked:?} do not fit {:?} off axis {axis}", self.shape());
+        self.check_indices(&Op::Take(axis), indices, "index").map_err(|error| error.context("gather"))?;
+        let mut longer = others().filter(|&other| picked[other] < self.shape()[other]);
+        longer.try_fold(self.clone(), |x, other| x.narrow(other as isize, 0, picked[other]))?.take(axis, indices)
+    }
+
+    /// The slices along `axis` that a list of indices names.
+    pub fn index_select(&self, axis: isize, indices: &Self) -> Result<Self> {
+        let axis = self.axis("index_select", axis)?;
+        indices.expect_indices("index_select")?;
+        ensure!(indices.rank() == 1, Shape, "index_select needs indices with one axis, but got {:?}", indices.shape());
+        self.check_indices(&Op::Take(axis), indices, "index").map_err(|error| error.context("index_select"))?;
+        self.take(axis, &indices.reshape(&self.along(axis, indices.count()))?)
+    }
+
+    /// The elements in reverse order along each of `axes`.
+    pub fn flip(&self, axes: &[isize]) -> Result<Self> {
+        let named = axes.iter().map(|&axis| self.axis("flip", axis)).collect::<Result<Vec<_>>>()?;
+        let is_distinct = (0..named.len()).all(|place| !named[..place].contains(&named[place]));
+        ensure!(is_distinct, Shape, "flip: {axes:?} names an axis twice");
+        named.into_iter().try_fold(self.clone(), |x, axis| {
+            let len = x.shape()[axis];
+            x.rearranged("flip", axis, len, |place| len - 1 - place)
+        })
+    }
+
+    /// `len` slices along `axis`, each from the place that `source` gives for it.
+    pub(super) fn rearranged(
+        &self,
+        operation: &str,
+        axis: usize,
+        len: usize,
+        source: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
+        let indices = listed(operation, len, source)?;
+        self.take(axis, &Self::from_indices(&indices, &self.along(axis, len), self.device)?)
+    }
+
+    /// [`Op::Take`], of indices that need no check.
+    pub(super) fn take(&self, axis: usize, indices: &Self) -> Result<Self> {
+        let mut shape = self.shape().to_vec();
+        shape[axis] = indices.shape()[axis];
+        Self::apply_as(Op::Take(axis), &[self, indices], &shape, self.dtype())
+    }
+
+    /// The shape of a list that lies along one of this tensor's axes.
+    pub(super) fn along(&self, axis: usize, len: usize) -> Vec<usize> {
+        (0..self.rank()).map(|other| if other == axis { len } else { 1 }).collect()
+    }
+
+    /// An operation with one result: of indices if `like` is their type, and otherwise of numbers.
+    pub(super) fn apply_as(op: Op, inputs: &[&Self], shape: &[usize], like: DType) -> Result<Self> {
+        let dtype = if like == DType::U32 { like } else { DType::F32 };
+        Ok(Self::apply_all(op, inputs, vec![Form { shape: shape.to_vec(), dtype }])?.swap_remove(0))
+    }
+
+    /// Checks the indices that `op` of this tensor will take, if they are stored or a constant of the recording.
+    fn check_indices(&self, op: &Op, indices: &Self, noun: &str) -> Result<()> {
+        let constant = record::active(|recorder| {
+            let value = indices.value(recorder)?;
+            Ok(match &recorder.open()?.graph.maker(value).op {
+                Op::Constant(bytes) => bytemuck::pod_collect_to_vec(bytes),
+                _ => Vec::new(),
+            })
+        });
+        let values = constant.unwrap_or_else(|| indices.to_indices())?;
+        let Some((limit, reason)) = limit_of(op, self.shape()) else { return Ok(()) };
+        match values.into_iter().enumerate().find(|&(_, value)| value as usize >= limit) {
+            Some((place, value)) => Err(error!(Data, "the {noun} {value} at place {place} is out of range: {reason}")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The index that `index` gives for each of `len` places.
+fn listed(operation: &str, len: usize, index: impl Fn(usize) -> usize) -> Result<Vec<u32>> {
+    ensure!((1..1 << 32).contains(&len), Shape, "{operation}: the length {len} is not from 1 to below 2^32");
+    let mut indices = host_vec(len, 0)?;
+    indices.iter_mut().enumerate().for_each(|(place, slot)| *slot = index(place) as u32);
+    Ok(indices)
 }

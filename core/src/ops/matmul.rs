@@ -1,11 +1,8 @@
 //! Matrix products, single and batched.
 
-use tare_kernels::{Kernel, Matmul};
-
-use crate::dispatch::emit;
-use crate::layout::{broadcast_shapes, checked_len, row_major};
-use crate::trace::Samples;
-use crate::{DType, Result, Tensor, error};
+use crate::graph::Op;
+use crate::layout::broadcast_shapes;
+use crate::{Result, Tensor, error};
 
 impl Tensor {
     /// The matrix product over the last two axes; earlier axes broadcast. A vector counts as a row on the left and as
@@ -20,39 +17,6 @@ impl Tensor {
             _ => return Err(mismatch()),
         };
         let batch = broadcast_shapes(a_batch, b_batch).ok_or_else(mismatch)?;
-        let product = self.empty_f32(&[&batch[..], &[m, n]].concat())?;
-        let k = self.shape()[self.rank() - 1];
-        // A stack of matrices times one matrix is one tall product.
-        let ((a, a_transposed), (b, b_transposed), batch, m) = if b_batch.is_empty() && !batch.is_empty() {
-            ((self.dense_rows(DType::F32)?, false), other.factor(&[])?, 1, self.layout.len() / k)
-        } else {
-            (self.factor(&batch)?, other.factor(&batch)?, batch.iter().product(), m)
-        };
-        let matmul = Matmul { batch, m, n, k, transposed: [a_transposed, b_transposed] };
-        emit(Kernel::Matmul(matmul), &[Some(&a), Some(&b)], &[Some(&product)])?;
-
-        let samples = Samples::through_matmul([self, other], product.shape());
-        let (a, b) = (self.plain(), other.plain());
-        Ok(Self { samples, ..product }.track(&[Some(self), Some(other)], move |dy, wanted| {
-            let da = || dy.matmul(&b.transpose(-1, -2)?)?.sum_to(a.shape());
-            let db = || match b.rank() {
-                2 => a.reshape(&[m, k])?.transpose(0, 1)?.matmul(&dy.reshape(&[m, n])?),
-                _ => a.transpose(-1, -2)?.matmul(dy)?.sum_to(b.shape()),
-            };
-            Ok(vec![wanted[0].then(da).transpose()?, wanted[1].then(db).transpose()?])
-        }))
-    }
-
-    /// A dense stack of these matrices, one for each place in `batch`, and whether they are stored transposed.
-    fn factor(&self, batch: &[usize]) -> Result<(Self, bool)> {
-        let shape = [batch, &self.shape()[self.rank() - 2..]].concat();
-        checked_len(&shape)?;
-        let layout = self.layout.broadcast(&shape);
-        let mut order = row_major(shape.len());
-        let transposed = !layout.is_dense_in(&order) && layout.strides[batch.len()] == 1;
-        if transposed {
-            order.swap(batch.len(), batch.len() + 1);
-        }
-        Ok((self.view(layout).dense(&order, DType::F32)?, transposed))
+        Self::apply(Op::Matmul, &[self, other], &[&batch[..], &[m, n]].concat())
     }
 }

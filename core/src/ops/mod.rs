@@ -1,20 +1,29 @@
-//! Tensor operations. Each states its shape rule, its gradient rule, and what it does to the samples of a batch.
+//! Tensor operations. Each checks its operands, works out the shape of its result, and names an `Op`.
 
 mod arithmetic;
+mod attention;
 mod conv;
-mod dropout;
+mod gradients;
 mod indexed;
 mod linear;
-mod map;
+mod masks;
 mod matmul;
 mod norm;
+mod pad;
 mod pool;
+mod random;
 mod reduce;
+mod sampling;
+mod update;
 mod view;
 mod window;
 
+pub use attention::AttentionOptions;
 pub use conv::ConvOptions;
-pub use dropout::manual_seed;
+pub use gradients::backward_to;
 pub use norm::batch_norm;
+pub use pad::PadMode;
 pub use pool::PoolOptions;
+pub use random::manual_seed;
+pub use update::{blend, flush, norm_of_all};
 pub use window::{Padding, Size2d};

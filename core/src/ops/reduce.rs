@@ -1,17 +1,7 @@
 //! Sums, means and maxima over axes, and the softmax built on them.
 
-use tare_kernels::{Kernel, Real, Reduction};
-
-use crate::dispatch::emit;
-use crate::layout::{Layout, row_major};
+use crate::graph::{Fold, Form, Op};
 use crate::{DType, Result, Tensor, ensure};
-
-#[derive(Clone, Copy, PartialEq)]
-enum Fold {
-    Sum,
-    Mean,
-    Max,
-}
 
 impl Tensor {
     /// The sum over `axes`, which stay with length 1 if `keepdim`.
@@ -30,6 +20,21 @@ impl Tensor {
         self.fold("max", Fold::Max, axes, keepdim)
     }
 
+    /// The variance over `axes`: the summed squares, divided by their number less `correction`. PyTorch's default
+    /// correction is 1.
+    pub fn var(&self, axes: &[isize], correction: usize, keepdim: bool) -> Result<Self> {
+        let mean = self.fold("var", Fold::Mean, axes, true)?;
+        let count = self.count() / mean.count();
+        let is_enough = count > correction;
+        ensure!(
+            is_enough,
+            Shape,
+            "var: {count} values along {axes:?} of {:?} are too few for a correction of {correction}",
+            self.shape()
+        );
+        (self - mean)?.square()?.mean(axes, keepdim)? * (count as f64 / (count - correction) as f64) as f32
+    }
+
     /// The sum of all elements, with no axes.
     pub fn sum_all(&self) -> Result<Self> {
         self.sum(&(0..self.rank() as isize).collect::<Vec<_>>(), false)
@@ -42,83 +47,38 @@ impl Tensor {
 
     /// The place of the first largest value along `axis`, which is dropped.
     pub fn argmax(&self, axis: isize) -> Result<Self> {
-        self.expect_float("argmax")?;
-        let axes = [self.axis("argmax", axis)?];
-        let samples = self.samples.apart_from("argmax", &axes);
-        Ok(Self { samples, ..self.reduce(Reduction::ArgMax, &axes)? }.without(&axes))
+        self.fold("argmax", Fold::ArgMax, &[axis], false)
     }
 
     /// Exponentials that add up to 1 along `axis`.
     pub fn softmax(&self, axis: isize) -> Result<Self> {
-        self.log_softmax(axis)?.exp()
+        self.normalized_exponentials(axis, false)
     }
 
     /// The logarithm of [`softmax`](Self::softmax), without overflow.
     pub fn log_softmax(&self, axis: isize) -> Result<Self> {
-        self.axis("softmax", axis)?;
-        let shifted = (self.to_f32()? - self.detach().max(&[axis], true)?)?;
-        &shifted - shifted.exp()?.sum(&[axis], true)?.log()?
+        self.normalized_exponentials(axis, true)
     }
 
-    /// Undoes broadcasting from `shape`, for a gradient.
-    pub(crate) fn sum_to(&self, shape: &[usize]) -> Result<Self> {
-        let added = self.rank() - shape.len();
-        let repeated = |&axis: &usize| self.shape()[axis] > 1 && (axis < added || shape[axis - added] == 1);
-        let axes: Vec<_> = (0..self.rank()).filter(repeated).collect();
-        let sum = if axes.is_empty() { self.plain() } else { self.reduce(Reduction::Sum(Real(1.0)), &axes)? };
-        Ok(sum.without(&row_major(added)))
+    fn normalized_exponentials(&self, axis: isize, log: bool) -> Result<Self> {
+        let axis = self.axis("softmax", axis)?;
+        self.expect_float("softmax")?;
+        Self::apply(Op::Softmax { axis, log }, &[self], self.shape())
     }
 
     fn fold(&self, operation: &str, fold: Fold, axes: &[isize], keepdim: bool) -> Result<Self> {
         self.expect_float(operation)?;
         let named = axes.iter().map(|&axis| self.axis(operation, axis)).collect::<Result<Vec<_>>>()?;
-        let folded: Vec<_> = (0..self.rank()).filter(|axis| named.contains(axis)).collect();
+        let (folded, kept): (Vec<_>, Vec<_>) = (0..self.rank()).partition(|axis| named.contains(axis));
         ensure!(folded.len() == axes.len(), Shape, "{operation}: {axes:?} names an axis twice");
-        let count: usize = folded.iter().map(|&axis| self.shape()[axis]).product();
-        let factor = if fold == Fold::Mean { (1.0 / count as f64) as f32 } else { 1.0 };
-        let kept =
-            self.reduce(if fold == Fold::Max { Reduction::Max } else { Reduction::Sum(Real(factor)) }, &folded)?;
-        let samples = self.samples.through_fold(operation, &folded, count, fold == Fold::Mean, fold != Fold::Max);
-        let result = Self { samples, ..kept.plain() }.without(if keepdim { &[] } else { &folded });
-        let (shape, kept_shape) = (self.shape().to_vec(), kept.shape().to_vec());
-        let maxima = (fold == Fold::Max).then(|| (self.plain(), kept));
-        Ok(result.track_one(self, move |dy| {
-            let dy = dy.reshape(&kept_shape)?;
-            match maxima {
-                Some((x, maxima)) => {
-                    let winners = x.equal(&maxima)?;
-                    &winners * (dy / winners.sum_to(&kept_shape)?)?
-                }
-                None if factor == 1.0 => dy.expand(&shape),
-                None => (dy * factor)?.expand(&shape),
-            }
-        }))
-    }
-
-    /// Runs the kernel. The folded axes stay, with length 1.
-    pub(crate) fn reduce(&self, reduction: Reduction, axes: &[usize]) -> Result<Self> {
-        let mut order = self.layout.order();
-        order.retain(|&axis| self.shape()[axis] > 1);
-        let is_folded = |axis: &usize| axes.contains(axis);
-        // The kernel folds one run of neighbouring axes.
-        if order.chunk_by(|a, b| is_folded(a) == is_folded(b)).filter(|run| is_folded(&run[0])).count() > 1 {
-            order.sort_by_key(is_folded);
+        let mut shape = self.shape().to_vec();
+        folded.iter().for_each(|&axis| shape[axis] = 1);
+        let form = Form { shape, dtype: if fold == Fold::ArgMax { DType::U32 } else { DType::F32 } };
+        let result = Self::apply_all(Op::Fold(fold, folded), &[self], vec![form])?.swap_remove(0);
+        if keepdim {
+            Ok(result)
+        } else {
+            result.reshape(&kept.iter().map(|&axis| self.shape()[axis]).collect::<Vec<_>>())
         }
-        let size = |axes: &mut dyn Iterator<Item = &usize>| axes.map(|&axis| self.shape()[axis]).product::<usize>();
-        let (outer, len) = (size(&mut order.iter().take_while(|axis| !is_folded(axis))), size(&mut axes.iter()));
-        order.extend((0..self.rank()).filter(|&axis| self.shape()[axis] == 1));
-        let x = self.dense(&order, self.dtype)?;
-        let kept: Vec<_> = (0..self.rank()).map(|axis| if is_folded(&axis) { 1 } else { self.shape()[axis] }).collect();
-        let dtype = if reduction == Reduction::ArgMax { DType::U32 } else { DType::F32 };
-        let y = self.empty(Layout::dense(&kept, &order)?, dtype)?;
-        let shape = [outer, len, self.layout.len() / outer / len];
-        emit(Kernel::Reduce { reduction, shape, dtype: x.dtype }, &[Some(&x)], &[Some(&y)]).map(|()| y)
-    }
-
-    /// Drops axes of length 1, none of which holds the samples.
-    fn without(&self, axes: &[usize]) -> Self {
-        let kept: Vec<_> = (0..self.rank()).filter(|axis| !axes.contains(axis)).collect();
-        let samples = self.samples.moved(|axis| kept.iter().filter(|&&other| other < axis).count());
-        Self { samples, ..self.view(self.layout.select(&kept)) }
     }
 }

@@ -1,22 +1,14 @@
 //! Operations that rearrange elements. Most share the tensor's memory.
 
-use tare_kernels::Function;
-
-use crate::layout::{Layout, broadcast_shapes, checked_len, row_major};
-use crate::trace::Samples;
+use crate::graph::{Form, Op};
+use crate::layout::{broadcast_shapes, checked_len};
 use crate::{DType, Result, Tensor, ensure, error};
 
 impl Tensor {
     /// The same elements, in row-major order, under another shape.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
-        let old = self.shape().to_vec();
-        ensure!(checked_len(shape)? == self.layout.len(), Shape, "cannot reshape {old:?} to {shape:?}");
-        let reshaped = match self.layout.reshape(shape) {
-            Some(layout) => self.view(layout),
-            None => self.copy(&row_major(self.rank()), self.dtype)?.view(Layout::contiguous(shape)?),
-        };
-        let samples = self.samples.through_reshape(&old, shape);
-        Ok(Self { samples, ..reshaped }.track_one(self, move |dy| dy.reshape(&old)))
+        ensure!(checked_len(shape)? == self.count(), Shape, "cannot reshape {:?} to {shape:?}", self.shape());
+        self.unary_op(Op::Reshape, shape)
     }
 
     /// All axes from `start` on, joined into one.
@@ -46,12 +38,10 @@ impl Tensor {
     /// The axes in a new order: axis `i` of the result is axis `axes[i]` of this tensor.
     pub fn permute(&self, axes: &[isize]) -> Result<Self> {
         let order = axes.iter().map(|&axis| self.axis("permute", axis)).collect::<Result<Vec<_>>>()?;
-        let place = |axis| order.iter().position(|&other| other == axis).map(|place| place as isize);
-        let inverse = (0..self.rank()).map(place).collect::<Option<Vec<_>>>().filter(|_| axes.len() == self.rank());
-        let inverse = inverse
-            .ok_or_else(|| error!(Shape, "permute: {axes:?} does not name each axis of {:?} once", self.shape()))?;
-        let samples = self.samples.moved(|axis| inverse[axis] as usize);
-        Ok(Self { samples, ..self.view(self.layout.select(&order)) }.track_one(self, move |dy| dy.permute(&inverse)))
+        let is_whole = order.len() == self.rank() && (0..self.rank()).all(|axis| order.contains(&axis));
+        ensure!(is_whole, Shape, "permute: {axes:?} does not name each axis of {:?} once", self.shape());
+        let shape: Vec<_> = order.iter().map(|&axis| self.shape()[axis]).collect();
+        self.unary_op(Op::Permute(order), &shape)
     }
 
     /// Two axes swapped.
@@ -63,17 +53,12 @@ impl Tensor {
 
     /// `len` slices along `axis`, from `start` on.
     pub fn narrow(&self, axis: isize, start: usize, len: usize) -> Result<Self> {
-        let (axis, shape) = (self.axis("narrow", axis)?, self.shape());
+        let axis = self.axis("narrow", axis)?;
+        let mut shape = self.shape().to_vec();
         let fits = len > 0 && start.saturating_add(len) <= shape[axis];
         ensure!(fits, Shape, "narrow: cannot take {len} from {start} on along axis {axis} of {shape:?}");
-        let whole = Layout::dense(shape, &self.layout.order())?;
-        Samples::note([start, len]);
-        let samples = self.samples.apart_from("narrow", &[axis]);
-        Ok(Self { samples, ..self.view(self.layout.narrow(axis, start, len)) }.track_one(self, move |dy| {
-            let dx = dy.empty(whole, dy.dtype)?;
-            dx.fill(0.0)?;
-            dx.view(dx.layout.narrow(axis, start, len)).write(Function::Copy, &[dy]).map(|()| dx)
-        }))
+        shape[axis] = len;
+        self.unary_op(Op::Narrow { axis, start }, &shape)
     }
 
     /// The elements repeated to fill `shape`, as broadcasting does.
@@ -81,8 +66,26 @@ impl Tensor {
         let old = self.shape().to_vec();
         checked_len(shape)?;
         ensure!(broadcast_shapes(&old, shape).as_deref() == Some(shape), Shape, "cannot expand {old:?} to {shape:?}");
-        let samples = self.samples.through_broadcast(&old, shape).shaped(shape);
-        Ok(Self { samples, ..self.view(self.layout.broadcast(shape)) }.track_one(self, move |dy| dy.sum_to(&old)))
+        self.unary_op(Op::Expand, shape)
+    }
+
+    /// At most `chunks` pieces along `axis`, of equal length but for a shorter last one.
+    pub fn chunk(&self, chunks: usize, axis: isize) -> Result<Vec<Self>> {
+        ensure!(chunks > 0, Invalid, "chunk: cannot cut {:?} into 0 chunks", self.shape());
+        let whole = self.shape()[self.axis("chunk", axis)?];
+        let len = whole.div_ceil(chunks);
+        (0..whole).step_by(len).map(|start| self.narrow(axis, start, len.min(whole - start))).collect()
+    }
+
+    /// Tensors of one shape, joined along a new axis, which is axis `axis` of the result.
+    pub fn stack(parts: &[&Self], axis: isize) -> Result<Self> {
+        let first = parts.first().ok_or_else(|| error!(Invalid, "stack needs at least one tensor"))?.shape();
+        for part in parts {
+            ensure!(part.shape() == first, Shape, "stack: the shapes {first:?} and {:?} differ", part.shape());
+        }
+        let slices = parts.iter().map(|part| part.unsqueeze(axis)).collect::<Result<Vec<_>>>();
+        let joined = slices.and_then(|slices| Self::cat(&slices.iter().collect::<Vec<_>>(), axis));
+        joined.map_err(|error| error.context("stack"))
     }
 
     /// Tensors joined along `axis`. Their other axes must match.
@@ -90,26 +93,15 @@ impl Tensor {
         let first = parts.first().ok_or_else(|| error!(Invalid, "cat needs at least one tensor"))?;
         let axis = first.axis("cat", axis)?;
         let mut shape = first.shape().to_vec();
-        let mut ranges = Vec::new();
         shape[axis] = 0;
         for part in parts {
             let matches = |other: usize| other == axis || part.shape()[other] == shape[other];
             let fits = part.rank() == shape.len() && (0..shape.len()).all(matches);
             ensure!(fits, Shape, "cat: {:?} and {:?} differ off axis {axis}", first.shape(), part.shape());
-            let same_kind = (part.dtype == DType::U32) == (first.dtype == DType::U32);
-            ensure!(same_kind, Shape, "cat: cannot join {:?} and {:?}", first.dtype, part.dtype);
-            ranges.push((shape[axis], part.shape()[axis]));
+            let same_kind = (part.dtype() == DType::U32) == (first.dtype() == DType::U32);
+            ensure!(same_kind, Shape, "cat: cannot join {:?} and {:?}", first.dtype(), part.dtype());
             shape[axis] += part.shape()[axis];
         }
-        let dtype = if parts.iter().all(|part| part.dtype == first.dtype) { first.dtype } else { DType::F32 };
-        let joined = first.empty(Layout::dense(&shape, &first.layout.order())?, dtype)?;
-        for (part, &(start, len)) in parts.iter().zip(&ranges) {
-            joined.view(joined.layout.narrow(axis, start, len)).write(Function::Copy, &[part])?;
-        }
-        let inputs: Vec<_> = parts.iter().copied().map(Some).collect();
-        let samples = Samples::through_cat(parts, axis);
-        Ok(Self { samples, ..joined }.track(&inputs, move |dy, _| {
-            Ok(ranges.iter().map(|&(start, len)| Some(dy.view(dy.layout.narrow(axis, start, len)))).collect())
-        }))
+        Ok(Self::apply_all(Op::Cat(axis), parts, vec![Form { shape, dtype: first.dtype() }])?.swap_remove(0))
     }
 }

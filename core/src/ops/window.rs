@@ -2,7 +2,6 @@
 
 use tare_kernels::Window;
 
-use crate::trace::Samples;
 use crate::{Result, Tensor, ensure, error};
 
 /// A height and a width: one number for both, or `[height, width]`.
@@ -37,7 +36,25 @@ impl<S: Into<Size2d>> From<S> for Padding {
     }
 }
 
+fn in_range(sizes: [usize; 2], least: usize) -> bool {
+    sizes.iter().all(|size| (least..1 << 24).contains(size))
+}
+
+pub(super) fn check_steps(operation: &str, [size, stride, dilation]: [[usize; 2]; 3]) -> Result<()> {
+    for (name, sizes) in [("kernel size", size), ("stride", stride), ("dilation", dilation)] {
+        ensure!(in_range(sizes, 1), Invalid, "{operation}: the {name} {sizes:?} is not from 1 to below 2^24");
+    }
+    Ok(())
+}
+
 impl Tensor {
+    /// The shape, which must be that of images.
+    pub(super) fn images(&self, operation: &str) -> Result<[usize; 4]> {
+        self.expect_float(operation)?;
+        let shape = self.shape();
+        shape.try_into().map_err(|_| error!(Shape, "{operation} needs images [N, C, H, W], but got {shape:?}"))
+    }
+
     /// The batch size and channel count of these images, and a window's path over them.
     pub(crate) fn window(
         &self,
@@ -45,18 +62,13 @@ impl Tensor {
         [size, stride, dilation]: [[usize; 2]; 3],
         padding: Padding,
     ) -> Result<(usize, usize, Window)> {
-        self.expect_float(operation)?;
-        let &[batch, channels, height, width] = self.shape() else {
-            return Err(error!(Shape, "{operation} needs images [N, C, H, W], but got {:?}", self.shape()));
-        };
-        let in_range = |sizes: [usize; 2], least: usize| sizes.iter().all(|size| (least..1 << 24).contains(size));
-        for (name, sizes) in [("kernel size", size), ("stride", stride), ("dilation", dilation)] {
-            ensure!(in_range(sizes, 1), Invalid, "{operation}: the {name} {sizes:?} is not from 1 to 2^24");
-        }
-        let (input, span) = ([height, width], [0, 1].map(|axis| (size[axis] - 1) * dilation[axis] + 1));
+        let [batch, channels, height, width] = self.images(operation)?;
+        check_steps(operation, [size, stride, dilation])?;
+        let input = [height, width];
+        let span = [0, 1].map(|axis| (size[axis] - 1) * dilation[axis] + 1);
         let total = match padding {
             Padding::Each(each) => {
-                ensure!(in_range(each, 0), Invalid, "{operation}: the padding {each:?} is not from 0 to 2^24");
+                ensure!(in_range(each, 0), Invalid, "{operation}: the padding {each:?} is not from 0 to below 2^24");
                 each.map(|each| 2 * each)
             }
             Padding::Same => {
@@ -67,7 +79,6 @@ impl Tensor {
         let fits = (0..2).all(|axis| span[axis] <= input[axis] + total[axis]);
         ensure!(fits, Shape, "{operation}: a window of {span:?} does not fit the input {:?}", self.shape());
         let output = [0, 1].map(|axis| (input[axis] + total[axis] - span[axis]) / stride[axis] + 1);
-        Samples::note([size, stride, dilation, total]);
         Ok((batch, channels, Window { input, output, size, stride, padding: total.map(|total| total / 2), dilation }))
     }
 }

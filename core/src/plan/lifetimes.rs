@@ -1,19 +1,19 @@
 //! When each buffer of a program must be kept.
 
-use std::collections::HashMap;
-
 use tare_kernels::{ALIGNMENT, Kernel, Pass};
 
-use crate::trace::{Graph, Slot, Step};
+use crate::lower::{Lowered, Slot, Task};
 
-/// A side branch's buffers up to this size are never reused: the kernels around them are too short to wait for.
-const KEPT_TO_THE_END: usize = 1 << 20;
-/// Those up to this size are kept for [`LAG`] more steps. Kernels on larger ones fill the card by themselves.
+/// A side branch's buffers up to this size are kept while [`SIDE_BRANCHES`] more start: the kernels around them are too
+/// short to wait for.
+const KEPT_LONG: usize = 1 << 20;
+const SIDE_BRANCHES: usize = 8;
+/// Those up to this size are kept for [`LAG`] more tasks. Kernels on larger ones fill the card by themselves.
 const KEPT_A_WHILE: usize = 16 << 20;
 /// From a weight gradient to the end of the layer before it.
 const LAG: usize = 3;
 
-/// A buffer's space is its own from step `first` to step `last`, inclusive.
+/// A buffer's space is its own from task `first` to task `last`, inclusive.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Life {
     pub buffer: usize,
@@ -24,29 +24,37 @@ pub(crate) struct Life {
 }
 
 impl Life {
-    pub fn spans(&self, step: usize) -> bool {
-        (self.first..=self.last).contains(&step)
+    pub fn spans(&self, task: usize) -> bool {
+        (self.first..=self.last).contains(&task)
     }
 }
 
 /// The lives of the buffers that need space of their own, and each `(output, input)` where an output needs none because
 /// it overwrites an input that dies there.
-pub(super) fn lives(graph: &Graph, steps: &[Step], overlap: bool) -> (Vec<Life>, Vec<(usize, usize)>) {
-    let last_use = last_uses(graph, steps, overlap);
-    let (mut lives, mut overwrites) = (Vec::<Life>::new(), Vec::new());
-    let mut life_of: HashMap<usize, usize> = HashMap::new();
-    for (index, step) in steps.iter().enumerate() {
-        let dying = overwritable(graph, step).find(|input| last_use.get(input) == Some(&index));
-        for buffer in step.touches() {
-            let Some(&last) = last_use.get(&buffer).filter(|_| !life_of.contains_key(&buffer)) else { continue };
-            if let Some(input) = dying.filter(|_| step.writes().next() == Some(buffer)) {
-                let life = life_of[&input];
-                life_of.insert(buffer, life);
+pub(super) fn lives(lowered: &Lowered, tasks: &[Task], overlap: bool) -> (Vec<Life>, Vec<(usize, usize)>) {
+    let last_use = last_uses(lowered, tasks, overlap);
+    let mut lives = Vec::<Life>::new();
+    let mut overwrites = Vec::new();
+    let mut life_of: Vec<Option<usize>> = vec![None; lowered.buffers.len()];
+    for (index, task) in tasks.iter().enumerate() {
+        let mut dying: Vec<_> = task.inputs.iter().flatten().copied().collect();
+        dying.retain(|slot| last_use[slot.buffer] == Some(index) && is_whole(lowered, *slot));
+        for (output, slot) in task.outputs.iter().enumerate() {
+            let Some(slot) = slot.filter(|slot| life_of[slot.buffer].is_none()) else { continue };
+            let Some(last) = last_use[slot.buffer] else { continue };
+            let suits = |input: &&Slot| input.bytes == slot.bytes && task.may_overwrite(output, input.buffer);
+            let taken = dying.iter().filter(|_| is_whole(lowered, slot)).find(suits).map(|input| input.buffer);
+            if let Some(life) = taken.and_then(|input| life_of[input]) {
+                dying.retain(|input| Some(input.buffer) != taken);
+                life_of[slot.buffer] = Some(life);
                 lives[life].last = last;
-                overwrites.push((buffer, lives[life].buffer));
-            } else {
-                let bytes = graph.buffers[buffer].bytes.next_multiple_of(ALIGNMENT);
-                life_of.insert(buffer, lives.len());
+                overwrites.push((slot.buffer, lives[life].buffer));
+            }
+        }
+        for buffer in task.touches() {
+            if let Some(last) = last_use[buffer].filter(|_| life_of[buffer].is_none()) {
+                let bytes = lowered.buffers[buffer].bytes.next_multiple_of(ALIGNMENT);
+                life_of[buffer] = Some(lives.len());
                 lives.push(Life { buffer, bytes, first: index, last });
             }
         }
@@ -54,41 +62,32 @@ pub(super) fn lives(graph: &Graph, steps: &[Step], overlap: bool) -> (Vec<Life>,
     (lives, overwrites)
 }
 
-/// For each buffer that does not persist, the last step that it is kept for.
-fn last_uses(graph: &Graph, steps: &[Step], overlap: bool) -> HashMap<usize, usize> {
-    let mut last_use = HashMap::new();
-    for (index, step) in steps.iter().enumerate() {
-        for buffer in step.touches().filter(|&buffer| !graph.persists(buffer)) {
+/// For each buffer that does not persist, the last task that it is kept for.
+fn last_uses(lowered: &Lowered, tasks: &[Task], overlap: bool) -> Vec<Option<usize>> {
+    let mut last_use = vec![None; lowered.buffers.len()];
+    let sides: Vec<_> = (0..tasks.len()).filter(|&index| runs_aside(&tasks[index].kernel)).collect();
+    for (index, task) in tasks.iter().enumerate() {
+        for buffer in task.touches().filter(|&buffer| !lowered.persists(buffer)) {
             // A linear layer uses scratch only with cuBLAS, whose one workspace puts its products in line anyway.
-            let in_line = matches!(step.kernel, Kernel::Linear(..)) && step.scratch == Some(buffer);
-            let aside = overlap && runs_aside(&step.kernel) && !in_line;
-            let until = match graph.buffers[buffer].bytes {
-                ..=KEPT_TO_THE_END if aside => steps.len(),
+            let in_line = matches!(task.kernel, Kernel::Linear(..)) && task.scratch == Some(buffer);
+            let aside = overlap && runs_aside(&task.kernel) && !in_line;
+            let far = || sides.get(sides.partition_point(|&side| side < index) + SIDE_BRANCHES).copied();
+            let until = match lowered.buffers[buffer].bytes {
+                ..=KEPT_LONG if aside => far().unwrap_or(tasks.len()),
                 ..=KEPT_A_WHILE if aside => index + LAG,
                 _ => index,
             };
-            let last = last_use.entry(buffer).or_insert(0);
-            *last = until.min(steps.len() - 1).max(*last);
+            last_use[buffer] = last_use[buffer].max(Some(until.min(tasks.len() - 1)));
         }
     }
     last_use
 }
 
-/// The buffers that a step's output could take the place of: whole ones of its size, read only in the output's order.
-fn overwritable(graph: &Graph, step: &Step) -> impl Iterator<Item = usize> {
-    let whole = |slot: Slot| slot.offset == 0 && slot.bytes == graph.buffers[slot.buffer].bytes;
-    let in_order = step.kernel.overwritable_inputs();
-    in_order.clone().into_iter().filter_map(move |input| {
-        let (slot, output) = step.inputs[input].zip(step.outputs[0])?;
-        let harmless = |(input, other): (usize, &Option<Slot>)| {
-            other.is_none_or(|other| other.buffer != slot.buffer || other == slot && in_order.contains(&input))
-        };
-        let same_size = whole(slot) && whole(output) && output.bytes == slot.bytes;
-        (same_size && step.inputs.iter().enumerate().all(harmless)).then_some(slot.buffer)
-    })
+fn is_whole(lowered: &Lowered, slot: Slot) -> bool {
+    slot.offset == 0 && slot.bytes == lowered.buffers[slot.buffer].bytes
 }
 
-/// Whether the next steps do not need this one's result.
+/// Whether the next tasks do not need this one's result.
 fn runs_aside(kernel: &Kernel) -> bool {
     matches!(
         kernel,
@@ -96,11 +95,17 @@ fn runs_aside(kernel: &Kernel) -> bool {
     )
 }
 
-/// The bytes that are live during each step.
-pub(super) fn profile(lives: &[Life], steps: usize) -> Vec<usize> {
-    let mut live = vec![0; steps];
+/// The bytes that are live during each task.
+pub(super) fn profile(lives: &[Life], tasks: usize) -> Vec<usize> {
+    let mut born = vec![0; tasks];
+    let mut dead = vec![0; tasks + 1];
     for life in lives {
-        live[life.first..=life.last].iter_mut().for_each(|bytes| *bytes += life.bytes);
+        born[life.first] += life.bytes;
+        dead[life.last + 1] += life.bytes;
     }
-    live
+    let running = |live: &mut usize, (born, dead)| {
+        *live = *live + born - dead;
+        Some(*live)
+    };
+    born.into_iter().zip(dead).scan(0, running).collect()
 }

@@ -1,20 +1,28 @@
-//! The planner: one pure function from a [`Graph`] to every buffer's place and lifetime. The session runs that result
-//! and the report describes it; there is no second formula.
+//! The last pass: every buffer gets its place and lifetime. The session runs that result and the report describes it;
+//! there is no second formula.
 
+mod describe;
 mod lifetimes;
 mod place;
 mod recompute;
 mod report;
 mod table;
 
-use tare_kernels::{ALIGNMENT, Kernel, Processor};
+use std::sync::Arc;
+
+use tare_kernels::{ALIGNMENT, Kernel, Target};
 
 pub(crate) use lifetimes::Life;
 pub use report::{LayerMemory, Measured, MemoryReport, MemoryRow, Moment};
 pub use table::side_by_side;
 
 use crate::device::BLAS_WORKSPACE;
-use crate::trace::{Graph, Role, Step};
+use crate::differentiate::differentiate;
+use crate::graph::{Graph, Layer, Role};
+pub use crate::lower::IndexLimits;
+use crate::lower::{Lowered, Task, lower};
+use crate::record::{Recorded, Ties};
+use crate::{Device, Precision, Result, rewrite};
 
 /// How far a plan goes to save memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,58 +36,84 @@ pub enum Strategy {
     Recompute(usize),
 }
 
-/// A graph with every buffer placed in one arena.
+/// The choices, besides the device, that a plan is made under.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Settings {
+    /// The GPU's arithmetic.
+    pub precision: Precision,
+    /// Whether fast paths may stand in for im2col and a general matrix product.
+    pub fast: bool,
+    /// Whether the graph is rewritten. Only tests turn this off.
+    pub rewrites: bool,
+    /// The scratch that one kernel should stay under.
+    pub tile_bytes: usize,
+    /// The runs that can be prepared at once.
+    pub queue_rows: usize,
+    /// How far to go to save memory.
+    pub strategy: Strategy,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            precision: Precision::default(),
+            fast: true,
+            rewrites: true,
+            tile_bytes: Target::TILE_BYTES,
+            queue_rows: 1,
+            strategy: Strategy::Fastest,
+        }
+    }
+}
+
+/// Programs with every buffer placed in one arena.
 pub struct Plan {
-    pub(crate) graph: Graph,
+    pub(crate) device: Device,
+    pub(crate) ties: Ties,
+    pub(crate) lowered: Lowered,
     /// For each program, the buffers that live only while it runs.
     pub(crate) lives: Vec<Vec<Life>>,
-    /// Each outermost buffer's place in the arena; `None` for one that no step uses.
+    /// Each outermost buffer's place in the arena; `None` for one that no task uses.
     pub(crate) offsets: Vec<Option<usize>>,
     pub(crate) blas_workspace: Option<usize>,
     /// The arena's first part, which holds what lasts from run to run.
     pub(crate) lasting_bytes: usize,
     /// The arena that each program needs.
     program_bytes: Vec<usize>,
+    layers: Vec<Layer>,
+    fusions: Vec<[Arc<str>; 2]>,
 }
 
 impl Plan {
-    /// Plans a graph. This opens no device and reads nothing of the machine.
-    pub fn new(mut graph: Graph, strategy: Strategy) -> Self {
-        let on_gpu = graph.target.processor == Processor::Cuda;
-        // Counted even if this card's fast paths leave cuBLAS out, so that all cards agree.
-        let multiplies = on_gpu && graph.programs.iter().flatten().any(|step| step.kernel.multiplies_matrices());
-        let blas_workspace =
-            multiplies.then(|| graph.add_buffer(BLAS_WORKSPACE, &"cuBLAS workspace".into(), Role::Input));
-
-        let (mut offsets, mut lasting_bytes) = (Vec::new(), 0usize);
-        for buffer in &graph.buffers {
-            let lasts = buffer.role.persists() && buffer.parent.is_none();
-            offsets.push(lasts.then_some(lasting_bytes));
-            lasting_bytes += if lasts { buffer.bytes.next_multiple_of(ALIGNMENT) } else { 0 };
+    /// Takes a recording through all the passes. This opens no device and reads nothing of the machine.
+    pub fn new(recorded: &Recorded, settings: Settings) -> Result<Self> {
+        let Recorded { trace, device, ties } = recorded;
+        let target = device.target(settings.precision, settings.fast, settings.tile_bytes);
+        let finish = |graph: &Graph| match settings.rewrites {
+            true => {
+                let joined = rewrite::before_gradients(graph.clone().pruned(), target.precision != Precision::Bf16);
+                differentiate(joined).map(rewrite::after_gradients)
+            }
+            false => differentiate(graph.clone()).map(Graph::pruned),
+        };
+        let programs = trace.programs.iter().map(finish).collect::<Result<Vec<_>>>()?;
+        let mut plan = Self {
+            device: *device,
+            ties: ties.clone(),
+            lowered: lower(&trace.cells, &programs, target, settings.queue_rows)?,
+            lives: Vec::new(),
+            offsets: Vec::new(),
+            blas_workspace: None,
+            lasting_bytes: 0,
+            program_bytes: Vec::new(),
+            layers: trace.layers.clone(),
+            fusions: programs.into_iter().flat_map(|graph| graph.fusions).collect(),
+        };
+        plan.place_lasting();
+        for tasks in std::mem::take(&mut plan.lowered.programs) {
+            plan.place_program(tasks, settings.strategy);
         }
-
-        let overlap = on_gpu && strategy == Strategy::Fastest;
-        let mut programs = std::mem::take(&mut graph.programs);
-        let (mut lives, mut program_bytes) = (Vec::new(), Vec::new());
-        for steps in &mut programs {
-            if overlap {
-                steps.sort_by_key(|step| !packs_a_parameter(&graph, step));
-            }
-            if let Strategy::Recompute(limit) = strategy {
-                *steps = recompute::within(&mut graph, steps, limit.saturating_sub(lasting_bytes));
-            }
-            let (program_lives, overwrites) = lifetimes::lives(&graph, steps, overlap);
-            overwrites.into_iter().for_each(|(output, input)| graph.buffers[output].parent = Some((input, 0)));
-            let (places, bytes) = place::place(&program_lives);
-            offsets.resize(graph.buffers.len(), None);
-            for (life, place) in program_lives.iter().zip(places) {
-                offsets[life.buffer] = Some(lasting_bytes + place);
-            }
-            lives.push(program_lives);
-            program_bytes.push(lasting_bytes + bytes);
-        }
-        graph.programs = programs;
-        Self { graph, lives, offsets, blas_workspace, lasting_bytes, program_bytes }
+        Ok(plan)
     }
 
     /// The size of the arena, which is all that a run allocates.
@@ -87,14 +121,53 @@ impl Plan {
         self.program_bytes.iter().copied().max().unwrap_or(self.lasting_bytes)
     }
 
-    /// The graph that was planned.
-    pub fn graph(&self) -> &Graph {
-        &self.graph
+    /// For each cell, how large the labels and token ids in it may be.
+    pub fn index_limits(&self) -> Result<Vec<IndexLimits>> {
+        self.lowered.index_limits()
+    }
+
+    /// A switch that the recorded code looked at, and that has been moved since.
+    pub fn broken_assumption(&self) -> Option<&str> {
+        self.ties.broken_assumption()
+    }
+
+    fn place_lasting(&mut self) {
+        // Counted even if this card's fast paths leave cuBLAS out, so that all cards agree.
+        let multiplies = self.lowered.programs.iter().flatten().any(|task| task.kernel.multiplies_matrices());
+        self.blas_workspace = (self.device.is_cuda() && multiplies)
+            .then(|| self.lowered.add_buffer(BLAS_WORKSPACE, &"cuBLAS workspace".into(), Role::Input));
+        for buffer in &self.lowered.buffers {
+            let lasts = buffer.role.persists() && buffer.parent.is_none();
+            self.offsets.push(lasts.then_some(self.lasting_bytes));
+            self.lasting_bytes += if lasts { buffer.bytes.next_multiple_of(ALIGNMENT) } else { 0 };
+        }
+    }
+
+    fn place_program(&mut self, mut tasks: Vec<Task>, strategy: Strategy) {
+        let lowered = &mut self.lowered;
+        let overlap = self.device.is_cuda() && strategy == Strategy::Fastest;
+        if overlap {
+            tasks.sort_by_key(|task| !packs_a_parameter(lowered, task));
+        }
+        if let Strategy::Recompute(limit) = strategy {
+            tasks = recompute::within(lowered, &tasks, limit.saturating_sub(self.lasting_bytes));
+        }
+        let (lives, overwrites) = lifetimes::lives(lowered, &tasks, overlap);
+        overwrites.into_iter().for_each(|(output, input)| lowered.buffers[output].parent = Some((input, 0)));
+        let (places, bytes) = place::place(&lives);
+        self.offsets.resize(lowered.buffers.len(), None);
+        for (life, place) in lives.iter().zip(places) {
+            self.offsets[life.buffer] = Some(self.lasting_bytes + place);
+        }
+        self.lives.push(lives);
+        self.program_bytes.push(self.lasting_bytes + bytes);
+        lowered.programs.push(tasks);
     }
 }
 
-/// Such a step waits for nothing, so at the start of a program it runs beside the others.
-fn packs_a_parameter(graph: &Graph, step: &Step) -> bool {
-    matches!(step.kernel, Kernel::PackWeight(..))
-        && step.reads().all(|read| graph.buffers[read].role == Role::Parameter)
+/// Such a task waits for nothing, so at the start of a program it runs beside the others. A weight that the program has
+/// updated is in a buffer of another role.
+fn packs_a_parameter(lowered: &Lowered, task: &Task) -> bool {
+    matches!(task.kernel, Kernel::PackWeight(..))
+        && task.reads().all(|read| lowered.buffers[read].role == Role::Parameter)
 }

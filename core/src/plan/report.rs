@@ -1,12 +1,5 @@
 //! A plan's memory, layer by layer.
 
-use std::collections::{BTreeMap, HashSet};
-
-use super::Plan;
-use super::lifetimes::profile;
-use crate::context::Phase;
-use crate::trace::{Role, Step};
-
 /// What a plan holds at its peak. The bytes of `layers` and `other` add up to `peak_bytes`. It prints as a table.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -107,82 +100,4 @@ pub struct Measured {
     pub allocations_after_first_step: usize,
     /// What the GPU's driver took for itself in this process, outside the pool.
     pub driver: Vec<MemoryRow>,
-}
-
-impl Plan {
-    /// Describes the plan. The arguments, batch sizes, notes and host rows are left for the caller.
-    pub fn report(&self) -> MemoryReport {
-        let (graph, peak_bytes) = (&self.graph, self.peak_bytes());
-        let mut report = MemoryReport { peak_bytes, ..MemoryReport::default() };
-        let Some(program) = self.program_bytes.iter().position(|&bytes| bytes == peak_bytes) else { return report };
-        let (steps, lives) = (&graph.programs[program], &self.lives[program]);
-        let live = profile(lives, steps.len());
-        report.peak_moment = live.iter().position(|bytes| Some(bytes) == live.iter().max()).unwrap_or(0);
-
-        let lasting: Vec<_> =
-            graph.buffers.iter().filter(|buffer| buffer.role.persists() && buffer.role != Role::Flat).collect();
-        let held_at = |step| {
-            let passing = lives.iter().filter(move |life| life.spans(step)).map(|life| &graph.buffers[life.buffer]);
-            lasting.iter().copied().chain(passing)
-        };
-        for (index, step) in steps.iter().enumerate() {
-            let mut live = BTreeMap::new();
-            held_at(index).for_each(|buffer| *live.entry(&*buffer.owner).or_insert(0) += buffer.bytes);
-            let live = live.into_iter().map(MemoryRow::from).collect();
-            report.timeline.push(Moment { name: describe(step), live });
-        }
-
-        let saved = self.saved_for_backward(&graph.programs[0]);
-        report.layers.extend(graph.layers.iter().map(|layer| LayerMemory {
-            name: layer.name.clone(),
-            kind: layer.kind.clone(),
-            output_shape: layer.output_shape.clone().unwrap_or_default(),
-            fused_into: layer.fused_into.clone(),
-            saved_for_backward: saved.get(layer.name.as_str()).copied().unwrap_or(0),
-            ..LayerMemory::default()
-        }));
-        let mut other = BTreeMap::new();
-        for buffer in held_at(report.peak_moment) {
-            let sum = match (report.layers.iter_mut().find(|layer| *layer.name == *buffer.owner), buffer.role) {
-                (Some(layer), Role::Parameter) => &mut layer.parameter_bytes,
-                (Some(layer), Role::Gradient) => &mut layer.gradient_bytes,
-                (Some(layer), Role::Optimizer) => &mut layer.optimizer_bytes,
-                (Some(layer), Role::Activation) => &mut layer.activation_bytes,
-                (Some(layer), Role::Scratch) => &mut layer.workspace_bytes,
-                _ => other.entry(&*buffer.owner).or_insert(0),
-            };
-            *sum += buffer.bytes;
-        }
-        let gaps = peak_bytes - held_at(report.peak_moment).map(|buffer| buffer.bytes).sum::<usize>();
-        report.other = other.into_iter().chain([("gaps", gaps)]).map(MemoryRow::from).collect();
-
-        // A container that did nothing itself needs no row beside those of its parts.
-        let has_parts = |name: &str| graph.layers.iter().any(|part| part.name.starts_with(&format!("{name}.")));
-        let works = |name: &str| graph.programs.iter().flatten().any(|step| *step.layer == *name);
-        report.layers.retain(|layer| layer.total_bytes() > 0 || works(&layer.name) || !has_parts(&layer.name));
-        // One that had only some of its operations fused away still stands on its own.
-        report.layers.iter_mut().filter(|layer| works(&layer.name)).for_each(|layer| layer.fused_into = None);
-        report
-    }
-
-    fn saved_for_backward<'a>(&self, steps: &'a [Step]) -> BTreeMap<&'a str, usize> {
-        let made = steps.iter().filter(|step| step.phase == Phase::Forward).flat_map(Step::writes);
-        let mut unclaimed: HashSet<_> = made.filter(|&buffer| !self.graph.persists(buffer)).collect();
-        let mut saved = BTreeMap::new();
-        for step in steps.iter().rev().filter(|step| matches!(step.phase, Phase::Backward | Phase::Recompute)) {
-            for buffer in step.reads().filter(|buffer| unclaimed.remove(buffer)) {
-                *saved.entry(&*step.layer).or_insert(0) += self.graph.buffers[buffer].bytes;
-            }
-        }
-        saved
-    }
-}
-
-fn describe(step: &Step) -> String {
-    match step.phase {
-        Phase::Forward => format!("forward of {}", step.layer),
-        Phase::Recompute => format!("recomputation of {}", step.layer),
-        Phase::Backward => format!("backward of {}", step.layer),
-        Phase::Update => "update".into(),
-    }
 }

@@ -1,8 +1,8 @@
 //! The CPU back end. This file turns addresses into slices; `docs/cpu-kernels.md` says how the kernels work.
 
 mod conv;
+mod expression;
 mod labels;
-mod map;
 mod matmul;
 mod multiply;
 mod norm;
@@ -11,6 +11,7 @@ mod reduce;
 mod simd;
 mod source;
 mod step;
+mod take;
 mod team;
 
 pub use simd::Variant;
@@ -18,7 +19,7 @@ use source::{Epilogue, Mask, Source};
 use team::{Limits, Team};
 
 use crate::geometry::product;
-use crate::{Control, Conv, DType, Kernel, Linear, Norm, Pass, Pool, Processor, Target};
+use crate::{Conv, DType, Kernel, Linear, Norm, Pass, Pool, Processor, Target};
 
 /// The instruction set that [`run`] uses: `avx512`, `avx2`, `neon` or `portable`. It is the fastest that the machine
 /// has, unless the environment variable `TARE_SIMD`, which is read once, names another that it has.
@@ -32,7 +33,7 @@ fn limits(target: &Target, threads: usize) -> Limits {
 
 fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
     match kernel {
-        Kernel::Reduce { shape, .. } => reduce::scratch_floats(limits, shape[0], shape[2]),
+        Kernel::Expression(expression) => expression::scratch_floats(limits, expression),
         Kernel::Matmul(shape) => matmul::scratch_floats(limits, shape),
         Kernel::Linear(linear, pass) => {
             // As for any number of rows, so that the scratch does not grow with the batch.
@@ -119,11 +120,8 @@ impl<'a> Arguments<'a> {
         // SAFETY: each argument is taken with the type and the length that `Kernel` gives it.
         unsafe {
             match *kernel {
-                Kernel::Map { function, ref shape, ref operands } => map::run(team, function, shape, operands, self.0),
-                Kernel::Reduce { reduction, shape, .. } => {
-                    let (x, y) = (self.input(0, product(shape)), self.output(1, shape[0] * shape[2]));
-                    reduce::run(team, reduction, shape, x, y, scratch);
-                }
+                Kernel::Expression(ref expression) => expression::run(team, expression, self.0, scratch),
+                Kernel::Sweep(ref sweep) => expression::sweep(team, sweep, self.0),
                 Kernel::Matmul(ref shape @ crate::Matmul { batch, m, n, k, .. }) => {
                     let (a, b) = ((self.input(0, batch * m * k), Mask::None), self.input(1, batch * k * n));
                     matmul::run(team, shape, a, b, Epilogue::default(), self.output(2, batch * m * n), scratch);
@@ -190,16 +188,20 @@ impl<'a> Arguments<'a> {
                     let (drows, dtable) = (self.input(0, count * width), self.output(2, entries * width));
                     labels::lookup_gradient(team, width, drows, self.input(1, count), dtable);
                 }
-                Kernel::Dropout { shape, stream, threshold, scale, .. } => {
-                    let (keep, len) = (step::keeps(self.input(1, 1)[0], stream, threshold, shape[1]), product(shape));
-                    step::dropout(team, keep, scale.0, self.overwritable(len), self.output(2, len));
+                Kernel::Take(ref take) => {
+                    let x = self.input(0, take.input_len());
+                    take::forward(team, take, x, self.input(1, take.indices_len()), self.output(2, take.output_len()));
+                }
+                Kernel::TakeGradient(ref take) => {
+                    let dy = self.input(0, take.output_len());
+                    take::gradient(team, take, dy, self.input(1, take.indices_len()), self.output(2, take.input_len()));
                 }
                 Kernel::Gather(ref gather) => {
                     let (len, row) = (product(gather.sample), step::current_row(gather.table, self.0[1].cast()));
                     let inputs = (row, self.input(2, 2 * gather.sample[2]));
                     let batch = self.output(3, gather.batch * len);
                     // The data's length is not known, but it reaches at least to the last sample that is named.
-                    let last = row[Control::WORDS..].iter().step_by(2).take(gather.batch).max();
+                    let last = row[gather.table.head_words()..].iter().step_by(2).take(gather.batch).max();
                     let reach = last.map_or(0, |&last| (last as usize + 1) * len);
                     match gather.from {
                         DType::U8 => step::gather(
@@ -215,12 +217,8 @@ impl<'a> Arguments<'a> {
                 }
                 Kernel::NextRow(table) => {
                     let row = step::current_row(table, self.0[0].cast());
-                    self.output(1, Control::WORDS).copy_from_slice(&row[..Control::WORDS]);
+                    self.output(1, table.head_words()).copy_from_slice(&row[..table.head_words()]);
                     self.output::<u32>(0, 1)[0] += 1;
-                }
-                Kernel::Update(ref update) => {
-                    let (inputs, control) = ([self.input(0, update.len), self.input(2, 1)], self.input(1, 1)[0]);
-                    step::update(team, update, control, inputs, [3, 4, 5].map(|index| self.output(index, update.len)));
                 }
             }
         }

@@ -5,15 +5,14 @@ use std::ops::Range;
 
 use fearless_simd::{f32x16, prelude::*};
 
-use super::simd::{LINE, Span, each_line, with_simd};
+use super::simd::{Span, each_line, with_simd};
 use super::team::{GRAIN, Limits, Shared, Team, block, part, unravel};
-use crate::Reduction;
 use crate::geometry::product;
 
 /// The columns that one task folds.
 const COLUMNS: usize = 256;
 /// The terms that are summed in `f32`.
-const FEW: usize = 8;
+pub(super) const FEW: usize = 8;
 
 /// The parts that the folded axis may be cut into when there are too few columns to occupy the threads.
 fn most_parts(limits: Limits, outer: usize, inner: usize) -> usize {
@@ -130,71 +129,8 @@ fn add_rows<S: Simd, const N: usize>(
     }
 }
 
-/// An array's elements, or their squares.
-#[derive(Clone, Copy)]
-struct Powers<'a> {
-    values: &'a [f32],
-    squared: bool,
-}
-
-impl Terms<1> for Powers<'_> {
-    #[inline(always)]
-    fn terms<S: Simd>(self, simd: S, elements: Span, _: Span) -> [f32x16<S>; 1] {
-        let value = elements.load(simd, self.values);
-        [if self.squared { value * value } else { value }]
-    }
-}
-
-impl Powers<'_> {
-    fn sum(self, team: Team, shape: [usize; 3], scratch: &mut [f32], finish: Finish<1>) {
-        let inner @ ..LINE = shape[2] else { return sum(team, shape, scratch, self, finish) };
-        // Narrow rows are taken a line's worth at a time, as one row that fills whole vectors.
-        let add = |rows: Range<usize>, _, totals: &mut [[f64; 1]]| {
-            let (whole, start, width) = (rows.len() / LINE, rows.start * inner, LINE * inner);
-            if whole > 0 {
-                let lanes = &mut [[0.0]; LINE * LINE][..width];
-                with_simd!(team.simd, |simd| add_rows(simd, self, start, [whole, width], 0, lanes));
-                lanes.iter().zip((0..inner).cycle()).for_each(|(lane, column)| totals[column][0] += lane[0]);
-            }
-            for (&value, column) in self.values[start + whole * width..rows.end * inner].iter().zip((0..inner).cycle())
-            {
-                totals[column][0] += f64::from(if self.squared { value * value } else { value });
-            }
-        };
-        fold(team, shape, scratch, [0.0], add, plus, finish);
-    }
-}
-
 /// Whether `value` takes the lead from an earlier `best`.
 #[inline(always)]
 pub(super) fn beats(value: f32, best: f32) -> bool {
     (value > best) | (value.is_nan() & !best.is_nan())
-}
-
-/// An `ArgMax` is written as the bits of a `u32`.
-pub(super) fn run(team: Team, reduction: Reduction, shape: [usize; 3], x: &[f32], y: &mut [f32], scratch: &mut [f32]) {
-    let ([_, len, inner], y) = (shape, Shared::new(y));
-    // SAFETY: each result is finished once.
-    let write = |at, value: f32| unsafe { y.part(at, 1)[0] = value };
-    let mut sum = |squared, factor: f32| {
-        Powers { values: x, squared }
-            .sum(team, shape, scratch, &|at, [sum]| write(at, (sum * f64::from(factor)) as f32));
-    };
-    match reduction {
-        Reduction::Sum(factor) => sum(false, factor.0),
-        Reduction::SumOfSquares => sum(true, 1.0),
-        Reduction::Max | Reduction::ArgMax => {
-            let lead = |best: [f64; 2], next: [f64; 2]| if beats(next[0] as f32, best[0] as f32) { next } else { best };
-            let add = |rows: Range<usize>, first: usize, totals: &mut [[f64; 2]]| {
-                for (place, row) in (rows.start % len..).zip(rows) {
-                    for (best, &x) in totals.iter_mut().zip(&x[row * inner + first..]) {
-                        *best = lead(*best, [x.into(), place as f64]);
-                    }
-                }
-            };
-            fold(team, shape, scratch, [f64::NEG_INFINITY, 0.0], add, lead, &|at, [value, place]| {
-                write(at, if reduction == Reduction::Max { value as f32 } else { f32::from_bits(place as u32) });
-            });
-        }
-    }
 }

@@ -150,3 +150,14 @@ pub(super) use each_line;
 pub(super) fn gated<S: Simd>(simd: S, values: f32x16<S>, gate: f32x16<S>) -> f32x16<S> {
     gate.simd_le(0.0).select(f32x16::splat(simd, 0.0), values)
 }
+
+/// Asks for a cache line early, where Rust has a way to. The address may be any.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "there is no stable intrinsic"))]
+pub(super) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every such processor has SSE, and a prefetch cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+}

@@ -68,9 +68,20 @@ impl Call {
     }
 
     /// Defines another type for the module.
-    pub fn with_type(mut self, name: &str, dtype: DType) -> Self {
-        let spelling = spelling(dtype);
-        self.0.module.definitions = format!("{}using {name} = {spelling};\n", self.0.module.definitions).into();
+    pub fn with_type(self, name: &str, dtype: DType) -> Self {
+        self.with_line(format_args!("using {name} = {};", spelling(dtype)))
+    }
+
+    pub fn with_constant(self, name: &str, value: usize) -> Self {
+        self.with_line(format_args!("constexpr int {name} = {value};"))
+    }
+
+    pub fn with_macro(self, name: &str, body: &str) -> Self {
+        self.with_line(format_args!("#define {name} {body}"))
+    }
+
+    fn with_line(mut self, line: std::fmt::Arguments) -> Self {
+        self.0.module.definitions = format!("{}{line}\n", self.0.module.definitions).into();
         self
     }
 

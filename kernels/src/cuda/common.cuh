@@ -52,11 +52,6 @@ struct Axis {
     }
 };
 
-struct Control {
-    float rate, first_correction, second_correction, share;
-    u32 key[2], first_sample;
-};
-
 __device__ Index thread_index() { return Index(blockIdx.x) * THREADS + Index(threadIdx.x); }
 __device__ float infinity() { return __uint_as_float(0x7f800000); }
 __device__ float not_a_number() { return __uint_as_float(0x7fc00000); }

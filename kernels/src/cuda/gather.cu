@@ -6,7 +6,7 @@ struct Gather {
     const u32* table;
     const float* statistics;
     Result* batch;
-    Size row_words, augment, normalize, height;
+    Size row_words, head_words, augment, normalize, height;
     Divisor width, channels, sample_len;
     Size count;
 };
@@ -14,7 +14,7 @@ struct Gather {
 KERNEL gather(Gather a) {
     if (thread_index() >= a.count) return;
     Index slot = thread_index() * V, offset = a.sample_len.peel(slot);
-    const u32* words = a.table + 1 + u64(a.table[0]) * a.row_words + sizeof(Control) / 4 + 2 * slot;
+    const u32* words = a.table + 1 + u64(a.table[0]) * a.row_words + a.head_words + 2 * slot;
     const Element* sample = a.data + u64(words[0]) * a.sample_len;
     Floats values = {};
     if (a.augment) {

@@ -1,9 +1,9 @@
 //! Launches `loss.cu`.
 
 use super::call::{Call, addresses, source};
-use super::{Launch, reduce};
+use super::{Launch, expression};
 use crate::geometry::product;
-use crate::{DType, Real, Reduction};
+use crate::{DType, Expression, Formula, Instruction, Operand, Real, Reduction};
 
 const MOST_THREADS: usize = 1024;
 
@@ -43,9 +43,19 @@ pub(super) fn cross_entropy(
     let mut launches = vec![call.pointers(&[losses, dlogits]).reals(&[smoothing.0]).blocks([blocks, 1], threads)];
     if blocks > 1 {
         // So few values are summed in one stage, with no scratch.
-        launches.extend(reduce::lower(Reduction::Sum(Real(1.0)), [1, blocks, 1], DType::F32, &[losses, loss], 0));
+        launches.extend(expression::lower(&sum(blocks), &[losses, loss], 0));
     }
     launches
+}
+
+fn sum(len: usize) -> Expression {
+    let instructions = vec![Instruction::Load(0), Instruction::Fold(Reduction::Sum(Real(1.0)), 0)];
+    Expression {
+        formula: Formula { inputs: 1, instructions, results: vec![1] }.into(),
+        shape: vec![len],
+        folded: vec![true],
+        operands: [1, 0].map(|stride| Operand { dtype: DType::F32, strides: vec![stride] }).into(),
+    }
 }
 
 pub(super) fn tally(shape: [usize; 2], dtype: DType, arguments: &[u64], scratch: u64) -> Vec<Launch> {

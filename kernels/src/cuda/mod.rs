@@ -2,15 +2,16 @@
 
 mod call;
 mod conv;
+mod expression;
 mod fast;
 mod launch;
 mod lookup;
 mod loss;
-mod map;
 mod norm;
 mod pool;
 mod reduce;
 mod step;
+mod take;
 
 pub(crate) use fast::packed_bytes;
 pub use launch::{Card, Gemm, Grid, Launch, Lowered, Matrix, Module};
@@ -24,6 +25,8 @@ pub const HEADERS: &[(&str, &str)] = &[
     source!("ptx.cuh"),
     source!("common.cuh"),
     source!("reduce.cuh"),
+    ("values.cuh", include_str!("expression/values.cuh")),
+    ("functions.cuh", include_str!("expression/functions.cuh")),
     ("mma.cuh", include_str!("fast/mma.cuh")),
     ("halo.cuh", include_str!("fast/halo.cuh")),
 ];
@@ -54,10 +57,8 @@ fn general_target(target: &Target, fast_scratch: Option<usize>) -> Target {
 fn general(kernel: &Kernel, target: &Target, arguments: &[u64], scratch: u64) -> Vec<Launch> {
     let at = |place: usize| arguments[place];
     let launch = match *kernel {
-        Kernel::Map { function, ref shape, ref operands } => map::lower(function, shape, operands, arguments),
-        Kernel::Reduce { reduction, shape, dtype } => {
-            return reduce::lower(reduction, shape, dtype, arguments, scratch);
-        }
+        Kernel::Expression(ref expression) => return expression::lower(expression, arguments, scratch),
+        Kernel::Sweep(ref sweep) => return expression::sweep::lower(sweep, arguments),
         Kernel::Matmul(matmul) => multiply(matmul, target, addresses(arguments)),
         Kernel::Linear(linear, pass) => return Tiling::new(as_conv(&linear), pass, target).lower(arguments, scratch),
         Kernel::Conv(conv, pass) => return Tiling::new(conv, pass, target).lower(arguments, scratch),
@@ -78,19 +79,17 @@ fn general(kernel: &Kernel, target: &Target, arguments: &[u64], scratch: u64) ->
         Kernel::Tally { shape, dtype } => return loss::tally(shape, dtype, arguments, scratch),
         Kernel::Lookup { shape } => lookup::lower(shape, false, arguments),
         Kernel::LookupGradient { shape } => lookup::lower(shape, true, arguments),
-        Kernel::Dropout { shape, stream, threshold, scale, dtype } => {
-            step::dropout(shape, [stream, threshold], scale, dtype, arguments)
-        }
+        Kernel::Take(take) => take::forward(&take, arguments),
+        Kernel::TakeGradient(take) => return take::gradient(&take, arguments),
         Kernel::Gather(gather) => step::gather(&gather, arguments),
         Kernel::NextRow(table) => step::next_row(table, arguments),
-        Kernel::Update(update) => step::update(&update, arguments),
     };
     vec![launch]
 }
 
 fn general_scratch(kernel: &Kernel, target: &Target) -> usize {
     match *kernel {
-        Kernel::Reduce { shape, .. } => reduce::Folding::new(shape).scratch_bytes(),
+        Kernel::Expression(ref expression) => expression::scratch_bytes(expression),
         Kernel::Linear(linear, pass) => Tiling::new(as_conv(&linear), pass, target).scratch_bytes(),
         Kernel::Conv(conv, pass) => Tiling::new(conv, pass, target).scratch_bytes(),
         Kernel::Moments(norm) | Kernel::NormWeightGradient(norm) => norm::folding(&norm).scratch_bytes(),

@@ -1,9 +1,8 @@
-//! Launches `reduce.cu`, and lays out every kernel that is built on `reduce.cuh`.
+//! Lays out every kernel that is built on `reduce.cuh`.
 
 use super::Launch;
-use super::call::{Call, THREADS, source, vector_width};
+use super::call::{Call, THREADS, vector_width};
 use crate::geometry::product;
-use crate::{DType, Reduction};
 
 /// About four blocks for each multiprocessor of a large card. It is fixed because it sets the order of sums.
 const BLOCKS: usize = 512;
@@ -60,15 +59,4 @@ impl Folding {
         let last = Self { len: self.chunks, lanes: self.lanes.min(2), chunks: 1, ..*self };
         vec![stage(self, [0, scratch]), stage(&last, [scratch, 0])]
     }
-}
-
-pub(super) fn lower(reduction: Reduction, shape: [usize; 3], dtype: DType, x_y: &[u64], scratch: u64) -> Vec<Launch> {
-    let (entry, factor, variant) = match reduction {
-        Reduction::Sum(factor) => ("sum", factor.0, 0),
-        Reduction::SumOfSquares => ("sum", 1.0, 1),
-        Reduction::Max => ("search", 1.0, 0),
-        Reduction::ArgMax => ("search", 1.0, 1),
-    };
-    let call = Call::new(source!("reduce.cu"), entry, dtype, vector_width(shape[2]), product(shape));
-    Folding::new(shape).launches(call.pointers(x_y).reals(&[factor]).sizes(&[variant]), scratch)
 }

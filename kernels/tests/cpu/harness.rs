@@ -44,10 +44,8 @@ pub enum Argument {
     Input(Vec<u8>),
     /// With this many bytes.
     Output(usize),
-    /// An output that starts with these bytes.
-    Updated(Vec<u8>),
-    /// An output that takes the first argument's memory.
-    InPlace,
+    /// An output that takes this argument's memory.
+    InPlace(usize),
 }
 
 pub fn input(values: &[f32]) -> Argument {
@@ -109,16 +107,16 @@ static POOLS: LazyLock<[ThreadPool; 3]> =
 /// Returns the outputs' bytes, in order.
 fn run_once(variant: Variant, kernel: &Kernel, target: &Target, arguments: &[Argument]) -> Vec<Vec<u8>> {
     let allocate = |argument: &Argument| match argument {
-        Argument::Input(bytes) | Argument::Updated(bytes) => Guarded::new(bytes.len(), bytes),
+        Argument::Input(bytes) => Guarded::new(bytes.len(), bytes),
         Argument::Output(len) => Guarded::new(*len, &[]),
-        Argument::Absent | Argument::InPlace => Guarded::new(0, &[]),
+        Argument::Absent | Argument::InPlace(_) => Guarded::new(0, &[]),
     };
     let mut buffers: Vec<_> = arguments.iter().map(allocate).collect();
     let mut addresses: Vec<_> = buffers.iter_mut().map(Guarded::address).collect();
     for (index, argument) in arguments.iter().enumerate() {
         match argument {
             Argument::Absent => addresses[index] = std::ptr::null_mut(),
-            Argument::InPlace => addresses[index] = addresses[0],
+            Argument::InPlace(other) => addresses[index] = addresses[*other],
             _ => {}
         }
     }
@@ -128,7 +126,7 @@ fn run_once(variant: Variant, kernel: &Kernel, target: &Target, arguments: &[Arg
     scratch.contents();
     let result = |(argument, buffer): (&Argument, &Guarded)| match argument {
         Argument::Absent | Argument::Input(_) => None,
-        Argument::InPlace => Some(buffers[0].contents().to_vec()),
+        Argument::InPlace(other) => Some(buffers[*other].contents().to_vec()),
         _ => Some(buffer.contents().to_vec()),
     };
     arguments.iter().zip(&buffers).filter_map(result).collect()

@@ -5,9 +5,7 @@ use std::path::Path;
 use tare_core::{Result, ensure, error, param};
 
 use super::archive::BATCH_COUNT;
-use super::{
-    Architecture, Archive, Array, describe, description, export_metadata, names, onnx, rebuild, state, write_atomically,
-};
+use super::{Architecture, Archive, Array, describe, description, names, rebuild, state};
 use crate::model::is_under;
 use crate::{Model, TrainingState};
 
@@ -53,18 +51,6 @@ impl Model {
             fill(&model, archive, &[]).map(|()| model)
         };
         open().map_err(|error: tare_core::Error| error.context(path.as_ref().display()))
-    }
-
-    /// Writes a model that has an [`Architecture`] as ONNX, in evaluation mode and for any batch size. The input is
-    /// named `input`, and the mean and standard deviation are applied inside; the output is named `logits`.
-    pub fn export_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
-        let undescribed = || error!(Invalid, "only built-in models and those from model files can be exported to ONNX");
-        let architecture = self.architecture().ok_or_else(undescribed)?;
-        let weights = model_archive(self)?.arrays;
-        let statistics = self.statistics_for(architecture.input_shape())?;
-        let bytes = onnx::encode(architecture, &weights, architecture.outputs()?, statistics, &export_metadata(self));
-        ensure!(bytes.len() <= i32::MAX as usize, Invalid, "the model is larger than an ONNX file's limit of 2 GiB");
-        write_atomically(path.as_ref(), |file| file.write_all(&bytes))
     }
 }
 

@@ -20,12 +20,22 @@ macro_rules! layer {
     };
 }
 
+mod attention;
+mod conv;
 mod norm;
 mod plain;
+mod recurrent;
 mod sequential;
+mod upsample;
 mod weighted;
 
-pub use norm::{BatchNorm, LayerNorm};
-pub use plain::{AvgPool2d, Dropout, Flatten, Gelu, GlobalAvgPool2d, LeakyRelu, MaxPool2d, Relu, Sigmoid, Silu, Tanh};
+pub use attention::MultiheadAttention;
+pub use conv::{AvgPool1d, Conv1d, ConvTranspose2d, MaxPool1d};
+pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
+pub use plain::{
+    AvgPool2d, Dropout, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, LeakyRelu, MaxPool2d, Relu, Sigmoid, Silu, Tanh,
+};
+pub use recurrent::{Gru, Lstm};
 pub use sequential::Sequential;
+pub use upsample::Upsample;
 pub use weighted::{Conv2d, Embedding, Linear};

@@ -15,6 +15,7 @@ macro_rules! unit_layers {
 unit_layers! {
     Relu, "relu", "Sets negative values to 0.", |x| x.relu();
     Gelu, "gelu", "The exact GELU.", |x| x.gelu();
+    GeluTanh, "gelu_tanh", "The tanh form of GELU.", |x| x.gelu_tanh();
     Silu, "silu", "`x * sigmoid(x)`.", |x| x.silu();
     Tanh, "tanh", "The hyperbolic tangent.", |x| x.tanh();
     Sigmoid, "sigmoid", "`1 / (1 + exp(-x))`.", |x| x.sigmoid();
@@ -55,10 +56,13 @@ impl Dropout {
     }
 }
 
-layer!(Dropout, "dropout", [], |&Self(p), x| {
+layer!(Dropout, "dropout", [], |&Self(p), x| x.dropout(dropout_now(p)?));
+
+/// The probability of dropping a value in the present mode. A wrong one is an error in either.
+pub(super) fn dropout_now(p: f32) -> Result<f32> {
     ensure!((0.0..=1.0).contains(&p), Invalid, "the probability must be from 0 to 1, not {p}");
-    x.dropout(if is_training() { p } else { 0.0 })
-});
+    Ok(if is_training() { p } else { 0.0 })
+}
 
 macro_rules! pooling_layers {
     ($($layer:ident, $kind:literal, $method:ident, $doc:literal;)+) => {$(

@@ -4,7 +4,7 @@ use std::fmt;
 
 use tare_core::{Result, Tensor};
 
-use crate::{Module, Parts};
+use crate::{IntoModule, Module, Parts};
 
 /// Modules that run one after another, named `0`, `1` and so on, as in PyTorch.
 ///
@@ -27,17 +27,17 @@ impl Sequential {
         Self::default()
     }
 
-    /// Adds a module, named by its place.
+    /// Adds a module or a [`Model`](crate::Model), named by its place.
     #[must_use]
-    pub fn push(self, module: impl Module) -> Self {
+    pub fn push(self, module: impl IntoModule) -> Self {
         let name = self.0.len().to_string();
         self.push_named(name, module)
     }
 
     /// Adds a module under a name of your own.
     #[must_use]
-    pub fn push_named(mut self, name: impl Into<String>, module: impl Module) -> Self {
-        self.0.push((name.into(), Box::new(module)));
+    pub fn push_named(mut self, name: impl Into<String>, module: impl IntoModule) -> Self {
+        self.0.push((name.into(), module.into_module()));
         self
     }
 }

@@ -2,14 +2,18 @@
 
 use tare_core::{ConvOptions, Init, Padding, Param, Result, Size2d, Tensor, ensure};
 
-/// A weight `[outputs, ..]` and its bias, both uniform within the inverse root of the inputs behind one output.
-fn weight_and_bias(shape: &[usize], bias: bool) -> (Param, Option<Param>) {
+/// For a weight `[outputs, ..]` and its bias: uniform within the inverse root of the inputs behind one output.
+pub(super) fn starting_values(shape: &[usize]) -> Init {
     let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
-    let init = Init::Uniform(fan_in.sqrt().recip() as f32);
+    Init::Uniform(fan_in.sqrt().recip() as f32)
+}
+
+pub(super) fn weight_and_bias(shape: &[usize], bias: bool) -> (Param, Option<Param>) {
+    let init = starting_values(shape);
     (Param::new(shape, init), bias.then(|| Param::new(&shape[..1], init)))
 }
 
-fn on_device_of(x: &Tensor, bias: &Option<Param>) -> Result<Option<Tensor>> {
+pub(super) fn on_device_of(x: &Tensor, bias: &Option<Param>) -> Result<Option<Tensor>> {
     bias.as_ref().map(|bias| bias.on(x.device())).transpose()
 }
 

@@ -7,7 +7,10 @@ use tare_core::plan::MemoryReport;
 
 use super::Trainer;
 use super::runner::Runner;
+use crate::StepBuilder;
 use crate::data::{self, Dataset};
+use crate::step::budget::Budgeted;
+use crate::step::describe;
 
 const BLOCKS: usize = 7;
 const BLOCK_SECONDS: f64 = 0.1;
@@ -40,20 +43,22 @@ pub trait Inspect {
 impl Inspect for Trainer<'_> {
     fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport> {
         let data = noise(self.options.batch_size, sample, classes)?;
-        self.job(data::train_split(&data), 0, true)?.survey()
+        self.job(data::train_split(&data), 0, &self.fresh_optimizer()?, true)?.survey()
     }
 
     fn benchmark(&self, sample: &[usize], classes: usize) -> Result<Benchmark> {
         let data = noise(self.options.batch_size, sample, classes)?;
         let split = data::train_split(&data);
-        let job = self.job(split, 0, true)?;
+        let optimizer = self.fresh_optimizer()?;
+        let job = self.job(split, 0, &optimizer, true)?;
         let planned = job.plan()?;
         let mut report = job.report(&planned);
         let mut runner = Runner::open(&job, planned, [Some(split), None])?;
 
-        let (batch, mut done) = ((0..job.batch as u32).collect::<Vec<_>>(), 0);
+        let batch: Vec<_> = (0..job.batch as u32).collect();
+        let mut done = 0;
         let mut seconds_a_step = |count: usize| -> Result<f64> {
-            let steps = (done..done + count).map(|step| (&batch[..], self.control(step, usize::MAX)));
+            let steps = (done..done + count).map(|step| self.turn(&batch, step, usize::MAX));
             let started = Instant::now();
             runner.train(split, steps, self.augmentation(0), |_| Ok(true))?;
             job.device.synchronize()?;
@@ -65,12 +70,33 @@ impl Inspect for Trainer<'_> {
         let count = ((BLOCK_SECONDS / seconds_a_step(2)?) as usize).min(self.max_steps / BLOCKS).max(1);
         let mut times = (0..BLOCKS).map(|_| seconds_a_step(count)).collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
-        runner.measure(&mut report);
+        describe::measure(&runner.session, &mut report);
         Ok(Benchmark { step_ms: 1e3 * times[BLOCKS / 2], first_step, report })
     }
 
     fn checking(mut self, checking: bool) -> Self {
-        self.options.checking = checking;
+        self.options.plan.checking = checking;
+        self
+    }
+}
+
+/// What the tests ask of a planned step.
+pub trait InspectStep {
+    /// As [`Inspect::checking`].
+    fn checking(self, checking: bool) -> Self;
+
+    /// Whether the graph is rewritten, as it is by default.
+    fn rewrites(self, rewrites: bool) -> Self;
+}
+
+impl InspectStep for StepBuilder {
+    fn checking(mut self, checking: bool) -> Self {
+        self.plan_options().checking = checking;
+        self
+    }
+
+    fn rewrites(mut self, rewrites: bool) -> Self {
+        self.plan_options().plain = !rewrites;
         self
     }
 }

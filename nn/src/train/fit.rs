@@ -1,31 +1,35 @@
 //! The training loop.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use tare_core::{Augment, Bytes, Control, Error, ErrorKind, Result, Session, ensure, error, lock, random_bits};
+use tare_core::plan::MemoryReport;
+use tare_core::{Augment, Bytes, Error, ErrorKind, Result, Session, ensure, error, lock, param, random_bits};
 
-use super::runner::{Runner, Totals};
+use super::job::{Job, Training};
+use super::runner::{Runner, Totals, Turn};
 use super::trainer::Callbacks;
 use super::{Epoch, Metrics, Progress, Trained, Trainer, TrainingState};
+use crate::Optimizer;
 use crate::data::{self, Dataset, Split};
+use crate::step::budget::Budgeted;
+use crate::step::describe::measure;
+use crate::step::work::Stream;
 
 /// The time between looks at the running totals.
 const POLL: Duration = Duration::from_millis(100);
-
-/// The independent random sequences that come from one seed.
-#[derive(Clone, Copy)]
-enum Stream {
-    Shuffle,
-    Augment,
-    Dropout,
-}
 
 /// A call to `fit` that is under way.
 struct Fit<'t, 'a> {
     trainer: &'t Trainer<'a>,
     callbacks: &'t mut Callbacks<'a>,
-    runner: Runner,
+    job: Job<'t>,
+    optimizer: &'t RefCell<Optimizer>,
+    /// Absent only while one plan gives way to the next.
+    runner: Option<Runner>,
+    report: MemoryReport,
     state: TrainingState,
     batch: usize,
     /// The samples in an epoch, and its steps.
@@ -43,35 +47,50 @@ impl Trainer<'_> {
     /// the weights of the last checkpoint. Another call starts from the model's weights with a fresh optimizer.
     pub fn fit(&self, data: &Dataset, epochs: usize) -> Result<Trained> {
         let data = &data.for_training(&self.model)?;
-        let (train, test) = (data::train_split(data), data::test_split(data));
-        let job = self.fitting(data)?;
+        let train = data::train_split(data);
+        let test = data::test_split(data);
+        let optimizer = &self.fresh_optimizer()?;
+        let job = self.fitting(data, optimizer)?;
         let planned = job.plan()?;
         let mut report = job.report(&planned);
         report.notes.extend_from_slice(data.notes());
         let state = self.starting_state(train.len(), job.batch)?;
         self.selection.check(data.test_len(), &state)?;
-        let mut runner = Runner::open(&job, planned, [Some(train), test])?;
-        self.restore(&state, &mut runner)?;
+        let runner = Runner::open(&job, planned, [Some(train), test])?;
+        self.restore(&state, &mut optimizer.borrow_mut())?;
         self.model.record(data)?;
 
         let callbacks = &mut *lock(&self.callbacks);
         callbacks.start.iter_mut().for_each(|callback| callback(&report));
-        let (batch, epoch_len) = (job.batch, job.epoch_len());
+        let batch = job.batch;
+        let epoch_len = job.epoch_len();
         let epoch_steps = epoch_len.div_ceil(batch);
         let steps = epochs.saturating_mul(epoch_steps).min(self.max_steps);
         let memory = Bytes(runner.session.measured().peak_bytes);
-        let (progress, started) = (Progress { epochs, steps, memory, ..Progress::default() }, Instant::now());
-        let mut fit = Fit { trainer: self, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress };
+        let mut fit = Fit {
+            trainer: self,
+            callbacks,
+            job,
+            optimizer,
+            runner: Some(runner),
+            report,
+            state,
+            batch,
+            epoch_len,
+            epoch_steps,
+            started: Instant::now(),
+            progress: Progress { epochs, steps, memory, ..Progress::default() },
+        };
         let (interrupted, mut evaluation) = fit.epochs(train, test)?;
 
         if fit.state.restore_best(&self.model)? {
-            fit.runner.refresh(&self.model)?;
+            fit.runner().session.load_parameters()?;
             evaluation = None;
         }
         if !interrupted && evaluation.is_none() {
-            evaluation = test.map(|test| fit.runner.evaluate(test, true)).transpose()?;
+            evaluation = test.map(|test| fit.runner().evaluate(test, true)).transpose()?;
         }
-        fit.runner.measure(&mut report);
+        let report = fit.finished_report();
         // The rest was trained around the frozen weights, so no later seed may draw them anew.
         let mut frozen = self.model.parameters().iter().filter(|parameter| !parameter.is_trainable());
         frozen.try_for_each(|parameter| parameter.set(parameter.to_vec()?))?;
@@ -103,25 +122,27 @@ impl Trainer<'_> {
         Ok(state.clone())
     }
 
-    fn restore(&self, state: &TrainingState, runner: &mut Runner) -> Result<()> {
+    fn restore(&self, state: &TrainingState, optimizer: &mut Optimizer) -> Result<()> {
         if self.resume.is_none() {
             return Ok(());
         }
-        for (name, value) in self.model.values() {
-            let saved = state.moments.iter().find(|(saved, _)| saved == name);
-            runner.session.set_moments(value, saved.map_or(&[], |(_, moments)| moments))?;
+        let values: HashMap<_, _> = self.model.values().map(|(name, value)| (name, value)).collect();
+        for ((name, saved), age) in state.moments.iter().zip(state.ages(state.moments.len())?) {
+            let moments = values.get(name).map_or(&[][..], |value| optimizer.state_for(value));
+            ensure!(
+                moments.len() == saved.len(),
+                Data,
+                "the saved optimizer state of {name} does not suit this optimizer"
+            );
+            moments.iter().zip(saved).try_for_each(|(moment, saved)| moment.set(saved.clone()))?;
+            moments.iter().for_each(|moment| param::set_age(moment, age));
         }
         self.model.values().zip(&state.weights).try_for_each(|((_, value), (_, saved))| value.set(saved.clone()))
     }
 
-    /// A key that depends on the seed, on its use, and on the epoch or the step.
-    fn key(&self, stream: Stream, counter: usize) -> [u32; 2] {
-        [0, 1].map(|half| random_bits(self.seed.unwrap_or(0), 2 * stream as u32 + half, counter as u64))
-    }
-
     /// Numbers below a bound, one for each counter.
     fn draws(&self, stream: Stream, epoch: usize) -> impl Fn(u64, usize) -> usize {
-        let [low, high] = self.key(stream, epoch).map(u64::from);
+        let [low, high] = stream.key(self.seed.unwrap_or(0), epoch).map(u64::from);
         move |counter, bound| ((u64::from(random_bits(high << 32 | low, 0, counter)) * bound as u64) >> 32) as usize
     }
 
@@ -144,12 +165,14 @@ impl Trainer<'_> {
         }
     }
 
-    /// The numbers of step `step` in a run of `steps`.
-    pub(super) fn control(&self, step: usize, steps: usize) -> Control {
-        let key = self.key(Stream::Dropout, step);
-        Control { key, ..self.optimizer.control(self.schedule.factor(step, steps), step) }
+    /// Step `step` in a run of `steps`.
+    pub(super) fn turn<'s>(&self, samples: &'s [u32], step: usize, steps: usize) -> Turn<'s> {
+        let key = Stream::Draws.key(self.seed.unwrap_or(0), step);
+        Turn { samples, key, rate_factor: self.schedule.factor(step, steps) }
     }
 }
+
+const OPEN: &str = "a run ends if its next plan cannot be opened";
 
 type Evaluation = (Metrics, Option<tare_core::Tensor>);
 
@@ -157,7 +180,7 @@ impl Fit<'_, '_> {
     /// Whether the stop flag ended them, and the last evaluation if it kept its outputs.
     fn epochs(&mut self, train: &Split, test: Option<&Split>) -> Result<(bool, Option<Evaluation>)> {
         let stop_is_raised = || self.trainer.stop.load(Ordering::Relaxed);
-        self.runner.refresh(&self.trainer.model)?;
+        self.take_in_changes(train, test)?;
         if self.state.steps >= self.progress.steps || self.trainer.selection.has_stalled(&self.state) {
             return self.checkpoint(true).map(|()| (false, None));
         }
@@ -178,8 +201,42 @@ impl Fit<'_, '_> {
                 }
                 return Ok((interrupted, evaluation.filter(|_| is_done)));
             }
-            self.runner.refresh(&self.trainer.model)?;
+            self.take_in_changes(train, test)?;
         }
+    }
+
+    fn runner(&mut self) -> &mut Runner {
+        self.runner.as_mut().expect(OPEN)
+    }
+
+    /// Follows what a callback has done: new weights are copied in, and freezing or a new mode takes a new plan.
+    fn take_in_changes(&mut self, train: &Split, test: Option<&Split>) -> Result<()> {
+        let session = &mut self.runner().session;
+        session.load_parameters()?;
+        let Some(change) = session.plan().broken_assumption().map(str::to_owned) else { return Ok(()) };
+        session.store_parameters(param::is_state)?;
+        self.report = self.finished_report();
+        self.runner = None;
+        let mut job = self.job.anew();
+        job.training = job.training.map(|training| Training { may_rest: true, ..training });
+        let planned = job.plan()?;
+        ensure!(job.epoch_len() == self.epoch_len, Invalid, "{change} has changed, and with it the steps in an epoch");
+        // The run's report is that of its largest plan.
+        if planned.plan.peak_bytes() > self.report.peak_bytes {
+            let notes = std::mem::replace(&mut self.report, job.report(&planned)).notes;
+            self.report.notes.splice(..0, notes.into_iter().filter(|note| !note.starts_with("To meet the budget")));
+        }
+        self.report.notes.push(format!("After step {}, a new plan was made: {change} had changed.", self.state.steps));
+        self.runner = Some(Runner::open(&job, planned, [Some(train), test])?);
+        Ok(())
+    }
+
+    fn finished_report(&mut self) -> MemoryReport {
+        let mut report = std::mem::take(&mut self.report);
+        if report.measured.is_none() {
+            measure(&self.runner().session, &mut report);
+        }
+        report
     }
 
     /// Trains to the end of the epoch under way, or until told to stop, and leaves the weights in the model.
@@ -190,13 +247,15 @@ impl Fit<'_, '_> {
         let steps = self.state.steps;
 
         let test = test.filter(|_| steps == end);
-        let evaluation = test.map(|test| self.runner.evaluate(test, end == self.progress.steps)).transpose()?;
+        let is_last = end == self.progress.steps;
+        let evaluation = test.map(|test| self.runner().evaluate(test, is_last)).transpose()?;
         let test = evaluation.as_ref().map(|(metrics, _)| *metrics);
         if let Some(Metrics { loss, .. }) = test {
             ensure!(loss.is_finite(), Diverged, "the loss on the test data is {loss} after step {steps}");
         }
-        self.runner.store(&self.trainer.model)?;
-        let learning_rate = self.trainer.optimizer.rate * self.trainer.schedule.factor(steps - 1, self.all_steps());
+        self.runner().store()?;
+        let learning_rate =
+            self.trainer.optimizer.learning_rate() * self.trainer.schedule.factor(steps - 1, self.all_steps());
         let (complete, seconds) = (steps.is_multiple_of(self.epoch_steps), began.elapsed().as_secs_f64());
         Ok((Epoch { number: index + 1, steps, complete, train, test, learning_rate, seconds }, evaluation))
     }
@@ -208,11 +267,13 @@ impl Fit<'_, '_> {
 
     /// Runs the steps of epoch `index` that come before step `end`, and tells the callback how they go.
     fn train(&mut self, split: &Split, index: usize, end: usize) -> Result<Metrics> {
-        let (all_steps, ports) = (self.all_steps(), self.runner.ports.clone());
-        let Self { trainer, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress } = self;
+        let all_steps = self.all_steps();
+        let ports = self.runner().ports.clone();
+        let Self { trainer, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress, .. } = self;
+        let runner = runner.as_mut().expect(OPEN);
         let order = trainer.order(split.len(), index);
         let batches = order[..*epoch_len].chunks(*batch).skip(state.steps % *epoch_steps);
-        let steps = batches.zip(state.steps..end).map(|(samples, step)| (samples, trainer.control(step, all_steps)));
+        let steps = batches.zip(state.steps..end).map(|(samples, step)| trainer.turn(samples, step, all_steps));
 
         let earlier = state.totals[2] as usize;
         let mut tell = |totals: Totals| -> Result<Metrics> {
@@ -231,7 +292,7 @@ impl Fit<'_, '_> {
             state.steps += 1;
             if polled.elapsed() >= POLL {
                 polled = Instant::now();
-                if let Some(totals) = session.poll(&ports.totals)?.filter(|_| !std::mem::take(&mut is_stale)) {
+                if let Some(totals) = session.poll(ports.totals)?.filter(|_| !std::mem::take(&mut is_stale)) {
                     tell([totals[0], totals[1], totals[2]])?;
                 }
             }
@@ -253,12 +314,20 @@ impl Fit<'_, '_> {
     }
 
     fn snapshot(&mut self) -> Result<()> {
-        (self.state.weights, self.state.moments) = Default::default();
+        self.state.weights.clear();
+        self.state.moments.clear();
+        let session = &self.runner.as_ref().expect(OPEN).session;
+        let optimizer = self.optimizer.borrow();
+        let mut ages = Vec::new();
         for (name, value) in self.trainer.model.values() {
-            let moments = self.runner.session.moments(value)?;
             self.state.weights.push((name.clone(), value.to_vec()?));
-            self.state.moments.extend((!moments.is_empty()).then(|| (name.clone(), moments)));
+            if let moments @ [first, ..] = optimizer.state_of(value) {
+                let moments = moments.iter().map(|moment| session.values_of(moment)).collect::<Result<_>>()?;
+                self.state.moments.push((name.clone(), moments));
+                ages.push(param::age(first));
+            }
         }
+        self.state.set_ages(ages);
         Ok(())
     }
 }

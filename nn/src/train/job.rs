@@ -1,107 +1,84 @@
-//! From a model and the form of its data to traced programs.
+//! A model and the form of its data, as work to plan.
 
-use tare_core::plan::{Plan, Strategy};
-use tare_core::trace::{self, Batch, Graph, Program, Settings};
-use tare_core::{Bytes, DType, Device, Precision, Result, Table, Tensor, Update, charge_to, ensure, no_grad, param};
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashSet;
+
+use tare_core::graph::{CellId, Picking};
+use tare_core::trace::{self, Recorded};
+use tare_core::{DType, Device, Error, Result, Tensor, charge_to, ensure, no_grad, param};
 
 use crate::data::{Column, Split};
-use crate::{Loss, Model};
+use crate::step::work::{Choice, PlanOptions, Programs, Splitting, Work, record};
+use crate::{Loss, Model, Optimizer};
 
 /// Data up to this size stays on the device, unless a user's source makes it. All of MNIST does.
 const RESIDENT_BYTES: usize = 64 << 20;
-/// The runs that one upload of the table prepares, unless their rows would pass [`TABLE_SAMPLES`].
-const TABLE_ROWS: usize = 32;
-const TABLE_SAMPLES: usize = 32 << 10;
+/// The runs that one upload of the queue prepares, unless their rows would pass [`QUEUE_SAMPLES`].
+const QUEUE_ROWS: usize = 32;
+const QUEUE_SAMPLES: usize = 32 << 10;
 
 #[derive(Clone, Debug)]
 pub(super) struct Options {
-    pub device: Option<Device>,
-    pub precision: Precision,
+    pub plan: PlanOptions,
     pub batch_size: usize,
-    pub budget: Option<Bytes>,
-    pub im2col: bool,
     pub loss: Option<Loss>,
-    pub checking: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let precision = Precision::default();
-        Self { device: None, precision, batch_size: 100, budget: None, im2col: false, loss: None, checking: false }
+        Self { plan: PlanOptions::default(), batch_size: 100, loss: None }
     }
 }
 
 /// Everything that a plan depends on.
-#[derive(Clone)]
 pub(super) struct Job<'a> {
     pub model: &'a Model,
     pub options: &'a Options,
     pub device: Device,
     /// Only the shapes and types of its samples matter.
     pub form: &'a Split,
-    pub training: Option<Training>,
+    pub training: Option<Training<'a>>,
     /// The samples to evaluate; 0 for none.
     pub test_len: usize,
+    /// Whether to evaluate any number of samples instead, in batches that are filled up to a power of two.
+    pub any_len: bool,
     /// At most the number of samples.
     pub batch: usize,
     /// What the data holds on the host, for the report.
     pub host_bytes: usize,
+    splitting: Splitting,
+    leftover: OnceCell<Option<Error>>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Training {
+pub(super) struct Training<'a> {
     pub len: usize,
-    pub update: Update,
-    pub optimizer: &'static str,
-    pub augment: bool,
+    pub optimizer: &'a RefCell<Optimizer>,
+    /// Whether the inputs are flipped or shifted, and whether the targets go with them.
+    pub augment: [bool; 2],
     /// Whether the data is one batch, which stays on the device whatever its size.
     pub is_benchmark: bool,
+    /// Whether every parameter may be frozen, as it can be once a run is under way.
+    pub may_rest: bool,
 }
 
-/// What the planner is free to choose.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Choice {
-    pub strategy: Strategy,
-    pub tile_bytes: usize,
-    pub resident: bool,
-    pub micro_batch: usize,
-}
-
-/// The inputs and programs of a trace.
+/// The cells and programs of a job.
 pub(super) struct Ports {
-    pub table: Tensor,
-    pub layout: Table,
-    pub table_rows: usize,
-    pub totals: Tensor,
+    pub queue_rows: usize,
+    pub totals: CellId,
     pub train: Side,
     pub test: Side,
-    /// What ends a step that is split into micro-batches.
-    pub update: Option<Program>,
-    /// Room for one batch of evaluation's outputs, if they are kept.
-    pub outputs: Option<Tensor>,
+    /// Room for one batch of evaluation's outputs, if they are kept, and the shape of one sample's.
+    pub outputs: Option<(CellId, Vec<usize>)>,
     /// Whether the model classifies, so that the totals count right answers.
     pub scored: bool,
 }
 
 /// Training's or evaluation's share of the ports.
-#[derive(Default)]
 pub(super) struct Side {
     /// The inputs, then any targets: all the samples, or room for a micro-batch.
-    pub columns: Vec<Tensor>,
-    programs: Vec<(usize, Program)>,
-}
-
-impl Side {
-    pub fn program(&self, samples: usize) -> Program {
-        let traced = self.programs.iter().find(|(size, _)| *size == samples);
-        traced.expect("each size that the data divides into has been traced").1
-    }
-}
-
-pub(super) struct Planned {
-    pub plan: Plan,
-    pub ports: Ports,
-    pub choice: Choice,
+    pub columns: Vec<CellId>,
+    pub programs: Programs,
 }
 
 impl<'a> Job<'a> {
@@ -109,64 +86,39 @@ impl<'a> Job<'a> {
         model: &'a Model,
         options: &'a Options,
         form: &'a Split,
-        training: Option<Training>,
+        training: Option<Training<'a>>,
         test_len: usize,
     ) -> Result<Self> {
         ensure!(options.batch_size > 0, Invalid, "the batch size must be at least 1");
-        let device = options.device.unwrap_or_else(Device::auto);
-        let job = Self { model, options, device, form, training, test_len, batch: 0, host_bytes: 0 };
+        let job = Self {
+            model,
+            options,
+            device: options.plan.device.unwrap_or_else(Device::auto),
+            form,
+            training,
+            test_len,
+            any_len: false,
+            batch: 0,
+            host_bytes: 0,
+            splitting: Splitting::new(),
+            leftover: OnceCell::new(),
+        };
         Ok(job.with_batch(options.batch_size))
     }
 
-    pub fn with_batch(&self, batch: usize) -> Self {
-        let batch = batch.min(self.largest_useful_batch());
-        let mut job = Self { batch, ..self.clone() };
-        if let Some(training) = job.training.as_mut().filter(|training| training.is_benchmark) {
-            training.len = batch;
-        }
-        job
-    }
-
-    pub fn largest_useful_batch(&self) -> usize {
-        if self.is_benchmark() { u32::MAX as usize } else { self.training.map_or(self.test_len, |train| train.len) }
+    /// A copy that has found nothing out yet.
+    pub fn anew(&self) -> Self {
+        Self { splitting: Splitting::new(), leftover: OnceCell::new(), ..*self }
     }
 
     pub fn is_benchmark(&self) -> bool {
         self.training.is_some_and(|training| training.is_benchmark)
     }
 
-    /// The choice when memory is no object.
-    pub fn fastest(&self) -> Choice {
-        let sample_bytes: usize = self.form.columns().map(Column::sample_bytes).sum();
-        let is_small =
-            |training: Training| (training.len + self.test_len).saturating_mul(sample_bytes) <= RESIDENT_BYTES;
-        let is_fixed = !self.form.columns().any(Column::may_vary);
-        let resident = self.is_benchmark() || is_fixed && self.training.is_some_and(is_small);
-        // Products through cuBLAS take turns with its workspace, so keeping their tiles apart would gain nothing.
-        let strategy = if self.options.im2col { Strategy::Tight } else { Strategy::Fastest };
-        Choice { strategy, tile_bytes: Settings::default().tile_bytes, resident, micro_batch: self.batch }
-    }
-
-    pub fn place(&self, choice: Choice) -> Result<Planned> {
-        let (graph, ports) = self.trace(choice)?;
-        Ok(Planned { plan: Plan::new(graph, choice.strategy), ports, choice })
-    }
-
-    /// Why a batch cannot be split into micro-batches, if it cannot.
-    pub fn coupling(&self) -> Option<String> {
-        let batch = self.batch.max(2);
-        let whole = self.one_step(batch).ok();
-        if let Some(operation) = whole.as_ref().and_then(Graph::coupling) {
-            return Some(format!("{operation} couples the samples of a batch"));
-        }
-        let same =
-            |size| self.one_step(size).ok().zip(whole.as_ref()).is_some_and(|(part, all)| part.same_formula(all));
-        (!same(batch / 2) || !same(1)).then(|| "the model or the loss depends on the batch size".into())
-    }
-
     /// Why the one sample that is left over after the full batches cannot be trained on, if that is so.
-    pub fn unusable_leftover(&self) -> Option<tare_core::Error> {
-        self.training.filter(|training| training.len % self.batch == 1).and_then(|_| self.one_step(1).err())
+    pub fn unusable_leftover(&self) -> Option<&Error> {
+        let has_leftover = self.training.is_some_and(|training| training.len % self.batch == 1);
+        self.leftover.get_or_init(|| has_leftover.then(|| self.record_one(1).err()).flatten()).as_ref()
     }
 
     /// The samples that an epoch trains on.
@@ -179,115 +131,165 @@ impl<'a> Job<'a> {
         self.form.targets().map(usual)
     }
 
-    /// One batch of training, or else of evaluation.
-    fn one_step(&self, batch: usize) -> Result<Graph> {
-        let training = self.training.map(|training| Training { len: batch, ..training });
-        let job = Self { training, test_len: if training.is_some() { 0 } else { batch }, batch, ..self.clone() };
-        Ok(job.trace(job.fastest())?.0)
-    }
-
-    fn trace(&self, choice: Choice) -> Result<(Graph, Ports)> {
-        let Options { precision, im2col, .. } = *self.options;
-        let settings = Settings { precision, fast: !im2col, tile_bytes: choice.tile_bytes };
-        let epoch_len = self.epoch_len();
-        let (graph, ports) = trace::record(self.device, settings, || self.declare(choice, epoch_len))?;
-        let listed: Vec<_> = self.model.values().map(|(_, value)| param::id(value)).collect();
-        for parameter in graph.parameters() {
-            let (known, shape) = (listed.contains(&param::id(parameter)), parameter.shape());
-            ensure!(known, Invalid, "a parameter of shape {shape:?} is used but not listed: add its field to `parts!`");
-        }
-        Ok((graph, ports))
-    }
-
     fn declare(&self, choice: Choice, epoch_len: usize) -> Result<Ports> {
         let micro = choice.micro_batch;
-        let data = |name: &str, len: usize| -> Result<Vec<Tensor>> {
-            let input = |column: &Column| trace::input(name, &[&[len], column.shape()].concat(), column.dtype());
-            self.form.columns().filter(|_| len > 0).map(input).collect()
+        let data = |name: &str, len: usize| -> Result<Side> {
+            let cell = |column: &Column| trace::cell(name, &[&[len], column.shape()].concat(), column.dtype());
+            let columns = self.form.columns().filter(|_| len > 0).map(cell).collect::<Result<_>>()?;
+            Ok(Side { columns, programs: Programs::default() })
         };
-        let [train, test] = match (choice.resident, self.training) {
-            (true, Some(training)) => [data("training data", training.len)?, data("test data", self.test_len)?],
-            _ => data("streamed data", micro).map(|shared| [shared.clone(), shared])?,
-        };
-        let (layout, table_rows) = (Table { samples: micro }, (TABLE_SAMPLES / micro).clamp(1, TABLE_ROWS));
-        let mut ports = Ports {
-            table: trace::input("step queue and totals", &[layout.row_start(table_rows)], DType::U32)?,
-            totals: trace::input("step queue and totals", &[3 * size_of::<f64>()], DType::U8)?,
-            layout,
-            table_rows,
-            train: Side { columns: train, ..Side::default() },
-            test: Side { columns: test, ..Side::default() },
-            update: None,
-            outputs: None,
-            scored: false,
-        };
-        let traced = |size: usize, body: &mut dyn FnMut() -> Result<()>| match trace::program(body) {
-            Err(error) if size < self.batch => Err(error.context(format!("in a shorter batch of {size}"))),
-            outcome => outcome.map(|program| (size, program)),
-        };
-        if let Some(Training { update, .. }) = self.training {
-            let split = micro < self.batch;
-            for size in sizes(micro, &[self.batch, epoch_len % self.batch]) {
-                let program = traced(size, &mut || match (self.forward(&mut ports, size, true)?, split) {
-                    (Some(loss), true) => trace::backward_share(&loss),
-                    (Some(loss), false) => trace::backward(&loss).and_then(|()| trace::update(update, false)),
-                    (None, _) => Ok(()),
-                })?;
-                ports.train.programs.push(program);
+        let (train, test) = match self.training.filter(|_| choice.resident) {
+            Some(training) => (data("training data", training.len)?, data("test data", self.test_len)?),
+            None => {
+                let shared = data("streamed data", micro)?;
+                (Side { columns: shared.columns.clone(), programs: Programs::default() }, shared)
             }
-            let finish = || trace::next_row(&ports.table, layout).and_then(|()| trace::update(update, true));
-            ports.update = split.then(|| trace::program(finish)).transpose()?;
+        };
+        let totals = trace::cell(trace::QUEUE, &[3 * size_of::<f64>()], DType::U8)?;
+        let mut ports =
+            Ports { queue_rows: self.queue_rows(choice), totals, train, test, outputs: None, scored: false };
+        if let Some(training) = self.training {
+            let lens = [self.batch, epoch_len % self.batch];
+            ports.train.programs =
+                Programs::record(self.batch, micro, &lens, |size| self.train(training, &mut ports, size))?;
         }
-        for size in sizes(micro, &[self.test_len]) {
-            let program = traced(size, &mut || no_grad(|| self.forward(&mut ports, size, false)).map(drop))?;
-            ports.test.programs.push(program);
-        }
+        let powers_of_two = (0..=micro.ilog2()).map(|power| 1 << power);
+        let lens: Vec<_> = if self.any_len { powers_of_two.chain([micro]).collect() } else { vec![self.test_len] };
+        let evaluate = |size| no_grad(|| self.forward(&mut ports, size, None)).map(drop);
+        ports.test.programs = Programs::record(self.batch, micro, &lens, evaluate)?;
         Ok(ports)
     }
 
-    /// Traces a batch from the data to its loss, which there is if there are targets.
-    fn forward(&self, ports: &mut Ports, size: usize, training: bool) -> Result<Option<Tensor>> {
-        let columns = if training { &ports.train.columns } else { &ports.test.columns };
-        let augment = training && self.training.is_some_and(|training| training.augment);
-        let statistics = self.statistics()?;
-        let plain =
-            Batch { table: (&ports.table, ports.layout), size, augment: false, statistics: None, for_model: false };
-        let x =
-            trace::gather(&columns[0], Batch { augment, statistics: statistics.as_deref(), for_model: true, ..plain })?;
-        let target = columns.get(1).map(|targets| trace::gather(targets, plain)).transpose()?;
-        trace::next_row(&ports.table, ports.layout)?;
+    fn train(&self, training: Training, ports: &mut Ports, size: usize) -> Result<()> {
+        let parameters = self.model.parameters();
+        match self.forward(ports, size, Some(training))? {
+            Some(_) if training.may_rest && !parameters.iter().any(|parameter| parameter.is_trainable()) => Ok(()),
+            Some(loss) => training.optimizer.borrow_mut().minimize(&loss, parameters),
+            None => Ok(()),
+        }
+    }
 
-        let output = self.model.run(&x, training)?;
+    /// Records a batch from the data to its loss, which there is if there are targets.
+    fn forward(&self, ports: &mut Ports, size: usize, training: Option<Training>) -> Result<Option<Tensor>> {
+        let columns = if training.is_some() { &ports.train.columns } else { &ports.test.columns };
+        let augment = training.map_or([false; 2], |training| training.augment);
+        let picking =
+            |column: usize| Picking { data: columns[column], augment: augment[column], for_model: column == 0 };
+        let x = trace::gather(picking(0), size, self.statistics()?.as_deref())?;
+        let target = (columns.len() > 1).then(|| trace::gather(picking(1), size, None)).transpose()?;
+
+        let output = self.model.run(&x, training.is_some())?;
         let has_labels = target.as_ref().is_some_and(|target| target.dtype() == DType::U32 && target.shape() == [size]);
         ports.scored = has_labels && matches!(*output.shape(), [rows, (2..)] if rows == size);
-        if !training && (target.is_none() || ports.scored && self.training.is_some()) {
+        if training.is_none() && (target.is_none() || ports.scored && self.training.is_some()) {
             let shape = output.shape();
             ensure!(shape.first() == Some(&size), Shape, "the output {shape:?} has no row for each of {size} samples");
-            let room = ports.outputs.take().map_or_else(|| trace::input("outputs", shape, DType::F32), Ok)?;
-            trace::store(ports.outputs.insert(room), &output)?;
+            let new = || Ok::<_, Error>((trace::cell("outputs", shape, DType::F32)?, shape[1..].to_vec()));
+            let room = ports.outputs.take().map_or_else(new, Ok)?;
+            let (cell, sample) = ports.outputs.insert(room);
+            ensure!(*sample == shape[1..], Shape, "one sample's output is {:?} here, but was {sample:?}", &shape[1..]);
+            trace::store(*cell, &output)?;
         }
         let Some((loss, target)) = self.loss().zip(target) else { return Ok(None) };
         charge_to("loss", || {
             let loss = loss.compute(&output, &target).map_err(|error| error.context("the loss"))?;
-            trace::tally(&ports.totals, &loss, size, ports.scored.then_some([&output, &target])).map(|()| Some(loss))
+            trace::tally(ports.totals, &loss, size, ports.scored.then_some([&output, &target])).map(|()| Some(loss))
         })
     }
 
     /// The model's means and deviations as a gather takes them: by channel for images, and otherwise by element.
     fn statistics(&self) -> Result<Option<Vec<f32>>> {
-        let (shape, dtype) = (self.form.inputs().shape(), self.form.inputs().dtype());
+        let inputs = self.form.inputs();
+        let shape = inputs.shape();
         let Some(statistics) = self.model.statistics_for(shape)? else { return Ok(None) };
-        ensure!(dtype != DType::U32, Invalid, "the model normalises its input, but the input is token ids");
+        ensure!(inputs.dtype() != DType::U32, Invalid, "the model normalises its input, but the input is token ids");
         let repeats = if shape.len() == 3 { 1 } else { shape.iter().skip(1).product() };
         Ok(Some(statistics.concat().into_iter().flat_map(|value| std::iter::repeat_n(value, repeats)).collect()))
     }
+
+    /// Refuses a parameter that would be neither trained nor saved, unless it is another model's and is only consulted.
+    fn check_listed(&self, recorded: &Recorded) -> Result<()> {
+        let listed: HashSet<_> = self.model.values().map(|(_, value)| param::id(value)).collect();
+        for used in param::used_by(recorded) {
+            let parameter = &used.parameter;
+            let is_consulted = !parameter.name().is_empty() && !used.is_watched && !used.is_written;
+            ensure!(
+                is_consulted || param::is_state(parameter) || listed.contains(&param::id(parameter)),
+                Invalid,
+                "a parameter of shape {:?} is used but not listed: add its field to `parts!`, or if it belongs to a \
+                 model that is not to be trained, wrap that in `Frozen`",
+                parameter.shape()
+            );
+        }
+        Ok(())
+    }
 }
 
-/// The sizes that cutting each of `lens` into pieces of `piece` gives, largest first.
-fn sizes(piece: usize, lens: &[usize]) -> Vec<usize> {
-    let mut sizes: Vec<_> =
-        lens.iter().flat_map(|&len| [len.min(piece), len % piece]).filter(|&size| size > 0).collect();
-    sizes.sort_by_key(|&size| std::cmp::Reverse(size));
-    sizes.dedup();
-    sizes
+impl Work for Job<'_> {
+    type Ports = Ports;
+
+    fn options(&self) -> &PlanOptions {
+        &self.options.plan
+    }
+
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn batch(&self) -> usize {
+        self.batch
+    }
+
+    fn with_batch(&self, batch: usize) -> Self {
+        let mut job = Self { batch: batch.min(self.largest_useful_batch()), ..self.anew() };
+        if let Some(training) = job.training.as_mut().filter(|training| training.is_benchmark) {
+            training.len = job.batch;
+        }
+        job
+    }
+
+    fn largest_useful_batch(&self) -> usize {
+        if self.is_benchmark() { u32::MAX as usize } else { self.training.map_or(self.test_len, |train| train.len) }
+    }
+
+    fn splitting(&self) -> &Splitting {
+        &self.splitting
+    }
+
+    fn record(&self, choice: Choice) -> Result<(Recorded, Ports)> {
+        let epoch_len = self.epoch_len();
+        let (mut recorded, mut ports) = record(self.device, || self.declare(choice, epoch_len))?;
+        self.check_listed(&recorded)?;
+        if self.training.is_some() && choice.micro_batch < self.batch {
+            ports.train.programs.split(self, &mut recorded)?;
+        }
+        let agrees = |step| ports.test.programs.agree_with(step, &recorded);
+        let may_fill_up = !self.any_len || self.splittable().as_ref().is_ok_and(agrees);
+        ensure!(may_fill_up, Invalid, "a sample's output depends on the rest of its batch");
+        Ok((recorded, ports))
+    }
+
+    /// One batch of training, or else of evaluation.
+    fn record_one(&self, batch: usize) -> Result<Recorded> {
+        let training = self.training.map(|training| Training { len: batch, ..training });
+        let test_len = if training.is_some() { 0 } else { batch };
+        let job = Self { training, test_len, any_len: false, batch, ..self.anew() };
+        Ok(job.record(job.fastest())?.0)
+    }
+
+    fn is_resident(&self) -> bool {
+        let sample_bytes: usize = self.form.columns().map(Column::sample_bytes).sum();
+        let is_small =
+            |training: Training| (training.len + self.test_len).saturating_mul(sample_bytes) <= RESIDENT_BYTES;
+        let is_fixed = !self.form.columns().any(Column::may_vary);
+        self.is_benchmark() || is_fixed && self.training.is_some_and(is_small)
+    }
+
+    fn must_stay_resident(&self) -> bool {
+        self.is_benchmark()
+    }
+
+    fn queue_rows(&self, choice: Choice) -> usize {
+        (QUEUE_SAMPLES / choice.micro_batch).clamp(1, QUEUE_ROWS)
+    }
 }

@@ -1,38 +1,19 @@
-//! Planned steps: training, evaluation and prediction.
+//! Training, evaluation and prediction, as planned steps.
 //!
-//! A `Job` says what is to be run, `budget` chooses how, and a `Runner` feeds the resulting plan with data.
+//! A `Job` is the work to plan, and a `Runner` feeds the resulting plan with data.
 
 /// The options that a trainer and a predictor share, as methods on a type with an `options` method.
-macro_rules! plan_options {
+macro_rules! job_options {
     () => {
-        /// Where to run; [`Device::auto`](tare_core::Device::auto) by default. Planning does not open it.
-        pub fn device(mut self, device: tare_core::Device) -> Self {
-            self.options().device = Some(device);
-            self
-        }
+        crate::step::plan_options!();
 
-        /// The GPU's arithmetic; `Tf32` by default.
-        pub fn precision(mut self, precision: tare_core::Precision) -> Self {
-            self.options().precision = precision;
-            self
+        fn plan_options(&mut self) -> &mut crate::step::work::PlanOptions {
+            &mut self.options().plan
         }
 
         /// The samples in a batch; 100 by default.
         pub fn batch_size(mut self, batch_size: usize) -> Self {
             self.options().batch_size = batch_size;
-            self
-        }
-
-        /// A hard limit on the plan. The planner meets it and notes how in the report, or refuses before anything is
-        /// allocated.
-        pub fn memory_budget(mut self, budget: tare_core::Bytes) -> Self {
-            self.options().budget = Some(budget);
-            self
-        }
-
-        /// Whether every convolution takes the general path, im2col and a matrix product, rather than a fast one.
-        pub fn im2col(mut self, im2col: bool) -> Self {
-            self.options().im2col = im2col;
             self
         }
 
@@ -46,15 +27,15 @@ macro_rules! plan_options {
 
 mod benchmark;
 mod best;
-mod budget;
 mod fit;
 mod job;
 mod predictor;
 mod records;
 mod runner;
+mod survey;
 mod trainer;
 
-pub use benchmark::{Benchmark, Inspect};
+pub use benchmark::{Benchmark, Inspect, InspectStep};
 pub use predictor::{Predictor, predict_batches, predict_split};
 pub use records::{Epoch, Metrics, Progress, Trained, TrainingState};
 pub use trainer::Trainer;

@@ -1,5 +1,6 @@
 //! Evaluation and prediction.
 
+use std::ops::RangeInclusive;
 use std::sync::Mutex;
 
 use tare_core::plan::MemoryReport;
@@ -10,11 +11,16 @@ use super::job::{Job, Options};
 use super::runner::Runner;
 use crate::Model;
 use crate::data::{self, Dataset, Split, Values};
+use crate::step::budget::Budgeted;
+
+/// A plan for any number of samples has batches up to this large, until a call brings more.
+const FIRST_CAPACITY: usize = 128;
 
 /// Runs a model in evaluation mode, a batch at a time, under a plan of its own that holds no gradients.
 ///
-/// It keeps its plan's memory for the next call of the same size, and notices when the weights change. Threads may
-/// share one, and then take turns within its budget; to run side by side, each makes its own from the same model.
+/// It keeps its plan's memory for the next call, and notices when the weights change. The first plan is for just the
+/// samples of the first call; once their number varies, one more plan serves every number. Threads may share one,
+/// and then take turns within its budget; to run side by side, each makes its own from the same model.
 ///
 /// ```
 /// # mod tare { pub use tare_core::*; pub use tare_nn::{*, data::*}; }
@@ -29,11 +35,19 @@ use crate::data::{self, Dataset, Split, Values};
 pub struct Predictor {
     pub(crate) model: Model,
     options: Options,
-    open: Mutex<Option<(Purpose, Runner)>>,
+    open: Mutex<Option<Open>>,
 }
 
-/// What an open plan was made for: the number of samples, the form of each column, and the input's statistics.
-type Purpose = (usize, Vec<(Vec<usize>, DType)>, Option<[Vec<f32>; 2]>);
+/// A plan that has its memory, and what it was made for.
+struct Open {
+    runner: Runner,
+    /// The form of each column, and the input's statistics.
+    purpose: (Vec<(Vec<usize>, DType)>, Option<[Vec<f32>; 2]>),
+    /// The numbers of samples that it serves.
+    lens: RangeInclusive<usize>,
+    /// Whether no plan can serve any number, because the samples of a batch meet.
+    is_exact_only: bool,
+}
 
 impl Predictor {
     /// Takes a [`Module`](crate::Module), or a [`Model`] or a reference to one.
@@ -45,7 +59,7 @@ impl Predictor {
         Self { model, options, open: Mutex::default() }
     }
 
-    plan_options!();
+    job_options!();
 
     /// The outputs for inputs whose first axis counts the samples, on the CPU.
     pub fn predict(&self, inputs: impl Into<Values>) -> Result<Tensor> {
@@ -72,17 +86,41 @@ impl Predictor {
 
     fn run<T>(&self, split: &Split, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
         let forms = split.columns().map(|column| (column.shape().to_vec(), column.dtype())).collect();
-        let purpose = (split.len(), forms, self.model.statistics_for(split.inputs().shape())?);
-        let mut open = lock(&self.open);
-        // A plan for other data is dropped before the new one takes its memory.
-        let mut runner = match open.take().filter(|(known, _)| *known == purpose) {
-            Some((_, runner)) => runner.check(split).map(|()| runner)?,
-            None => self.job(split).and_then(|job| Runner::open(&job, job.plan()?, [None, Some(split)]))?,
+        let purpose = (forms, self.model.statistics_for(split.inputs().shape())?);
+        let mut slot = lock(&self.open);
+        let is_current =
+            |open: &Open| open.purpose == purpose && open.runner.session.plan().broken_assumption().is_none();
+        let mut open = match slot.take().filter(is_current) {
+            Some(open) if open.lens.contains(&split.len()) => open,
+            earlier => {
+                // The earlier plan is dropped before the new one takes its memory.
+                let is_exact_only = earlier.map(|open| open.is_exact_only);
+                let is_worth_trying = is_exact_only == Some(false) && split.targets().is_none();
+                let general = is_worth_trying.then(|| self.open_for_any_len(split).ok()).flatten();
+                let is_exact_only = is_exact_only == Some(true) || is_worth_trying && general.is_none();
+                let (runner, lens) = general.map_or_else(|| self.open_for_len(split), Ok)?;
+                Open { runner, purpose, lens, is_exact_only }
+            }
         };
-        runner.refresh(&self.model)?;
-        let result = work(&mut runner)?;
-        *open = Some((purpose, runner));
-        Ok(result)
+        let outcome = open.runner.check(split).and_then(|()| {
+            open.runner.session.load_parameters()?;
+            work(&mut open.runner)
+        });
+        *slot = Some(open);
+        outcome
+    }
+
+    fn open_for_len(&self, split: &Split) -> Result<(Runner, RangeInclusive<usize>)> {
+        let job = self.job(split)?;
+        Ok((Runner::open(&job, job.plan()?, [None; 2])?, split.len()..=split.len()))
+    }
+
+    fn open_for_any_len(&self, split: &Split) -> Result<(Runner, RangeInclusive<usize>)> {
+        let capacity = split.len().next_power_of_two().max(FIRST_CAPACITY);
+        let mut job = Job::new(&self.model, &self.options, split, None, capacity)?;
+        job.any_len = true;
+        let most = if job.batch < self.options.batch_size { capacity } else { usize::MAX };
+        Ok((Runner::open(&job, job.plan()?, [None; 2])?, 1..=most))
     }
 
     fn options(&mut self) -> &mut Options {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use tare_core::plan::MemoryReport;
-use tare_core::{Bytes, Tensor};
+use tare_core::{Bytes, Result, Tensor, error};
 
 use super::Predictor;
 use super::job::Options;
@@ -114,7 +114,26 @@ impl TrainingState {
     pub fn history(&self) -> &[Epoch] {
         &self.history
     }
+
+    pub(crate) fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Notes the steps that each piece of an optimizer's state has seen, which is fewer if its weight was frozen a while.
+    pub(crate) fn set_ages(&mut self, ages: Vec<u64>) {
+        self.settings.retain(|(name, _)| name != AGES);
+        self.settings.push((AGES.into(), ages.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")));
+    }
+
+    /// Those `count` numbers. A state that has none has seen every step.
+    pub(crate) fn ages(&self, count: usize) -> Result<Vec<u64>> {
+        let Some(ages) = self.setting(AGES) else { return Ok(vec![self.steps as u64; count]) };
+        let ages: Option<Vec<u64>> = ages.split_whitespace().map(|age| age.parse().ok()).collect();
+        ages.filter(|ages| ages.len() == count).ok_or_else(|| error!(Data, "the saved counts of {AGES} are damaged"))
+    }
 }
+
+const AGES: &str = "optimizer steps";
 
 impl fmt::Debug for TrainingState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,5 +1,6 @@
 //! The trainer and its options.
 
+use std::cell::RefCell;
 use std::ops::ControlFlow;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -75,7 +76,7 @@ impl<'a> Trainer<'a> {
         }
     }
 
-    plan_options!();
+    job_options!();
 
     /// The seed of the shuffle, the augmentation and dropout, and of weights that have no values yet. By default it is
     /// 0, and the weights keep the model's.
@@ -88,12 +89,14 @@ impl<'a> Trainer<'a> {
         Self { shuffle, ..self }
     }
 
-    /// Whether half of the training images, drawn anew each epoch, have left and right swapped.
+    /// Whether half of the training images, drawn anew each epoch, have left and right swapped. Targets with a value
+    /// for each pixel, `[H, W]` or `[C, H, W]`, move with their images.
     pub fn random_flip(self, flip: bool) -> Self {
         Self { flip, ..self }
     }
 
     /// Pads each training image with this many black pixels, at most 127, and crops it back at a random place.
+    /// Targets for each pixel move with it, and are padded with 0.
     pub fn random_crop(self, padding: usize) -> Self {
         Self { crop: padding, ..self }
     }
@@ -155,24 +158,62 @@ impl<'a> Trainer<'a> {
 
     /// The memory that [`fit`](Self::fit) will take, layer by layer. It allocates no tensor and reads no sample.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        self.fitting(&data.for_training(&self.model)?)?.survey()
+        self.fitting(&data.for_training(&self.model)?, &self.fresh_optimizer()?)?.survey()
     }
 
-    pub(super) fn fitting<'j>(&'j self, data: &'j Dataset) -> Result<Job<'j>> {
-        Ok(Job { host_bytes: data::host_bytes(data), ..self.job(data::train_split(data), data.test_len(), false)? })
+    /// Each run starts from an optimizer with no state.
+    pub(super) fn fresh_optimizer(&self) -> Result<RefCell<Optimizer>> {
+        self.optimizer.fresh(self.model.parameters()).map(RefCell::new)
     }
 
-    pub(super) fn job<'j>(&'j self, split: &'j Split, test_len: usize, is_benchmark: bool) -> Result<Job<'j>> {
-        let (augment, inputs) = (self.flip || self.crop > 0, split.inputs());
-        let are_images = inputs.shape().len() == 3 && inputs.dtype() != DType::U32;
-        ensure!(are_images || !augment, Invalid, "flips and crops need images [C, H, W], not {:?}", inputs.shape());
-        ensure!(self.crop <= i8::MAX as usize, Invalid, "a random crop pads by at most 127 pixels, not {}", self.crop);
-        let (update, optimizer) = (self.optimizer.update()?, self.optimizer.name());
-        let training = Training { len: split.len(), update, optimizer, augment, is_benchmark };
+    pub(super) fn fitting<'j>(&'j self, data: &'j Dataset, optimizer: &'j RefCell<Optimizer>) -> Result<Job<'j>> {
+        let mut job = self.job(data::train_split(data), data.test_len(), optimizer, false)?;
+        job.host_bytes = data::host_bytes(data);
+        Ok(job)
+    }
+
+    pub(super) fn job<'j>(
+        &'j self,
+        split: &'j Split,
+        test_len: usize,
+        optimizer: &'j RefCell<Optimizer>,
+        is_benchmark: bool,
+    ) -> Result<Job<'j>> {
+        let augment = self.augmented_columns(split)?;
+        let training = Training { len: split.len(), optimizer, augment, is_benchmark, may_rest: false };
         Job::new(&self.model, &self.options, split, Some(training), test_len)
     }
 
-    fn options(&mut self) -> &mut Options {
+    /// Whether the inputs are flipped or shifted, and whether the targets go with them.
+    fn augmented_columns(&self, split: &Split) -> Result<[bool; 2]> {
+        if !self.flip && self.crop == 0 {
+            return Ok([false; 2]);
+        }
+        let inputs = split.inputs();
+        let image = inputs.shape();
+        let are_images = image.len() == 3 && inputs.dtype() != DType::U32;
+        ensure!(are_images, Invalid, "flips and crops need images [C, H, W], not {image:?}");
+        ensure!(self.crop <= i8::MAX as usize, Invalid, "a random crop pads by at most 127 pixels, not {}", self.crop);
+        let target = split.targets().map_or(&[][..], |targets| targets.shape());
+        if target.len() <= 3 && target.ends_with(&image[1..]) {
+            return Ok([true; 2]);
+        }
+        let pixels = image[1] * image[2];
+        let may_be_a_picture = match *target {
+            [len] => pixels > 1 && [pixels, image[0] * pixels].contains(&len),
+            [.., height @ (4..), width @ (4..)] => height * image[2] == width * image[1],
+            _ => false,
+        };
+        ensure!(
+            !may_be_a_picture,
+            Invalid,
+            "targets of {target:?} look like pictures, but cannot be flipped or cropped with images of {image:?}; give \
+             them the shape [H, W] or [C, H, W] of the images, or augment both in a `Source`"
+        );
+        Ok([true, false])
+    }
+
+    pub(super) fn options(&mut self) -> &mut Options {
         &mut self.options
     }
 

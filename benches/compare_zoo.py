@@ -1,0 +1,104 @@
+#!/usr/bin/env python3
+"""Time the zoo's training steps in tare and in PyTorch on this machine, and print a Markdown table.
+
+PyTorch's time is that of its fastest mode. It is imported once, and its models are those of peers/zoo.py. Each raw
+result goes to standard error as a JSON line.
+"""
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+Row = dict[str, Any]
+COLUMNS = ["Model", "Batch", "Precision", "tare, ms", "PyTorch, ms", "Its mode", "Speed-up", "tare, MiB",
+           "PyTorch, MiB", "tare's kernels", "tare's first step, s"]
+
+
+def results(command: list[str]) -> list[Row]:
+    """The rows are passed on as they come, so that a run that is cut short leaves them behind."""
+    rows = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or []:
+            print(line, end="", file=sys.stderr, flush=True)
+            if line.startswith("{"):
+                rows.append(json.loads(line))
+    if process.returncode != 0:
+        sys.exit(f"this failed: {' '.join(command)}")
+    return rows
+
+
+def built_program() -> str:
+    command = ["cargo", "build", "--release", "-p", "tare-benches", "--bin", "zoo", "--message-format", "json"]
+    messages = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return next(path for line in messages.splitlines() if (path := json.loads(line).get("executable")))
+
+
+def peer(models: str, device: str, precisions: str, modes: str, batch: list[str]) -> list[str]:
+    return [sys.executable, str(HERE / "peers/zoo.py"), models, device, precisions, modes, *batch]
+
+
+def fill_compile_cache(models: list[str], device: str, precisions: str, batch: list[str]) -> None:
+    """torch.compile takes most of the time and little of the card, so its cache is filled in parallel first."""
+    commands = [peer(model, device, precision, "compile", batch) for model in models
+                for precision in precisions.split(",")]
+    for process in [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]:
+        process.wait()
+
+
+def fastest(ours: Row, theirs: list[Row]) -> Row:
+    alike = [row for row in theirs if all(row[key] == ours[key] for key in ("model", "batch", "precision"))]
+    best = min(alike, key=lambda row: row["step_ms"])
+    if best["parameters"] != ours["parameters"]:
+        sys.exit(f"{ours['model']} has {ours['parameters']} parameters in tare, but {best['parameters']} in PyTorch")
+    return best
+
+
+def milliseconds(row: Row) -> str:
+    return f"{row['step_ms']:.3g}" if row["step_ms"] < 100 else f"{row['step_ms']:.0f}"
+
+
+def print_table(ours: list[Row], theirs: list[Row]) -> None:
+    table = [COLUMNS, ["---"] * len(COLUMNS)]
+    speed_ups: dict[str, list[float]] = {}
+    for row in ours:
+        rival = fastest(row, theirs)
+        speed_up = rival["step_ms"] / row["step_ms"]
+        speed_ups.setdefault(row["precision"], []).append(speed_up)
+        case = [row["model"], row["batch"], row["precision"]]
+        times = [milliseconds(row), milliseconds(rival), rival["mode"], f"{speed_up:.2f}"]
+        memory = [round(row["planned_mib"]), rival.get("allocated_mib", "")]
+        table.append([*case, *times, *memory, row["kernels"], f"{row['first_step_s']:.2f}"])
+    print("\n".join(f"| {' | '.join(map(str, cells))} |" for cells in table), end="\n\n")
+    for precision, ratios in speed_ups.items():
+        print(f"Geometric mean of the speed-ups in {precision}: {statistics.geometric_mean(ratios):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("--zoo", type=Path, help="the program built from zoo/; by default cargo builds it")
+    parser.add_argument("--models", default="all")
+    parser.add_argument("--batch", type=int, help="default: each model's usual one on a GPU, and 20 on the CPU")
+    parser.add_argument("--precisions", help="default: tf32,bf16 on a GPU and f32 on the CPU")
+    parser.add_argument("--rivals", help="PyTorch's modes; default: tuned,compile on a GPU and eager,tuned on the CPU")
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    precisions = options.precisions or ("tf32,bf16" if on_gpu else "f32")
+    rivals = options.rivals or ("tuned,compile" if on_gpu else "eager,tuned")
+    size = options.batch if on_gpu or options.batch is not None else 20
+    batch = [] if size is None else [str(size)]
+
+    program = str(options.zoo.resolve()) if options.zoo else built_program()
+    ours = results([program, "time", options.models, options.device, precisions, *batch])
+    models = list(dict.fromkeys(row["model"] for row in ours))
+    if on_gpu and "compile" in rivals.split(","):
+        fill_compile_cache(models, options.device, precisions, batch)
+    print_table(ours, results(peer(",".join(models), options.device, precisions, rivals, batch)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+//! Reverse-mode gradients. The rules are written once, over a [`Builder`]: this pass gives them a graph to add to, and
+//! operations that run at once give them a device.
+
+mod builder;
+mod rules;
+mod sum;
+
+use std::collections::{HashMap, HashSet};
+
+pub(crate) use builder::Builder;
+pub(crate) use rules::{Saved, keeps, pass_back};
+pub(crate) use sum::{Gradient, Sum};
+
+use crate::Result;
+use crate::graph::{Form, Function, Graph, Node, Op, Phase, Site, ValueId};
+
+/// The graph with each [`Op::Backward`] replaced by the operations that compute its gradients.
+pub fn differentiate(graph: Graph) -> Result<Graph> {
+    let mut outcome = Ok(());
+    let graph = graph.rebuilt(|graph, node| {
+        if node.op != Op::Backward || outcome.is_err() {
+            graph.push(node);
+            return None;
+        }
+        backward(graph, &node).map_err(|error| outcome = Err(error)).ok()
+    });
+    outcome.map(|()| graph)
+}
+
+/// Adds operations to a graph.
+struct Adding<'a> {
+    graph: &'a mut Graph,
+    site: Site,
+}
+
+impl Builder for Adding<'_> {
+    type Value = ValueId;
+
+    fn shape(&self, value: &ValueId) -> Vec<usize> {
+        self.graph.shape(*value).to_vec()
+    }
+
+    fn apply(&mut self, op: Op, inputs: &[&ValueId], forms: Vec<Form>) -> Result<Vec<ValueId>> {
+        Ok(self.graph.add(op, inputs.iter().map(|&&input| input).collect(), forms, &self.site))
+    }
+}
+
+fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
+    let loss = request.inputs[0];
+    let watched = &request.inputs[1..];
+    let mut path = graph.tracked_ancestors(loss);
+    let mut wanted: HashSet<_> = watched.iter().copied().collect();
+    path.retain(|&value| {
+        let node = graph.maker(value);
+        node.op != Op::Watch && node.inputs.iter().any(|input| wanted.contains(input)) && wanted.insert(value)
+    });
+
+    let first_new = graph.values.len();
+    let mut adding = Adding { site: request.site.clone(), graph };
+    let mut sums: HashMap<ValueId, Sum<ValueId>> = HashMap::new();
+    let one = adding.map(Function::Fill(crate::Real(1.0)), &[], &adding.shape(&loss))?;
+    sums.entry(loss).or_default().add(&mut adding, Gradient::Whole(one))?;
+    for &value in path.iter().rev() {
+        let Some(sum) = sums.remove(&value) else { continue };
+        let node = adding.graph.maker(value).clone();
+        adding.site = Site { phase: Phase::Backward, ..node.site.clone() };
+        let shape = adding.shape(&value);
+        let dy = sum.total(&mut adding, &shape)?;
+        // A gradient is charged to the layer whose output it belongs to, rather than the one that computed it.
+        for charged in [dy, adding.graph.base(dy)].into_iter().filter(|&charged| charged >= first_new) {
+            adding.graph.values[charged].owner = node.site.layer.clone();
+        }
+        let saved = Saved {
+            inputs: node.inputs.iter().copied().map(Some).collect(),
+            outputs: node.outputs.iter().copied().map(Some).collect(),
+            shapes: node.inputs.iter().map(|input| adding.shape(input)).collect(),
+        };
+        let is_wanted: Vec<_> = node.inputs.iter().map(|input| wanted.contains(input)).collect();
+        let gradients = pass_back(&mut adding, &node.op, saved, dy, &is_wanted)?;
+        for (&input, gradient) in node.inputs.iter().zip(gradients) {
+            if let Some(gradient) = gradient {
+                adding.site.layer = adding.graph.maker(input).site.layer.clone();
+                sums.entry(input).or_default().add(&mut adding, gradient)?;
+            }
+        }
+    }
+    let total = |watch: &ValueId| {
+        let shape = adding.shape(watch);
+        adding.site.layer = adding.graph.values[*watch].owner.clone();
+        sums.remove(watch).unwrap_or_default().total(&mut adding, &shape)
+    };
+    watched.iter().map(total).collect()
+}

@@ -1,0 +1,313 @@
+//! Lowers whole programs: the machine that notes buffers and tasks, and the operations on cells and on the queue.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tare_kernels::{ALIGNMENT, Gather, Kernel, Table, Target};
+
+use super::elements::{add_share, bundle, dense_rows, write};
+use super::{Lowered, Machine, QUEUE, Slot, Task, WORKSPACE, operation, sweeps};
+use crate::array::Array;
+use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Pass, Phase, Picking, Role, Site};
+use crate::layout::{CHANNELS_LAST, Layout, MAX_ELEMENTS, row_major};
+use crate::{Control, DType, Result, ensure};
+
+/// An array in one of a plan's buffers.
+pub(super) type Planned = Array<usize>;
+
+/// Lowers programs that have their gradients. The queue, if there is one, has room for `rows` runs.
+pub(crate) fn lower(cells: &[Cell], programs: &[Graph], target: Target, rows: usize) -> Result<Lowered> {
+    let lowered = Lowered {
+        target,
+        buffers: Vec::new(),
+        programs: Vec::new(),
+        cells: vec![None; cells.len()],
+        constants: Vec::new(),
+        queue: None,
+    };
+    let mut planner = Planner {
+        lowered,
+        cells,
+        constants: HashMap::new(),
+        gradients: None,
+        tasks: Vec::new(),
+        site: Site { layer: QUEUE.into(), phase: Phase::Forward, caller: None },
+        copies: HashMap::new(),
+    };
+    for (cell, _) in cells.iter().enumerate().filter(|(_, cell)| cell.role != Role::Gradient) {
+        planner.buffer_of(cell);
+    }
+    if let Some(table) = queue_layout(programs) {
+        let bytes = table.row_start(rows) * DType::U32.size();
+        planner.lowered.queue = Some((table, planner.lowered.add_buffer(bytes, &QUEUE.into(), Role::Input)));
+    }
+    programs.iter().try_for_each(|graph| planner.program(graph))?;
+    Ok(planner.lowered)
+}
+
+fn queue_layout(programs: &[Graph]) -> Option<Table> {
+    let mut table: Option<Table> = None;
+    for (graph, node) in programs.iter().flat_map(|graph| graph.nodes.iter().map(move |node| (graph, node))) {
+        let (numbers, samples) = match node.op {
+            Op::Number(word) => ((word + 1).saturating_sub(Control::WORDS), 0),
+            Op::Gather(_) => (0, graph.shape(node.outputs[0])[0]),
+            Op::Key => (0, 0),
+            _ => continue,
+        };
+        let table = table.get_or_insert(Table { numbers, samples });
+        table.numbers = table.numbers.max(numbers);
+        table.samples = table.samples.max(samples);
+    }
+    table
+}
+
+pub(super) struct Planner<'a> {
+    pub lowered: Lowered,
+    pub cells: &'a [Cell],
+    constants: HashMap<Arc<[u8]>, usize>,
+    /// The flat buffer that holds the cells for gradients.
+    gradients: Option<usize>,
+    /// Of the program under way.
+    pub tasks: Vec<Task>,
+    pub site: Site,
+    /// The copies that kernels have needed, by their original and their own layout and type.
+    copies: HashMap<(usize, Layout, Layout, DType), Planned>,
+}
+
+impl Machine for Planner<'_> {
+    type Memory = usize;
+
+    fn target(&self) -> Target {
+        self.lowered.target
+    }
+
+    fn allocate(&mut self, bytes: usize, is_scratch: bool) -> Result<usize> {
+        Ok(self.lowered.add_buffer(bytes, &self.site.layer, if is_scratch { Role::Scratch } else { Role::Activation }))
+    }
+
+    fn launch(&mut self, kernel: Kernel, inputs: &[Option<&Planned>], outputs: &[Option<&Planned>]) -> Result<()> {
+        let bytes = kernel.scratch_bytes(&self.lowered.target);
+        ensure!(bytes <= MAX_ELEMENTS, Shape, "the shapes are too large: one kernel needs over 64 TiB of scratch");
+        let slot = |array: &Planned| Slot {
+            buffer: array.memory,
+            offset: array.start_bytes(),
+            bytes: array.layout.span() * array.dtype.size(),
+        };
+        let slots = |arrays: &[Option<&Planned>]| arrays.iter().map(|array| array.map(slot)).collect();
+        self.tasks.push(Task {
+            kernel,
+            inputs: slots(inputs),
+            outputs: slots(outputs),
+            scratch: (bytes > 0).then(|| self.lowered.add_buffer(bytes, &WORKSPACE.into(), Role::Scratch)),
+            layer: self.site.layer.clone(),
+            phase: self.site.phase,
+        });
+        Ok(())
+    }
+
+    fn copy_once(
+        &mut self,
+        x: &Planned,
+        (layout, dtype): (&Layout, DType),
+        make: impl FnOnce(&mut Self) -> Result<Planned>,
+    ) -> Result<Planned> {
+        let key = (x.memory, x.layout.clone(), layout.clone(), dtype);
+        if let Some(copy) = self.copies.get(&key) {
+            return Ok(copy.clone());
+        }
+        make(self).inspect(|copy| _ = self.copies.insert(key, copy.clone()))
+    }
+}
+
+impl Planner<'_> {
+    fn program(&mut self, graph: &Graph) -> Result<()> {
+        self.copies.clear();
+        let control = self.control_block()?;
+        // The gathers read the queue's current row, so the queue moves on after them.
+        let after_gathers =
+            graph.nodes.iter().rposition(|node| matches!(node.op, Op::Gather(_))).map_or(0, |at| at + 1);
+        let only_multiplied = only_multiplied(graph);
+        let mut arrays: Vec<Option<Planned>> = vec![None; graph.values.len()];
+        for place in 0..=graph.nodes.len() {
+            if let Some(control) = control.as_ref().filter(|_| place == after_gathers) {
+                self.next_row(control)?;
+            }
+            let Some(node) = graph.nodes.get(place) else { break };
+            let inputs: Vec<_> = node.inputs.iter().filter_map(|&input| arrays[input].as_ref()).collect();
+            let mut forms: Vec<_> = node.outputs.iter().map(|&output| graph.form(output).clone()).collect();
+            for (form, _) in forms.iter_mut().zip(&node.outputs).filter(|(_, output)| only_multiplied[**output]) {
+                form.dtype = self.activation_dtype();
+            }
+            let first_new = self.lowered.buffers.len();
+            self.site = node.site.clone();
+            let outputs = self.node(node, &inputs, &forms, control.as_ref());
+            let outputs = outputs.map_err(|error| error.context(format!("layer {}", node.site.layer)))?;
+            for (&value, array) in node.outputs.iter().zip(outputs) {
+                if array.memory >= first_new && self.lowered.buffers[array.memory].role == Role::Activation {
+                    self.lowered.buffers[array.memory].owner = graph.values[value].owner.clone();
+                }
+                arrays[value] = Some(array);
+            }
+        }
+        let writes = graph.writes.iter().filter_map(|&(cell, value)| Some((cell, arrays[value].clone()?)));
+        self.write_cells(writes.collect())?;
+        let mut tasks = std::mem::take(&mut self.tasks);
+        self.lowered.prune(&mut tasks);
+        self.lowered.programs.push(sweeps::join(&self.lowered, tasks));
+        Ok(())
+    }
+
+    fn node(
+        &mut self,
+        node: &Node,
+        inputs: &[&Planned],
+        forms: &[Form],
+        control: Option<&Planned>,
+    ) -> Result<Vec<Planned>> {
+        let control = || control.expect("a program that reads the queue has one");
+        let output = match node.op {
+            Op::Read(cell) | Op::Input(cell) => self.cell(cell, &forms[0].shape)?,
+            Op::Constant(ref bytes) => self.constant(bytes, &forms[0])?,
+            Op::Number(offset) => {
+                Array { dtype: DType::F32, ..control().view(Layout { offset, ..Layout::contiguous(&[])? }) }
+            }
+            Op::Key => control().clone(),
+            Op::Gather(picking) => self.gather(picking, inputs.first().copied(), &forms[0].shape)?,
+            Op::Keep(cell) => self.keep(cell, inputs[0])?,
+            Op::Accumulate(cell) => {
+                let sum = self.cell(cell, inputs[0].shape())?;
+                return write(self, add_share(), &[&sum, inputs[0], inputs[1]], &sum).map(|()| Vec::new());
+            }
+            Op::Tally(cell, rows) => return self.tally(cell, rows, inputs).map(|()| Vec::new()),
+            Op::Bundle => self.side_by_side(inputs).map_or_else(|| bundle(self, inputs), Ok)?,
+            ref op => return operation(self, op, inputs, forms),
+        };
+        Ok(vec![output])
+    }
+
+    /// A cell for a gradient gets its buffer on first use, next to the one before.
+    pub fn buffer_of(&mut self, cell: CellId) -> usize {
+        if let Some(buffer) = self.lowered.cells[cell] {
+            return buffer;
+        }
+        let Cell { form, owner, role } = &self.cells[cell];
+        let bytes = form.count() * form.dtype.size();
+        let buffer = self.lowered.add_buffer(bytes, owner, *role);
+        if *role == Role::Gradient {
+            let flat = *self.gradients.get_or_insert_with(|| self.lowered.add_buffer(0, owner, Role::Flat));
+            self.lowered.buffers[buffer].parent = Some((flat, self.lowered.buffers[flat].bytes));
+            self.lowered.buffers[flat].bytes += bytes.next_multiple_of(ALIGNMENT);
+        }
+        *self.lowered.cells[cell].insert(buffer)
+    }
+
+    /// The start of a cell, under this shape.
+    pub fn cell(&mut self, cell: CellId, shape: &[usize]) -> Result<Planned> {
+        Ok(Array {
+            memory: self.buffer_of(cell),
+            layout: Layout::contiguous(shape)?,
+            dtype: self.cells[cell].form.dtype,
+        })
+    }
+
+    fn constant(&mut self, bytes: &Arc<[u8]>, form: &Form) -> Result<Planned> {
+        let memory = *self.constants.entry(bytes.clone()).or_insert_with(|| {
+            let buffer = self.lowered.add_buffer(bytes.len(), &"constants".into(), Role::Input);
+            self.lowered.constants.push((buffer, bytes.clone()));
+            buffer
+        });
+        Ok(Array { memory, layout: Layout::contiguous(&form.shape)?, dtype: form.dtype })
+    }
+
+    /// Room for the head of the run's row of the queue.
+    fn control_block(&mut self) -> Result<Option<Planned>> {
+        self.site = Site { layer: QUEUE.into(), phase: Phase::Forward, caller: None };
+        self.lowered.queue.map(|(table, _)| self.empty_rows(&[table.head_words()], DType::U32)).transpose()
+    }
+
+    fn queue(&self) -> Result<(Table, Planned)> {
+        let (table, memory) = self.lowered.queue.expect("a program that reads the queue has one");
+        let layout = Layout::contiguous(&[self.lowered.buffers[memory].bytes / DType::U32.size()])?;
+        Ok((table, Array { memory, layout, dtype: DType::U32 }))
+    }
+
+    fn next_row(&mut self, control: &Planned) -> Result<()> {
+        let (table, rows) = self.queue()?;
+        self.site = Site { layer: QUEUE.into(), phase: Phase::Forward, caller: None };
+        self.launch(Kernel::NextRow(table), &[], &[Some(&rows), Some(control)])
+    }
+
+    fn gather(&mut self, picking: Picking, statistics: Option<&Planned>, shape: &[usize]) -> Result<Planned> {
+        let (table, rows) = self.queue()?;
+        let data = self.cell(picking.data, &self.cells[picking.data].form.shape)?;
+        let (sample, order) = match shape[1..] {
+            [channels, height, width] => ([height, width, channels], CHANNELS_LAST.to_vec()),
+            [height, width] if picking.augment => ([height, width, 1], row_major(3)),
+            ref other => ([1, 1, other.iter().product()], row_major(shape.len())),
+        };
+        let to = match data.dtype {
+            DType::U8 if picking.for_model => self.activation_dtype(),
+            DType::U32 => DType::U32,
+            _ => DType::F32,
+        };
+        let gather = Gather {
+            table,
+            batch: shape[0],
+            sample,
+            from: data.dtype,
+            to,
+            augment: picking.augment,
+            normalize: statistics.is_some(),
+        };
+        let picked = self.empty(shape, &order, to)?;
+        self.launch(Kernel::Gather(gather), &[Some(&data), Some(&rows), statistics], &[Some(&picked)]).map(|()| picked)
+    }
+
+    fn tally(&mut self, cell: CellId, rows: usize, inputs: &[&Planned]) -> Result<()> {
+        let totals = self.cell(cell, &self.cells[cell].form.shape)?;
+        let loss = dense_rows(self, inputs[0], DType::F32)?;
+        let scored =
+            inputs[1..].iter().map(|array| dense_rows(self, array, array.dtype)).collect::<Result<Vec<_>>>()?;
+        let kernel = match scored.first() {
+            Some(logits) => Kernel::Tally { shape: [rows, logits.shape()[1]], dtype: logits.dtype },
+            None => Kernel::Tally { shape: [rows, 1], dtype: DType::F32 },
+        };
+        self.launch(kernel, &[Some(&loss), scored.first(), scored.get(1)], &[Some(&totals)])
+    }
+
+    /// The stretch of the flat buffer that holds these gradients and no other, if there is one. Its gaps are zeros.
+    fn side_by_side(&mut self, parts: &[&Planned]) -> Option<Planned> {
+        let flat = self.gradients?;
+        let stretch = |part: &&Planned| {
+            let (root, start) = self.lowered.root(part.memory);
+            let bytes = self.lowered.buffers[self.lowered.home(part.memory)].bytes;
+            (root == flat && part.layout.len() * part.dtype.size() == bytes).then(|| [start, bytes])
+        };
+        let mut stretches = parts.iter().map(stretch).collect::<Option<Vec<_>>>()?;
+        stretches.sort_unstable();
+        let first = stretches[0][0];
+        let follow = |end, [start, bytes]: [usize; 2]| (start == end).then(|| end + bytes.next_multiple_of(ALIGNMENT));
+        let end = stretches.into_iter().try_fold(first, follow)?;
+        let size = DType::F32.size();
+        let layout = Layout { offset: first / size, ..Layout::contiguous(&[(end - first) / size]).ok()? };
+        Some(Array { memory: flat, layout, dtype: DType::F32 })
+    }
+}
+
+/// For each value, whether a chain makes it only for layers to multiply, so that it can be stored as they take it.
+fn only_multiplied(graph: &Graph) -> Vec<bool> {
+    let mut only = vec![true; graph.values.len()];
+    graph.writes.iter().for_each(|&(_, value)| only[value] = false);
+    for node in graph.nodes.iter().rev() {
+        let activations = match node.op {
+            Op::Linear(_, Pass::WeightGradient) | Op::Conv(_, Pass::WeightGradient) => 2,
+            Op::Linear(..) | Op::Conv(..) => 1,
+            ref op => usize::from(op.is_view() && only[node.outputs[0]]),
+        };
+        node.inputs[activations..].iter().for_each(|&input| only[input] = false);
+        if !matches!(node.op, Op::Chain(_)) {
+            node.outputs.iter().for_each(|&output| only[output] = false);
+        }
+    }
+    only
+}

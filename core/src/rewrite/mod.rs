@@ -1,0 +1,36 @@
+//! Passes from a graph to an equal one that is faster or smaller. Each looks only at the graph, so it does not matter
+//! how the model was written, and leaving one out changes no result beyond rounding.
+
+mod chains;
+mod patterns;
+mod repeat;
+mod simplify;
+
+use crate::graph::{Graph, Node, Op};
+
+/// The rewrites that come before differentiation, so that gradient rules see the joined operations. With
+/// `all_f32`, no value will be stored with less.
+pub fn before_gradients(graph: Graph, all_f32: bool) -> Graph {
+    patterns::join(simplify::drop_identities(graph, all_f32).pruned()).pruned()
+}
+
+/// The rewrites of a graph that has its gradients.
+pub fn after_gradients(graph: Graph) -> Graph {
+    let graph = simplify::simplify(graph).pruned();
+    let graph = repeat::repeat_cheap_work(graph).pruned();
+    accumulate_early(chains::join(graph).pruned())
+}
+
+/// Adds each micro-batch's gradient to its sum as soon as it is made, so that they are not all held at once.
+fn accumulate_early(mut graph: Graph) -> Graph {
+    let turn = |place: usize, node: &Node| match node.op {
+        Op::Number(_) => (0, false),
+        Op::Accumulate(_) => (graph.place(node.inputs[0]), true),
+        _ => (place, false),
+    };
+    let turns: Vec<_> = graph.nodes.iter().enumerate().map(|(place, node)| turn(place, node)).collect();
+    let mut nodes: Vec<_> = turns.into_iter().zip(std::mem::take(&mut graph.nodes)).collect();
+    nodes.sort_by_key(|(turn, _)| *turn);
+    nodes.into_iter().for_each(|(_, node)| graph.push(node));
+    graph
+}

@@ -1,0 +1,224 @@
+//! Follows the samples of a batch through a graph, to find the first operation that makes them meet. In doubt, an
+//! operation does.
+
+use std::mem::discriminant;
+
+use super::BY_SIZE;
+use crate::graph::{Binary, Cell, Fold, Function, Graph, Node, Op, Role, Unary, ValueId};
+
+/// What a value has to do with the batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Samples {
+    /// Nothing.
+    Free,
+    /// This axis is cut into equal runs, each of which belongs to one sample.
+    Along(usize),
+    /// It is a mean over the samples, so the whole batch's is the weighted mean of the micro-batches'.
+    Mean,
+    /// It needs the whole batch's means, since the node at this place did something with them that is not linear.
+    After(usize),
+}
+
+/// The place of a node that couples samples.
+type Outcome = Result<Samples, usize>;
+
+struct Follower<'a> {
+    graph: &'a Graph,
+    batch: usize,
+    /// The same step for fewer samples. A tensor that is made to fit the batch shows by having shrunk there.
+    smaller: Option<&'a Graph>,
+    samples: Vec<Samples>,
+}
+
+/// What each value has to do with the batch, or else what couples its samples.
+pub(super) fn follow(
+    graph: &Graph,
+    cells: &[Cell],
+    batch: usize,
+    smaller: Option<&Graph>,
+) -> Result<Vec<Samples>, String> {
+    let smaller = smaller.filter(|smaller| is_aligned(graph, smaller));
+    let mut follower = Follower { graph, batch, smaller, samples: vec![Samples::Free; graph.values.len()] };
+    let mut from_data = vec![false; graph.values.len()];
+    for (place, (node, live)) in graph.nodes.iter().zip(graph.live()).enumerate() {
+        let has_data = matches!(node.op, Op::Gather(_) | Op::Input(_)) || node.inputs.iter().any(|&it| from_data[it]);
+        let samples = match follower.through(place, node) {
+            Ok(samples) => samples,
+            Err(_) if !live => Samples::After(place),
+            Err(_) if !has_data => return Err(BY_SIZE.into()),
+            Err(culprit) => return Err(coupling(&graph.nodes[culprit])),
+        };
+        for &output in &node.outputs {
+            follower.samples[output] = samples;
+            from_data[output] = has_data;
+        }
+    }
+    for &(cell, value) in &graph.writes {
+        match follower.samples[value] {
+            Samples::Along(axis) if axis > 0 || cells[cell].role != Role::Input => {
+                return Err(format!("what is written to {} couples the samples of a batch", cells[cell].owner));
+            }
+            _ => {}
+        }
+    }
+    Ok(follower.samples)
+}
+
+fn coupling(node: &Node) -> String {
+    match node.op {
+        Op::Backward | Op::Tally(..) => {
+            "a loss that is not a mean over the batch couples the samples of a batch".into()
+        }
+        ref op => format!("{} in {} couples the samples of a batch", op.name(), node.site.layer),
+    }
+}
+
+impl Follower<'_> {
+    fn through(&self, place: usize, node: &Node) -> Outcome {
+        let inputs: Vec<_> = node.inputs.iter().map(|&input| self.samples[input]).collect();
+        let after =
+            inputs.iter().find_map(|samples| if let Samples::After(cause) = samples { Some(*cause) } else { None });
+        let is_along = inputs.iter().any(|samples| matches!(samples, Samples::Along(_)));
+        let has_mean = inputs.contains(&Samples::Mean);
+        match node.op {
+            Op::Tally(..) | Op::Backward => match inputs[0] {
+                Samples::After(cause) => Err(cause),
+                Samples::Along(_) => Err(place),
+                _ if node.op == Op::Backward && inputs[1..].iter().any(|it| *it != Samples::Free) => {
+                    Err(after.unwrap_or(place))
+                }
+                samples => Ok(samples),
+            },
+            _ if is_along && (has_mean || after.is_some()) => Err(place),
+            _ if is_along => self.along(node).ok_or(place),
+            _ if after.is_some() => Ok(Samples::After(after.unwrap_or(place))),
+            _ if has_mean => Ok(if is_linear(&node.op, &inputs) { Samples::Mean } else { Samples::After(place) }),
+            _ => self.made_to_fit(node).ok_or(place),
+        }
+    }
+
+    /// For a node that takes nothing from the batch.
+    fn made_to_fit(&self, node: &Node) -> Option<Samples> {
+        let Some(&output) = node.outputs.first() else { return Some(Samples::Free) };
+        let shape = self.graph.shape(output);
+        let shrunk = self.smaller.and_then(|it| shape.iter().zip(it.shape(output)).position(|(ours, its)| ours != its));
+        match (&node.op, shrunk) {
+            (Op::Gather(_), _) => Some(Samples::Along(0)),
+            (Op::Input(_), _) if shape.first() == Some(&self.batch) => Some(Samples::Along(0)),
+            (Op::Map(Function::Fill(_)) | Op::Expand | Op::Counter(_), Some(axis)) => {
+                shape[axis].is_multiple_of(self.batch).then_some(Samples::Along(axis))
+            }
+            _ => Some(Samples::Free),
+        }
+    }
+
+    /// For a node that takes samples, and no means.
+    fn along(&self, node: &Node) -> Option<Samples> {
+        let shape = self.graph.shape(node.outputs[0]);
+        let first = if let Samples::Along(axis) = self.samples[node.inputs[0]] { Some(axis) } else { None };
+        // The samples of the first input, if the others have none and these axes are not theirs.
+        let apart_from = |mixed: &[usize]| {
+            let are_free = node.inputs[1..].iter().all(|&input| self.samples[input] == Samples::Free);
+            first.filter(|axis| are_free && !mixed.contains(axis))
+        };
+        let axis = match &node.op {
+            Op::Watch | Op::Detach => first,
+            Op::Reshape => self.reshaped(self.graph.shape(node.inputs[0]), first?, shape),
+            Op::Permute(order) => order.iter().position(|&axis| Some(axis) == first),
+            Op::Narrow { axis, .. } | Op::Softmax { axis, .. } => apart_from(&[*axis]),
+            Op::Expand | Op::Map(_) => self.meet(&node.inputs, shape.len()),
+            // Only there are a micro-batch's counters one stretch of the whole batch's.
+            Op::Draw(_) | Op::Dropout(..) => {
+                let counter = node.inputs[node.inputs.len() - 1];
+                first
+                    .filter(|&axis| axis == 0 && (self.smaller.is_none() || self.samples[counter] == Samples::Along(0)))
+            }
+            Op::Cat(axis) => self.meet(&node.inputs, shape.len()).filter(|along| along != axis),
+            Op::Fold(Fold::Mean, axes) if axes.contains(&first?) => return Some(Samples::Mean),
+            Op::Fold(_, axes) => apart_from(axes),
+            Op::Matmul => self.multiplied(node.inputs[0], node.inputs[1], shape.len()),
+            Op::Linear(..) => apart_from(&[shape.len() - 1]),
+            Op::Conv(..) | Op::ConvTranspose(_) => apart_from(&[1, 2, 3]),
+            Op::MaxPool(_) | Op::AvgPool(_) => apart_from(&[2, 3]),
+            Op::Normalize(..) => apart_from(&[1]),
+            Op::CrossEntropy(_) => {
+                return node.inputs.iter().all(|&it| self.samples[it] == Samples::Along(0)).then_some(Samples::Mean);
+            }
+            Op::Lookup => return first.is_none().then_some(self.samples[node.inputs[1]]),
+            // Each sample may pick from a table that they all share, but not from the other samples.
+            Op::Take(axis) if first.is_none() && self.samples[node.inputs[1]] == Samples::Along(*axis) => Some(*axis),
+            Op::Take(axis) => self.meet(&node.inputs, shape.len()).filter(|along| along != axis),
+            _ => None,
+        };
+        axis.map(Samples::Along)
+    }
+
+    fn reshaped(&self, old: &[usize], axis: usize, new: &[usize]) -> Option<usize> {
+        let before = |shape: &[usize], axis| shape[..axis].iter().product::<usize>();
+        (0..new.len()).find(|&to| before(new, to) == before(old, axis) && new[to].is_multiple_of(self.batch))
+    }
+
+    /// A value's axis of samples, when its last axes are lined up under a result of this rank.
+    fn lined_up(&self, value: ValueId, rank: usize) -> Option<usize> {
+        let Samples::Along(axis) = self.samples[value] else { return None };
+        Some(axis + rank - self.graph.shape(value).len())
+    }
+
+    /// Where operands meet place by place. One without samples must be the same all along the samples' axis.
+    fn meet(&self, operands: &[ValueId], rank: usize) -> Option<usize> {
+        let axis = operands.iter().find_map(|&operand| self.lined_up(operand, rank))?;
+        let agrees = |&operand: &ValueId| match self.lined_up(operand, rank) {
+            Some(own) => own == axis,
+            None => self.graph.shape(operand).iter().rev().nth(rank - 1 - axis).is_none_or(|&len| len == 1),
+        };
+        operands.iter().all(agrees).then_some(axis)
+    }
+
+    fn multiplied(&self, a: ValueId, b: ValueId, rank: usize) -> Option<usize> {
+        match [a, b].map(|factor| self.lined_up(factor, rank)) {
+            [Some(axis), None] if axis == rank - 2 => Some(axis),
+            [None, Some(axis)] if axis == rank - 1 => Some(axis),
+            _ => self.meet(&[a, b], rank).filter(|&axis| axis < rank - 2),
+        }
+    }
+}
+
+/// Whether the mean of the operation's results is its result for the means.
+fn is_linear(op: &Op, inputs: &[Samples]) -> bool {
+    match op {
+        Op::Map(Function::Binary(Binary::Mul)) => inputs.contains(&Samples::Free),
+        Op::Map(Function::Binary(Binary::Div)) => inputs[1] == Samples::Free,
+        Op::Map(Function::Binary(Binary::Add | Binary::Sub | Binary::Blend(..)))
+        | Op::Map(Function::Copy | Function::Unary(Unary::Affine(..)))
+        | Op::Fold(Fold::Sum | Fold::Mean, _)
+        | Op::Detach => true,
+        _ => op.is_view(),
+    }
+}
+
+fn is_aligned(ours: &Graph, theirs: &Graph) -> bool {
+    let is_alike = |(ours, theirs): (&Node, &Node)| {
+        discriminant(&ours.op) == discriminant(&theirs.op)
+            && ours.inputs == theirs.inputs
+            && ours.outputs == theirs.outputs
+    };
+    ours.nodes.len() == theirs.nodes.len() && ours.nodes.iter().zip(&theirs.nodes).all(is_alike)
+}
+
+/// Whether `part`, recorded for `size` samples, differs from `whole` only in the length of the samples' axes. Code that
+/// divides by the batch size does not.
+pub(super) fn same_formula(whole: &Graph, batch: usize, samples: &[Samples], part: &Graph, size: usize) -> bool {
+    let same_shape = |&value: &ValueId| {
+        let mut shape = whole.shape(value).to_vec();
+        if let Samples::Along(axis) = samples[value] {
+            shape[axis] = shape[axis] / batch * size;
+        }
+        shape == part.shape(value)
+    };
+    let is_same = |((ours, theirs), live): ((&Node, &Node), bool)| {
+        // Separate recordings number their cells differently.
+        let names_a_cell = matches!(ours.op, Op::Read(_) | Op::Input(_) | Op::Gather(_) | Op::Keep(_) | Op::Tally(..));
+        !live || (names_a_cell || ours.op == theirs.op) && ours.outputs.iter().take(1).all(same_shape)
+    };
+    is_aligned(whole, part) && whole.nodes.iter().zip(&part.nodes).zip(whole.live()).all(is_same)
+}

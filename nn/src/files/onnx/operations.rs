@@ -1,0 +1,133 @@
+//! The ONNX form of each operation. A new operation needs an arm in [`translate`]; until then, exporting it is an error.
+
+use tare_core::Real;
+use tare_core::graph::{Convolution, Dense, Fold, Node, Normalization, Op, Pass, Window};
+
+use super::batch::{Free, Length};
+use super::functions::{self, affine, blend};
+use super::proto::{Element, Message, float, int, ints};
+use super::writer::Writer;
+
+/// Writes a node, and gives the name of its first output, unless it has no ONNX form. Only gradients use the others.
+///
+/// The graph has not been rewritten, so nothing is fused. Any length may follow the batch size: take it from `free`.
+pub fn translate(w: &mut Writer, free: &Free, node: &Node, inputs: &[&str]) -> Option<String> {
+    let output = *node.outputs.first()?;
+    let form = free.recording().graph.form(output);
+    let shape = free.shape(output);
+    Some(match (&node.op, inputs) {
+        // One that follows the batch size has been found to repeat one value.
+        (Op::Constant(bytes), []) if shape.iter().any(|length| length.varies()) => {
+            let value = constant(w, &[], form.dtype.into(), &bytes[..form.dtype.size()]);
+            w.expand(&value, &shape)
+        }
+        (Op::Constant(bytes), []) => constant(w, &form.shape, form.dtype.into(), bytes),
+        (Op::Watch | Op::Detach, &[x]) => x.into(),
+
+        (Op::Reshape, &[x]) => reshape(w, x, &shape),
+        (Op::Permute(order), &[x]) if order.is_sorted() => x.into(),
+        (Op::Permute(order), _) => w.node("Transpose", inputs, &[ints("perm", order)]),
+        (&Op::Narrow { axis, .. }, &[x]) => narrow(w, x, axis, free.start(output), shape[axis]),
+        (Op::Expand, &[x]) => w.expand(x, &shape),
+        (&Op::Cat(axis), _) => w.node("Concat", inputs, &[int("axis", axis)]),
+        (Op::Bundle, _) => bundle(w, inputs),
+
+        (&Op::Map(function), _) => functions::translate(w, function, inputs, &shape)?,
+        (Op::Fold(kind, axes), &[x]) => fold(w, *kind, x, axes)?,
+        (&Op::Softmax { axis, log: false }, _) => w.node("Softmax", inputs, &[int("axis", axis)]),
+        (&Op::Softmax { axis, log: true }, _) => w.node("LogSoftmax", inputs, &[int("axis", axis)]),
+
+        (Op::Matmul, _) => w.apply("MatMul", inputs),
+        (Op::Linear(Dense { relu: false, .. }, Pass::Forward), _) => linear(w, inputs, shape.len()),
+        (Op::Conv(Convolution { window, groups, relu: false, pool: false, .. }, Pass::Forward), _) => {
+            w.node("Conv", inputs, &sliding(window, [ints("dilations", &window.dilation), int("group", *groups)]))
+        }
+        (Op::MaxPool(window), _) => w.node("MaxPool", inputs, &sliding(window, [])),
+        (Op::AvgPool(window), _) => w.node("AveragePool", inputs, &sliding(window, [int("count_include_pad", 1)])),
+        (Op::Normalize(Normalization { epsilon, relu: false, .. }, Pass::Forward), &[x, mean, var, weight, bias]) => {
+            w.node("BatchNormalization", &[x, weight, bias, mean, var], &[float("epsilon", epsilon.0)])
+        }
+        (&Op::CrossEntropy(Real(smoothing)), &[logits, labels]) => cross_entropy(w, logits, labels, smoothing),
+        (Op::Lookup, _) => w.apply("Gather", inputs),
+        _ => return None,
+    })
+}
+
+fn constant(w: &mut Writer, shape: &[usize], element: Element, bytes: &[u8]) -> String {
+    match element {
+        Element::Float => w.constant(shape, element, bytes),
+        Element::Int64 => w.integers(shape, bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word).into())),
+    }
+}
+
+/// A single length that varies is left for the runtime to infer, so that the shape is a constant.
+fn reshape(w: &mut Writer, x: &str, shape: &[Length]) -> String {
+    let shape = match shape.iter().filter(|length| length.varies()).count() {
+        1 => w.integers(&[shape.len()], shape.iter().map(|length| if length.varies() { -1 } else { length.fixed })),
+        _ => w.lengths(shape),
+    };
+    w.apply("Reshape", &[x, &shape])
+}
+
+fn narrow(w: &mut Writer, x: &str, axis: usize, start: Length, len: Length) -> String {
+    let starts = w.lengths(&[start]);
+    let ends = w.lengths(&[start.plus(len)]);
+    let axes = w.axes(&[axis]);
+    w.apply("Slice", &[x, &starts, &ends, &axes])
+}
+
+fn bundle(w: &mut Writer, parts: &[&str]) -> String {
+    let one_axis = w.integers(&[1], [-1]);
+    let flat: Vec<_> = parts.iter().map(|part| w.apply("Reshape", &[part, &one_axis])).collect();
+    w.node("Concat", &flat.iter().map(String::as_str).collect::<Vec<_>>(), &[int("axis", 0)])
+}
+
+fn fold(w: &mut Writer, kind: Fold, x: &str, axes: &[usize]) -> Option<String> {
+    Some(match (kind, axes) {
+        (Fold::ArgMax, &[axis]) => w.node("ArgMax", &[x], &[int("axis", axis)]),
+        (Fold::ArgMax, _) => return None,
+        // To ONNX, no axes would mean all of them.
+        (_, []) => x.into(),
+        (Fold::Sum, _) => {
+            let axes = w.axes(axes);
+            w.apply("ReduceSum", &[x, &axes])
+        }
+        (Fold::Mean, _) => w.node("ReduceMean", &[x], &[ints("axes", axes)]),
+        (Fold::Max, _) => w.node("ReduceMax", &[x], &[ints("axes", axes)]),
+    })
+}
+
+fn linear(w: &mut Writer, inputs: &[&str], rank: usize) -> String {
+    if rank == 2 {
+        return w.node("Gemm", inputs, &[int("transB", 1)]);
+    }
+    let weight = w.node("Transpose", &inputs[1..2], &[ints("perm", &[1, 0])]);
+    let product = w.apply("MatMul", &[inputs[0], &weight]);
+    inputs[2..].iter().fold(product, |product, bias| w.apply("Add", &[&product, bias]))
+}
+
+/// The attributes of a window, and `more`.
+fn sliding(window: &Window, more: impl IntoIterator<Item = Message>) -> Vec<Message> {
+    // The far side has the near side's padding, or more if the last position needs it.
+    let far = [0, 1].map(|axis| {
+        let span = (window.size[axis] - 1) * window.dilation[axis] + 1;
+        let reach = (window.output[axis] - 1) * window.stride[axis] + span;
+        reach.saturating_sub(window.padding[axis] + window.input[axis]).max(window.padding[axis])
+    });
+    let pads = ints("pads", &[window.padding, far].concat());
+    [ints("kernel_shape", &window.size), ints("strides", &window.stride), pads].into_iter().chain(more).collect()
+}
+
+fn cross_entropy(w: &mut Writer, logits: &str, labels: &str, smoothing: f32) -> String {
+    let logs = w.node("LogSoftmax", &[logits], &[int("axis", 1)]);
+    let column = w.integers(&[2], [-1, 1]);
+    let labels = w.apply("Reshape", &[labels, &column]);
+    let picked = w.node("GatherElements", &[&logs, &labels], &[int("axis", 1)]);
+    let of_labels = w.node("ReduceMean", &[&picked], &[int("keepdims", 0)]);
+    // A masked class has an infinite logarithm, which a share of 0 would turn into NaN.
+    if smoothing == 0.0 {
+        return affine(w, &of_labels, -1.0, 0.0);
+    }
+    let of_all = w.node("ReduceMean", &[&logs], &[int("keepdims", 0)]);
+    blend(w, [&of_labels, &of_all], [smoothing - 1.0, -smoothing])
+}

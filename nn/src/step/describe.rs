@@ -1,0 +1,82 @@
+//! What a plan says of itself: its report, and why it is refused.
+
+use tare_core::diagnosis::free_and_total;
+use tare_core::plan::{LayerMemory, MemoryReport, Plan, Strategy};
+use tare_core::{Bytes, Device, Error, ErrorKind, Precision, Result, Session};
+
+use super::work::{Choice, Planned, Work};
+
+/// The plan's report, with what it was made for, after the work's own `arguments`, and what was done to keep the budget.
+pub(crate) fn report<W: Work>(work: &W, planned: &Planned<W::Ports>, arguments: &[(&str, String)]) -> MemoryReport {
+    let options = work.options();
+    let on_gpu = work.device().is_cuda();
+    let shared = [
+        ("device", if on_gpu { "cuda".into() } else { format!("{:?}", work.device()) }),
+        ("precision", if on_gpu { options.precision } else { Precision::F32 }.to_string()),
+        ("conv", if options.im2col { "im2col" } else { "auto" }.into()),
+        ("budget", options.budget.map_or("none".into(), |budget| budget.to_string())),
+    ];
+    let mut report = planned.plan.report();
+    report.batch_size = work.batch();
+    report.micro_batch_size = planned.choice.micro_batch;
+    report.arguments = arguments.iter().chain(&shared).map(|(name, value)| (name.to_string(), value.clone())).collect();
+    report.notes =
+        savings(work, planned.choice).iter().map(|saving| format!("To meet the budget, {saving}.")).collect();
+    report
+}
+
+/// Adds what a run has taken to its report.
+pub(crate) fn measure(session: &Session, report: &mut MemoryReport) {
+    report.measured = Some(session.measured());
+    let pinned = session.pinned_bytes();
+    report.host.extend((pinned > 0).then(|| ("pinned upload buffers", pinned).into()));
+}
+
+/// What a choice gives up.
+fn savings(work: &impl Work, choice: Choice) -> Vec<String> {
+    let fastest = work.fastest();
+    let Choice { strategy, tile_bytes, resident, micro_batch } = choice;
+    let mut savings = Vec::new();
+    if work.device().is_cuda() && strategy != fastest.strategy {
+        savings.push("space is reused as soon as it is free, so fewer kernels run side by side".into());
+    }
+    if tile_bytes < fastest.tile_bytes {
+        savings.push(format!("column tiles are kept within {}", Bytes(tile_bytes)));
+    }
+    if resident != fastest.resident {
+        savings.push("the data is streamed rather than kept on the device".into());
+    }
+    if let parts @ 2.. = work.batch().div_ceil(micro_batch) {
+        savings.push(format!("each batch runs as {parts} micro-batches of up to {micro_batch} samples"));
+    }
+    if let Strategy::Recompute(_) = strategy {
+        let coupling = work.splittable().as_ref().err();
+        let why = coupling.map_or(String::new(), |why| format!("; {why}, which rules out micro-batches"));
+        savings.push(format!("some activations are dropped and computed again for the backward pass{why}"));
+    }
+    savings
+}
+
+/// Refuses a plan that the device has no room for. `advice` is given the bytes that there are.
+pub(super) fn no_room(plan: &Plan, device: Device, batch: usize, advice: impl FnOnce(usize) -> String) -> Result<()> {
+    let Some(room) = Session::room(plan)?.filter(|&room| room < plan.peak_bytes()) else { return Ok(()) };
+    let advice = format!("{} A memory budget lets the planner save memory by itself.", advice(room));
+    let total = free_and_total(device)?.map(|(_, total)| format!(" of {}", Bytes(total)));
+    let problem = format!("{device} has only {} free{}", Bytes(room), total.unwrap_or_default());
+    Err(refusal(ErrorKind::OutOfMemory, &problem, plan, batch, &advice))
+}
+
+pub(super) fn refusal(kind: ErrorKind, problem: &str, plan: &Plan, batch: usize, advice: &str) -> Error {
+    let report = plan.report();
+    let peak = plan.peak_bytes();
+    let largest = |mut rows: Vec<(String, usize)>| {
+        rows.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+        let rows = rows.iter().take(3).filter(|(_, bytes)| *bytes > 0);
+        rows.map(|(name, bytes)| format!("{name} {}", Bytes(*bytes))).collect::<Vec<_>>().join(", ")
+    };
+    let named = |layer: &LayerMemory| (format!("{} ({})", layer.name, layer.kind), layer.total_bytes());
+    let layers = largest(report.layers.iter().map(named).collect());
+    let other = largest(report.other.into_iter().map(|row| (row.name, row.bytes)).collect());
+    let needs = format!("a batch of {batch} needs {} ({peak} bytes)", Bytes(peak));
+    Error::new(kind, format!("{problem}: {needs}. The largest layers: {layers}. Besides them: {other}.{advice}"))
+}

@@ -1,0 +1,115 @@
+//! What the rewrites make of a graph, as the report shows it.
+
+use tare::prelude::*;
+use tare::{ConvOptions, InputShapes, MemoryReport, Result};
+
+use crate::support::*;
+
+fn plan(shape: &[usize], body: impl Fn(&Tensor) -> Result<Tensor>) -> Result<MemoryReport> {
+    let builder = Step::builder().device(Device::cpu_with_threads(2)?);
+    Ok(builder.build(InputShapes::new().floats(shape), |inputs| Ok([body(&inputs[0])?]))?.report())
+}
+
+fn training_plan(model: impl Into<Model>, sample: &[usize]) -> Result<MemoryReport> {
+    trainer(model, sgd(), Device::cpu_with_threads(2)?).batch_size(16).plan(&images(16, 0, sample)?)
+}
+
+fn kernels(report: &MemoryReport, name: &str) -> usize {
+    report.timeline.iter().filter(|moment| moment.name.starts_with(name)).count()
+}
+
+#[test]
+fn work_on_elements_and_its_folds_is_one_kernel() -> Result<()> {
+    let norm = LayerNorm::new([48]);
+    let bodies: [&dyn Fn(&Tensor) -> Result<Tensor>; 6] = [
+        &|x| x.softmax(-1),
+        &|x| norm.forward(x),
+        &|x| x * x.softplus()?.tanh()?,
+        &|x| (x * 0.3)?.log_softmax(0)?.exp()? + x,
+        &|x| ((x - 1.0)?.square()?.sum(&[1], false)? + 1e-6)?.sqrt(),
+        &|x| {
+            let weights = (x - x.max(&[1], true)?)?.exp()?;
+            &weights / weights.sum(&[1], true)?
+        },
+    ];
+    for (place, body) in bodies.into_iter().enumerate() {
+        assert_eq!(plan(&[32, 48], body)?.timeline.len(), 1, "body {place}");
+    }
+    Ok(())
+}
+
+#[test]
+fn layers_fuse_however_they_are_written() -> Result<()> {
+    let filter = Param::new(&[8, 3, 3, 3], Init::Uniform(0.1));
+    let matrix = Param::new(&[8, 12], Init::Uniform(0.1));
+    let bias = Param::new(&[8], Init::Uniform(0.1));
+    let convolved = plan(&[4, 3, 12, 12], |x| {
+        let y = x.conv2d(&filter.on(x.device())?, None, ConvOptions::default())?;
+        (bias.on(x.device())?.reshape(&[1, 8, 1, 1])? + y)?.to_f32()?.max_pool2d(2)?.relu()
+    })?;
+    // The other two turn the images channels-last, and back.
+    assert_eq!(convolved.timeline.len(), 3, "{convolved}");
+    let multiplied =
+        plan(&[4, 12], |x| (x.matmul(&matrix.on(x.device())?.transpose(0, 1)?)? + bias.on(x.device())?)?.relu())?;
+    assert_eq!(multiplied.timeline.len(), 1, "{multiplied}");
+    Ok(())
+}
+
+#[test]
+fn the_bookkeeping_of_all_batch_norms_and_the_optimizer_is_a_few_kernels() -> Result<()> {
+    let blocks = |count| {
+        let block = |layers: Sequential, _| layers.push(Linear::new(6, 6)).push(BatchNorm::new(6)).push(Relu);
+        training_plan((0..count).fold(Sequential::new(), block), &[6])
+    };
+    let few = blocks(2)?;
+    let many = blocks(12)?;
+    assert_eq!([kernels(&few, "update"), kernels(&many, "update")], [4; 2]);
+    assert_eq!(kernels(&many, "forward of") - kernels(&few, "forward of"), 10 * 3);
+    Ok(())
+}
+
+#[test]
+fn a_cheap_value_is_not_saved() -> Result<()> {
+    let wide = 16 * 256 * size_of::<f32>();
+    let saved = |middle: Sequential| {
+        let report =
+            training_plan(Sequential::new().push(Linear::new(6, 256)).push(middle).push(Linear::new(256, 3)), &[6])?;
+        Result::<_>::Ok(report.layers.iter().map(|layer| layer.saved_for_backward).sum::<usize>() / wide)
+    };
+    assert_eq!(saved(Sequential::new().push(Gelu).push(Dropout::new(0.1)))?, 1);
+    assert_eq!(saved(Sequential::new().push(LayerNorm::new([256])).push(Silu))?, 1);
+    Ok(())
+}
+
+/// A recurrent cell over each position of a sequence that needs its gradient.
+fn unrolled(positions: usize) -> Result<MemoryReport> {
+    let model = Model::new(Sequential::new().push(Linear::new(8, 8)).push(Linear::new(8, 8)));
+    let [embed, recur] = [0, 2].map(|first| &model.parameters()[first..first + 2]);
+    let mut optimizer = sgd();
+    let builder = Step::builder().device(Device::cpu_with_threads(2)?);
+    let step = builder.build(InputShapes::new().floats([16, positions, 8]), |inputs| {
+        let device = inputs[0].device();
+        let dense = |x: &Tensor, layer: &[Param]| x.linear(&layer[0].on(device)?, Some(&layer[1].on(device)?));
+        let sequence = dense(&inputs[0], embed)?;
+        let mut state = Tensor::zeros(&[16, 8], device)?;
+        for position in 0..positions {
+            state = (sequence.narrow(1, position, 1)?.squeeze(1)? + dense(&state, recur)?)?.tanh()?;
+        }
+        optimizer.minimize(&state.mean_all()?, &model).map(|()| [])
+    })?;
+    Ok(step.report())
+}
+
+#[test]
+fn an_unrolled_sequence_plans_in_proportion_to_its_length() -> Result<()> {
+    let short = unrolled(100)?;
+    let long = unrolled(1000)?;
+    assert!(
+        long.timeline.len() <= 10 * short.timeline.len() + 50 && long.timeline.len() < 9000,
+        "{}",
+        long.timeline.len()
+    );
+    let sequence = 16 * 1000 * 8 * size_of::<f32>();
+    assert!(long.peak_bytes < 6 * sequence, "{long}");
+    Ok(())
+}
