@@ -36,11 +36,12 @@ pub use tare_core::{
 pub use tare_nn::data::{Batch, Batches, Dataset, Description, Inputs, LoadProgress, Loader, Mnist, Source, Values};
 pub use tare_nn::files::{Architecture, export_onnx};
 pub use tare_nn::{
-    Adam, AdamW, Answer, AvgPool1d, AvgPool2d, BatchNorm, ClassScore, Conv1d, Conv2d, ConvTranspose2d, Dropout,
-    Embedding, Epoch, Evaluation, Flatten, Frozen, Gelu, GeluTanh, GlobalAvgPool2d, GroupNorm, Gru, InputShapes,
-    IntoModule, LayerNorm, LeakyRelu, Linear, Loss, Lstm, MaxPool1d, MaxPool2d, Metrics, Model, Module,
-    MultiheadAttention, Optimizer, ParamGroup, Part, Parts, Predictor, Progress, Relu, RmsNorm, Scalar, Schedule,
-    Sequential, Sgd, Sigmoid, Silu, Step, StepBuilder, Tanh, Trained, Trainer, TrainingState, Upsample, parts,
+    Adam, AdamW, Answer, AvgPool1d, AvgPool2d, BatchNorm, ClassScore, Conv1d, Conv2d, ConvTranspose2d, CrossEntropy,
+    CustomOptimizer, Dropout, Embedding, Epoch, Evaluation, Flatten, Frozen, Gelu, GeluTanh, GlobalAvgPool2d,
+    GroupNorm, Gru, InputShapes, IntoModule, LayerNorm, LeakyRelu, Linear, Loss, Lstm, MaxPool1d, MaxPool2d, Metrics,
+    Model, Module, MultiheadAttention, Optimizer, ParamGroup, Part, Parts, Predictor, Progress, Relu, RmsNorm, RmsProp,
+    Scalar, Schedule, Sequential, Sgd, Sigmoid, Silu, Step, StepBuilder, Tanh, Trained, Trainer, TrainingState, Update,
+    Upsample, parts,
 };
 
 /// What most programs need, for `use tare::prelude::*`. It leaves out [`Result`] and [`Error`].
@@ -57,6 +58,7 @@ pub mod prelude {
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/adding-an-operation.md")]
 #[doc = include_str!("../docs/onnx.md")]
 struct Manual;

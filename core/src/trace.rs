@@ -8,12 +8,10 @@ pub use crate::record::{Program, Recorded, Timing, assume, is_recording, program
 use crate::eager::Eager;
 use crate::graph::{CellId, Form, Op, Picking, Role};
 use crate::layout::checked_len;
+use crate::lower::QUEUE;
 use crate::record::{self, Recorder};
 use crate::tensor::UNOWNED;
 use crate::{DType, Device, Result, Tensor, charge_to, ensure, rewrite};
-
-/// The row that pays for the queue of runs, and for the totals.
-pub const QUEUE: &str = crate::lower::QUEUE;
 
 /// Declares memory that the host reads or writes. `name` is its row in the report.
 pub fn cell(name: &str, shape: &[usize], dtype: DType) -> Result<CellId> {
@@ -42,12 +40,18 @@ pub fn gather(picking: Picking, size: usize, statistics: Option<&[f32]>) -> Resu
     charge_to("input batch", || source(Op::Gather(picking), &Vec::from_iter(&statistics), form, &UNOWNED.into()))
 }
 
-/// Adds a batch of `rows` samples to `totals`, a cell of 24 bytes that holds three `f64`: the summed loss, the samples
-/// whose logits `[rows, classes]` agree with their labels `[rows]`, and all samples.
-pub fn tally(totals: CellId, loss: &Tensor, rows: usize, scored: Option<[&Tensor; 2]>) -> Result<()> {
+/// Declares a cell of `count` totals, each of which is three `f64`.
+pub fn totals(count: usize) -> Result<CellId> {
+    // The fourth number keeps the next total aligned.
+    cell(QUEUE, &[count, 4 * size_of::<f64>()], DType::U8)
+}
+
+/// Adds a batch of `rows` samples to one of a cell's [`totals`]: `loss` for each of them, those whose logits
+/// `[rows, classes]` agree with their labels `[rows]`, and their number.
+pub fn tally(cell: CellId, place: usize, loss: &Tensor, rows: usize, scored: Option<[&Tensor; 2]>) -> Result<()> {
     ensure!(loss.count() == 1, Shape, "the loss must be a single number, but its shape is {:?}", loss.shape());
     let inputs: Vec<_> = [loss].into_iter().chain(scored.into_iter().flatten()).collect();
-    Tensor::apply_all(Op::Tally(totals, rows), &inputs, Vec::new()).map(drop)
+    Tensor::apply_all(Op::Tally { cell, place, rows }, &inputs, Vec::new()).map(drop)
 }
 
 /// Ends each run by copying `value`, in row-major order, to the start of a cell for the host to read.
@@ -85,13 +89,17 @@ pub fn layer(name: &str, kind: &str, forward: impl FnOnce() -> Result<Tensor>) -
 }
 
 /// Runs tensor code at once, without gradients, but as few kernels as a plan would make of it.
-pub(crate) fn in_one_kernel(mut machine: Eager, body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
+pub(crate) fn in_one_kernel(mut machine: Eager, body: impl Fn() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
     let mut recorder = Recorder::new(machine.device);
     recorder.held = Some(Vec::new());
     recorder.begin()?;
-    let (mut recorder, results) = recorder.run(body)?;
+    let (mut recorder, results) = recorder.run(&body)?;
     let writes = results.iter().map(|result| Ok((0, result.value(&mut recorder)?))).collect::<Result<_>>()?;
     let graph = crate::graph::Graph { writes, ..std::mem::take(&mut recorder.open()?.graph) };
+    if graph.nodes.iter().any(|node| matches!(node.op, Op::Read(_) | Op::Constant(_) | Op::Key)) {
+        // Only a plan has room for these.
+        return body();
+    }
     let arrays = machine.run(&rewrite::after_gradients(graph), &recorder.held.unwrap_or_default())?;
     Ok(arrays.into_iter().map(|array| Tensor::stored(array, None, &machine)).collect())
 }

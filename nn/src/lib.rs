@@ -18,11 +18,11 @@ mod train;
 
 pub use evaluation::{Answer, ClassScore, Evaluation};
 pub use layers::*;
-pub use loss::Loss;
+pub use loss::{CrossEntropy, Loss};
 pub use model::{Model, output_shape};
 pub use module::{Module, Part, Parts};
 pub use nested::{Frozen, IntoModule};
-pub use optimizer::{Adam, AdamW, Optimizer, ParamGroup, Schedule, Sgd};
+pub use optimizer::{Adam, AdamW, CustomOptimizer, Optimizer, ParamGroup, RmsProp, Schedule, Sgd, Update};
 pub use step::{InputShapes, Scalar, Step, StepBuilder};
 pub use train::{
     Benchmark, Epoch, Inspect, InspectStep, Metrics, Predictor, Progress, Trained, Trainer, TrainingState,

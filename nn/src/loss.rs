@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tare_core::{DType, Result, Tensor, ensure};
+use tare_core::{ClassOptions, DType, Result, Tensor, WeightedMean, ensure, require_below};
 
-type Formula = dyn Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync;
+type Formula = dyn Fn(&Tensor, &Tensor) -> Result<WeightedMean> + Send + Sync;
 
 /// A function from a batch's outputs and targets to one number. The built-in ones are means, as in PyTorch.
 ///
@@ -23,29 +23,19 @@ type Formula = dyn Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync;
 #[derive(Clone)]
 pub struct Loss {
     formula: Arc<Formula>,
-    /// The number that labels must stay below, and the reason, where no operation of the loss says so.
-    pub(crate) label_limit: Option<(usize, &'static str)>,
+    /// The label that counts for nothing, in the accuracy either.
+    pub(crate) ignored: Option<u32>,
 }
 
 impl Loss {
-    /// Cross-entropy of logits `[N, classes, ..]` against labels `[N, ..]`.
+    /// [`CrossEntropy`] with no options.
     pub fn cross_entropy() -> Self {
         Self::smoothed_cross_entropy(0.0)
     }
 
     /// Cross-entropy with this share of each label's weight spread over all classes.
     pub fn smoothed_cross_entropy(label_smoothing: f32) -> Self {
-        Self::custom(move |output, target| match (output.shape(), target.shape()) {
-            ([count, classes, places @ ..], [labels, rest @ ..])
-                if !places.is_empty() && (count, places) == (labels, rest) =>
-            {
-                let classes_last: Vec<_> = [0].into_iter().chain(2..2 + places.len() as isize).chain([1]).collect();
-                let labels = target.flatten(0)?;
-                let logits = output.permute(&classes_last)?.reshape(&[labels.shape()[0], *classes])?;
-                logits.cross_entropy(&labels, label_smoothing)
-            }
-            _ => output.cross_entropy(target, label_smoothing),
-        })
+        CrossEntropy::new().label_smoothing(label_smoothing).into()
     }
 
     /// The mean squared error. An output `[N, 1]` also goes with targets `[N]`; nothing else is broadcast.
@@ -53,23 +43,47 @@ impl Loss {
         Self::custom(|output, target| (output.to_f32()? - shaped_like(output, target)?)?.square()?.mean_all())
     }
 
-    /// Binary cross-entropy of logits against targets from 0 to 1, shaped as for [`mse`](Self::mse).
-    pub fn bce_with_logits() -> Self {
-        let loss = Self::custom(|output, target| {
-            let (target, output) = (shaped_like(output, target)?, output.to_f32()?);
-            (output.softplus()? - (&output * target)?)?.mean_all()
-        });
-        Self { label_limit: Some((2, "binary cross-entropy takes the labels 0 and 1")), ..loss }
+    /// The mean absolute error, shaped as for [`mse`](Self::mse).
+    pub fn l1() -> Self {
+        Self::custom(|output, target| (output.to_f32()? - shaped_like(output, target)?)?.abs()?.mean_all())
     }
 
-    /// Your own expression of the output and the target. It should be a mean over the batch: a trainer reports it as
-    /// one, and can only then split the batch to meet a budget.
+    /// Half the squared error up to `delta`, and growing in proportion beyond it; shaped as for [`mse`](Self::mse).
+    pub fn huber(delta: f32) -> Self {
+        Self::custom(move |output, target| {
+            ensure!(delta > 0.0 && delta.is_finite(), Invalid, "Huber's delta must be finite and above 0, not {delta}");
+            let error = (output.to_f32()? - shaped_like(output, target)?)?;
+            let near = error.clamp(-delta, delta)?;
+            (&near * (error - (&near * 0.5)?)?)?.mean_all()
+        })
+    }
+
+    /// Binary cross-entropy of logits against targets from 0 to 1, shaped as for [`mse`](Self::mse).
+    pub fn bce_with_logits() -> Self {
+        Self::custom(|output, target| {
+            let target = match target.dtype() {
+                DType::U32 => require_below(target, 2, None, "binary cross-entropy takes the labels 0 and 1")?,
+                _ => target.clone(),
+            };
+            let target = shaped_like(output, &target)?;
+            let output = output.to_f32()?;
+            (output.softplus()? - (&output * target)?)?.mean_all()
+        })
+    }
+
+    /// Your own expression of the output and the target. It should be a mean over the batch, which may be weighted
+    /// or masked by the targets: a trainer reports it as one, and can only then split the batch to meet a budget.
     pub fn custom(formula: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
-        Self { formula: Arc::new(formula), label_limit: None }
+        let formula = move |output: &_, target: &_| Ok(WeightedMean { terms: formula(output, target)?, weights: None });
+        Self { formula: Arc::new(formula), ignored: None }
     }
 
     /// The loss of one batch.
     pub fn compute(&self, output: &Tensor, target: &Tensor) -> Result<Tensor> {
+        self.weighted(output, target)?.value()
+    }
+
+    pub(crate) fn weighted(&self, output: &Tensor, target: &Tensor) -> Result<WeightedMean> {
         (self.formula)(output, target)
     }
 
@@ -78,8 +92,61 @@ impl Loss {
     }
 }
 
+/// Cross-entropy with PyTorch's options, for the targets that [`Tensor::cross_entropy`] takes. It converts to a [`Loss`].
+///
+/// ```
+/// # mod tare { pub use tare_core::*; pub use tare_nn::*; }
+/// use tare::{CrossEntropy, Device, Tensor};
+///
+/// let loss = CrossEntropy::new().class_weights([1.0, 3.0]).ignore_index(255);
+/// let logits = Tensor::new(&[0.0, 0.0, 9.0, -9.0], &[2, 2], Device::cpu())?;
+/// let labels = Tensor::from_indices(&[1, 255], &[2], Device::cpu())?;
+/// assert!((loss.compute(&logits, &labels)?.item()? - 2f32.ln()).abs() < 1e-6);
+/// # Ok::<(), tare::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CrossEntropy(ClassOptions);
+
+impl CrossEntropy {
+    /// With no options yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The share of each target's weight that is spread over all classes.
+    pub fn label_smoothing(self, smoothing: f32) -> Self {
+        Self(ClassOptions { smoothing, ..self.0 })
+    }
+
+    /// How much each class counts. With labels, the loss is divided by the sum of their weights.
+    pub fn class_weights(self, weights: impl AsRef<[f32]>) -> Self {
+        Self(ClassOptions { weights: Some(weights.as_ref().to_vec()), ..self.0 })
+    }
+
+    /// A label that counts for nothing, such as that of padding. A batch of nothing else has a loss of 0.
+    pub fn ignore_index(self, label: u32) -> Self {
+        Self(ClassOptions { ignored: Some(label), ..self.0 })
+    }
+
+    /// The loss of one batch.
+    pub fn compute(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.0.cross_entropy(logits, targets)?.value()
+    }
+}
+
+impl From<CrossEntropy> for Loss {
+    fn from(CrossEntropy(options): CrossEntropy) -> Self {
+        Self {
+            ignored: options.ignored,
+            formula: Arc::new(move |logits, targets| options.cross_entropy(logits, targets)),
+        }
+    }
+}
+
 fn shaped_like(output: &Tensor, target: &Tensor) -> Result<Tensor> {
-    let (ours, theirs) = (output.shape(), target.shape());
+    let ours = output.shape();
+    let theirs = target.shape();
     let alike = ours == theirs || ours.strip_suffix(&[1]) == Some(theirs) || theirs.strip_suffix(&[1]) == Some(ours);
     ensure!(alike, Shape, "the output {ours:?} and the targets {theirs:?} must have the same shape");
     target.to_f32()?.reshape(ours)

@@ -1,6 +1,6 @@
 //! Convolution, linear layers, pooling, batch norm, cross-entropy and embedding, alone and in the chains that fuse.
 
-use ndarray::Axis;
+use ndarray::{Axis, s};
 use tare_core::{ConvOptions, Device, PoolOptions, Result, Tensor, batch_norm};
 
 use crate::case::{Case, Inputs, Rounding};
@@ -14,6 +14,7 @@ on_both_devices!(
     conv_of_many_channels,
     conv_of_many_pixels,
     conv_unfused,
+    conv_transposed,
     linear,
     pooling,
     normalization,
@@ -92,6 +93,52 @@ impl Conv {
             |x| reference_steps(reference::conv(x, window, groups), steps),
         )
     }
+}
+
+/// The transposed convolution of `x, weight`, to images of `shape`: the input gradient of the plain one. A large output
+/// padding gives that one more positions than `x` has, and they get zeros.
+fn transposed_reference(inputs: &[Array], shape: [usize; 4], window: Window, groups: usize) -> (Array, Pullback) {
+    let weight = inputs[1].clone();
+    let present = s![.., .., ..inputs[0].shape()[2], ..inputs[0].shape()[3]];
+    let (mut x, pullback) = reference::conv(&[Array::zeros(&shape[..]), weight.clone()], window, groups);
+    x.slice_mut(present).assign(&inputs[0]);
+    let y = pullback(&x).remove(0);
+    let gradients = move |dy: &Array| {
+        let (dx, pullback) = reference::conv(&[dy.clone(), weight.clone()], window, groups);
+        vec![dx.slice(present).to_owned().into_dyn(), pullback(&x).remove(1)]
+    };
+    (y, Box::new(gradients))
+}
+
+fn conv_transposed(device: Device) {
+    let mut random = Random::new();
+    let dilated = |stride| Window { dilation: [3, 2], ..Window::square(3, stride, 1) };
+    let cases = [
+        ([16, 8], 1, Window::square(2, 2, 0), [0, 0]),
+        ([32, 16], 1, Window::square(4, 2, 1), [1, 0]),
+        ([16, 16], 1, dilated(1), [2, 1]),
+        ([8, 3], 1, dilated(2), [2, 0]),
+        ([6, 6], 6, Window::square(3, 1, 3), [0, 0]),
+        ([4, 10], 2, Window::square(1, 3, 0), [2, 1]),
+    ];
+    let case = |([inputs, outputs], groups, window, extra): ([usize; 2], usize, Window, [usize; 2])| {
+        let Window { size, stride, padding, dilation } = window;
+        let input = [2, inputs, 7, 10];
+        let [height, width] = [0, 1].map(|axis| {
+            (input[2 + axis] - 1) * stride[axis] + (size[axis] - 1) * dilation[axis] + 1 + extra[axis]
+                - 2 * padding[axis]
+        });
+        let weight = [inputs, outputs / groups, size[0], size[1]];
+        let options = ConvOptions::default().stride(stride).padding(padding).dilation(dilation).groups(groups);
+        Case::layer(
+            format!("conv_transpose by {weight:?} {window:?} and {extra:?}"),
+            operands(&mut random, &input, &weight, false, Rounding::Small),
+            Rounding::Small,
+            move |x: &Inputs| x[0].conv_transpose2d(&x[1], None, options, extra),
+            |x| transposed_reference(x, [2, outputs, height, width], window, groups),
+        )
+    };
+    check(device, cases.map(case));
 }
 
 fn check_convs(device: Device, convs: impl IntoIterator<Item = Conv>) {

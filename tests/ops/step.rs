@@ -178,12 +178,12 @@ fn tally(device: Device) {
         let right = logits.rows().into_iter().zip(&labels).map(is_right).filter(|&right| right).count() as f64;
         for &precision in precisions(device) {
             let (mut session, (program, totals)) = open(device, general(precision), true, || {
-                let totals = trace::cell("totals", &[6], DType::U32)?;
+                let totals = trace::totals(1)?;
                 let program = trace::program(|| {
                     let scored =
                         [activation(&tensor(&logits, device)?)?, Tensor::from_indices(&labels, &[rows], device)?];
-                    trace::tally(totals, &Tensor::full(0.75, &[], device)?, rows, Some(scored.each_ref()))?;
-                    trace::tally(totals, &Tensor::full(2.0, &[], device)?, 3, None)
+                    trace::tally(totals, 0, &Tensor::full(0.75, &[], device)?, rows, Some(scored.each_ref()))?;
+                    trace::tally(totals, 0, &Tensor::full(2.0, &[], device)?, 3, None)
                 })?;
                 Ok((program, totals))
             })

@@ -62,6 +62,24 @@ pub struct Picking {
     pub for_model: bool,
 }
 
+/// The values that a label or an index may have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct IndexRange {
+    /// It must be below this...
+    pub limit: usize,
+    /// ...unless it is this.
+    pub except: Option<u32>,
+    /// Why, for the error.
+    pub reason: String,
+}
+
+impl IndexRange {
+    /// Whether `index` is allowed.
+    pub fn holds(&self, index: u32) -> bool {
+        (index as usize) < self.limit || Some(index) == self.except
+    }
+}
+
 /// A formula over operands that broadcast to one shape.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chain {
@@ -94,13 +112,22 @@ pub enum Op {
     Keep(CellId),
     /// `x, share ->`: adds `x * share` to the cell.
     Accumulate(CellId),
-    /// `loss, logits?, labels? ->`: adds a batch of this many samples to the totals in the cell.
-    Tally(CellId, usize),
+    /// `loss, logits?, labels? ->`: adds a batch of `rows` samples to three totals.
+    Tally {
+        /// Where the totals are.
+        cell: CellId,
+        /// Which three of the cell's.
+        place: usize,
+        /// The number of samples.
+        rows: usize,
+    },
 
     /// `x -> x`, as a starting point for gradients.
     Watch,
     /// `x -> x`, which no gradient flows through.
     Detach,
+    /// `labels -> labels`, which the host is to check before they reach the step.
+    Require(Arc<IndexRange>),
     /// `loss, watched... -> gradients...`. Differentiation replaces it.
     Backward,
 
@@ -199,7 +226,7 @@ impl Op {
 
     /// Whether it must run even if nothing uses a result of it.
     pub fn has_effect(&self) -> bool {
-        matches!(self, Self::Accumulate(_) | Self::Tally(..))
+        matches!(self, Self::Accumulate(_) | Self::Tally { .. })
     }
 
     /// Whether a gradient flows through it.

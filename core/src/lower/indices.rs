@@ -9,27 +9,19 @@ use std::sync::Arc;
 use tare_kernels::{Expression, Formula, Function, Kernel};
 
 use super::{Lowered, Slot, Task};
-use crate::graph::Op;
+use crate::graph::{IndexRange, Op};
 use crate::{DType, Result, error};
 
 /// The largest value that each of a row of indices may have.
 #[derive(Clone, Default)]
 pub struct IndexLimits {
     /// Places past its end have no limit.
-    places: Vec<Option<Arc<Limit>>>,
-}
-
-struct Limit {
-    largest: u32,
-    reason: String,
+    places: Vec<Option<Arc<IndexRange>>>,
 }
 
 impl IndexLimits {
-    /// Holds these places below `limit`, which is at least 1.
-    pub fn hold(&mut self, places: impl Iterator<Item = usize>, limit: usize, reason: String) {
-        let largest = u32::try_from(limit - 1).unwrap_or(u32::MAX);
-        let limit = Arc::new(Limit { largest, reason });
-        places.for_each(|place| self.lower(place, &limit));
+    fn hold(&mut self, places: impl Iterator<Item = usize>, range: &Arc<IndexRange>) {
+        places.for_each(|place| self.lower(place, range));
     }
 
     /// Whether every value is allowed.
@@ -41,12 +33,12 @@ impl IndexLimits {
     pub fn breach(&self, bytes: &[u8]) -> Option<(u32, &str)> {
         let indices = bytes.as_chunks().0.iter().map(|&index| u32::from_ne_bytes(index));
         let mut limited = indices.zip(&self.places).filter_map(|(index, limit)| Some((index, limit.as_ref()?)));
-        limited.find(|(index, limit)| *index > limit.largest).map(|(index, limit)| (index, limit.reason.as_str()))
+        limited.find(|(index, limit)| !limit.holds(*index)).map(|(index, limit)| (index, limit.reason.as_str()))
     }
 
-    fn lower(&mut self, place: usize, limit: &Arc<Limit>) {
+    fn lower(&mut self, place: usize, limit: &Arc<IndexRange>) {
         self.places.resize(self.places.len().max(place + 1), None);
-        if self.places[place].as_ref().is_none_or(|old| limit.largest < old.largest) {
+        if self.places[place].as_ref().is_none_or(|old| limit.limit < old.limit) {
             self.places[place] = Some(limit.clone());
         }
     }
@@ -85,11 +77,17 @@ impl Lowered {
     pub fn index_limits(&self) -> Result<Vec<IndexLimits>> {
         let mut limits = HashMap::<usize, IndexLimits>::new();
         let start = |slot: Slot| slot.offset / DType::U32.size();
+        for (buffer, range) in &self.required {
+            limits.entry(*buffer).or_default().hold(0..self.buffers[*buffer].bytes / DType::U32.size(), range);
+        }
         let copy = Formula::of(Function::Copy);
         for task in self.programs.iter().flatten().rev() {
             if let (Some((limit, reason)), &[_, Some(indices)]) = (limit_of_task(task), &task.inputs[..]) {
                 let places = start(indices)..start(indices) + indices.bytes / DType::U32.size();
-                limits.entry(indices.buffer).or_default().hold(places, limit, reason);
+                limits
+                    .entry(indices.buffer)
+                    .or_default()
+                    .hold(places, &Arc::new(IndexRange { limit, except: None, reason }));
             }
             let (&[Some(from), ..], &[Some(to)]) = (&task.inputs[..], &task.outputs[..]) else { continue };
             let Some(later) = limits.remove(&to.buffer) else { continue };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tare_kernels::{ALIGNMENT, Gather, Kernel, Table, Target};
 
-use super::elements::{add_share, bundle, dense_rows, write};
+use super::elements::{add_share, bundle, copy, dense_rows, write};
 use super::{Lowered, Machine, QUEUE, Slot, Task, WORKSPACE, operation, sweeps};
 use crate::array::Array;
 use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Pass, Phase, Picking, Role, Site};
@@ -23,6 +23,7 @@ pub(crate) fn lower(cells: &[Cell], programs: &[Graph], target: Target, rows: us
         programs: Vec::new(),
         cells: vec![None; cells.len()],
         constants: Vec::new(),
+        required: Vec::new(),
         queue: None,
     };
     let mut planner = Planner {
@@ -178,7 +179,12 @@ impl Planner<'_> {
                 let sum = self.cell(cell, inputs[0].shape())?;
                 return write(self, add_share(), &[&sum, inputs[0], inputs[1]], &sum).map(|()| Vec::new());
             }
-            Op::Tally(cell, rows) => return self.tally(cell, rows, inputs).map(|()| Vec::new()),
+            Op::Tally { cell, place, rows } => return self.tally(cell, place, rows, inputs).map(|()| Vec::new()),
+            Op::Require(ref range) => {
+                let labels = copy(self, inputs[0], &row_major(inputs[0].shape().len()), DType::U32)?;
+                self.lowered.required.push((labels.memory, range.clone()));
+                labels
+            }
             Op::Bundle => self.side_by_side(inputs).map_or_else(|| bundle(self, inputs), Ok)?,
             ref op => return operation(self, op, inputs, forms),
         };
@@ -263,8 +269,9 @@ impl Planner<'_> {
         self.launch(Kernel::Gather(gather), &[Some(&data), Some(&rows), statistics], &[Some(&picked)]).map(|()| picked)
     }
 
-    fn tally(&mut self, cell: CellId, rows: usize, inputs: &[&Planned]) -> Result<()> {
-        let totals = self.cell(cell, &self.cells[cell].form.shape)?;
+    fn tally(&mut self, cell: CellId, place: usize, rows: usize, inputs: &[&Planned]) -> Result<()> {
+        let all = self.cell(cell, &self.cells[cell].form.shape)?;
+        let totals = all.view(all.layout.narrow(0, place, 1));
         let loss = dense_rows(self, inputs[0], DType::F32)?;
         let scored =
             inputs[1..].iter().map(|array| dense_rows(self, array, array.dtype)).collect::<Result<Vec<_>>>()?;

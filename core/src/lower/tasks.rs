@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tare_kernels::{Kernel, Table, Target};
 
-use crate::graph::{Phase, Role};
+use crate::graph::{IndexRange, Phase, Role};
 
 /// The row that pays for kernels' scratch.
 pub(crate) const WORKSPACE: &str = "shared workspace";
@@ -19,6 +19,8 @@ pub(crate) struct Lowered {
     /// The buffer of each of the trace's cells, if it needs one.
     pub cells: Vec<Option<usize>>,
     pub constants: Vec<(usize, Arc<[u8]>)>,
+    /// Buffers of labels that must keep to a range, though no kernel indexes by them.
+    pub required: Vec<(usize, Arc<IndexRange>)>,
     /// The queue's layout and buffer, if a program reads it. Then each run takes a row.
     pub queue: Option<(Table, usize)>,
 }

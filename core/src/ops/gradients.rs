@@ -53,6 +53,13 @@ impl Tensor {
         self.pass_back(None)
     }
 
+    /// Whether a gradient would flow back from it.
+    pub(crate) fn is_tracked(&self) -> bool {
+        let Body::Recorded { value, .. } = self.body else { return self.tape().is_some() };
+        let tracked = record::active(|recorder| Some(recorder.open().ok()?.graph.values.get(value)?.tracked));
+        tracked.flatten().unwrap_or(false)
+    }
+
     fn pass_back(&self, only: Option<&HashSet<u64>>) -> Result<()> {
         ensure!(self.count() == 1, Shape, "backward needs a single number, but the shape is {:?}", self.shape());
         let unconnected = || error!(Invalid, "backward: the value depends on nothing that is being trained");

@@ -5,26 +5,9 @@
 use crate::array::host_vec;
 use crate::graph::{Form, Op};
 use crate::lower::limit_of;
-use crate::{DType, Device, Real, Result, Tensor, ensure, error, record};
+use crate::{DType, Device, Result, Tensor, ensure, error, record};
 
 impl Tensor {
-    /// The mean cross-entropy of logits `[N, classes]` against labels `[N]`. `smoothing` is the share of each label's
-    /// weight that is spread over all classes; it is usually 0.
-    pub fn cross_entropy(&self, labels: &Self, smoothing: f32) -> Result<Self> {
-        self.expect_float("cross_entropy").and(labels.expect_indices("cross_entropy"))?;
-        ensure!((0.0..=1.0).contains(&smoothing), Invalid, "label smoothing must be from 0 to 1, not {smoothing}");
-        let shape = match (self.shape(), labels.shape()) {
-            (&[rows, classes], &[count]) if rows == count => [rows, classes],
-            (logits, labels) => {
-                let needs = "cross_entropy needs logits [N, classes] and labels [N]";
-                return Err(error!(Shape, "{needs}, but got {logits:?} and {labels:?}"));
-            }
-        };
-        let op = Op::CrossEntropy(Real(smoothing));
-        self.check_indices(&op, labels, "label")?;
-        Ok(Self::apply_all(op, &[self, labels], vec![Form::floats(&[]), Form::floats(&shape)])?.swap_remove(0))
-    }
-
     /// The rows of this table `[entries, width]` that `indices` name, shaped as `indices` with `width` added.
     pub fn embedding(&self, indices: &Self) -> Result<Self> {
         self.expect_float("embedding").and(indices.expect_indices("embedding"))?;
@@ -106,7 +89,7 @@ impl Tensor {
     }
 
     /// Checks the indices that `op` of this tensor will take, if they are stored or a constant of the recording.
-    fn check_indices(&self, op: &Op, indices: &Self, noun: &str) -> Result<()> {
+    pub(super) fn check_indices(&self, op: &Op, indices: &Self, noun: &str) -> Result<()> {
         let constant = record::active(|recorder| {
             let value = indices.value(recorder)?;
             Ok(match &recorder.open()?.graph.maker(value).op {

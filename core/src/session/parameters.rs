@@ -57,6 +57,17 @@ impl Session {
         }
     }
 
+    /// Has the programs find each of two parameters' values in the other's place, if the session holds both.
+    pub fn exchange(&mut self, pair: [&Param; 2]) -> Result<()> {
+        let plan = self.arena.plan.clone();
+        let [Some(&first), Some(&second)] = pair.map(|it| self.places.get(&param::id(it))) else { return Ok(()) };
+        let values = [self.values_of(pair[1])?, self.values_of(pair[0])?];
+        let mut writes = [first, second].into_iter().zip(values);
+        writes.try_for_each(|(place, values)| {
+            self.write(plan.ties.variables[place].cell, 0, bytemuck::cast_slice(&values))
+        })
+    }
+
     /// Starts a program on the parameters as they are now, and leaves the results in them. They stay in the plan's
     /// memory until someone asks for them.
     pub fn run_on_parameters(&mut self, program: Program) -> Result<()> {

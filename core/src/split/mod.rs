@@ -2,15 +2,18 @@
 //!
 //! A step can be split if all that it takes from the batch as a whole is means over samples that never meet. Each
 //! micro-batch then adds its share of those means, gradients among them, and a second program does the rest once.
+//! A weighted mean also needs its divisor first, so the micro-batches then begin with a round that only adds that up.
 
 mod samples;
 
-use tare_kernels::{Control, Function};
+use std::collections::{BTreeSet, HashMap};
 
-use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Role, Site, ValueId};
+use tare_kernels::{Binary, Control, Function};
+
+use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Phase, Role, Site, ValueId};
 use crate::record::{Feed, Program, Recorded};
 use crate::{Real, Result, ensure};
-use samples::{Samples, same_formula};
+use samples::{Followed, Samples, same_formula};
 
 const BY_SIZE: &str = "the model or the loss depends on the batch size";
 
@@ -20,6 +23,16 @@ pub struct Splittable {
     batch: usize,
     /// For each value.
     samples: Vec<Samples>,
+    /// The means that the divisors of weighted means come from.
+    early: BTreeSet<ValueId>,
+}
+
+/// The programs that a split step has besides its micro-batches.
+pub struct Split {
+    /// For each micro-batch's program, the one that goes through its samples first; none without a weighted mean.
+    pub preludes: Vec<Program>,
+    /// What ends the step.
+    pub ending: Program,
 }
 
 impl Splittable {
@@ -29,8 +42,15 @@ impl Splittable {
         let graph = whole.trace.programs[0].clone();
         let smaller: Vec<_> =
             smaller.iter().map(|(size, it)| (*size, it.as_ref().map(|it| &it.trace.programs[0]))).collect();
-        let samples = samples::follow(&graph, &whole.trace.cells, batch, smaller[0].1)?;
-        let this = Self { graph, batch, samples };
+        let Followed { samples, mut divisors } = samples::follow(&graph, &whole.trace.cells, batch, smaller[0].1)?;
+        let mut early = BTreeSet::new();
+        while let Some(value) = divisors.pop() {
+            if early.insert(value) && matches!(samples[value], Samples::After(_)) {
+                divisors.extend(&graph.maker(value).inputs);
+            }
+        }
+        early.retain(|&value| samples[value].is_gathered());
+        let this = Self { graph, batch, samples, early };
         let agrees = |&(size, graph): &(usize, Option<&Graph>)| graph.is_some_and(|graph| this.agrees(graph, size));
         if smaller.iter().all(agrees) { Ok(this) } else { Err(BY_SIZE.into()) }
     }
@@ -40,9 +60,8 @@ impl Splittable {
         matches!(self.samples[self.graph.writes[write].1], Samples::Along(_))
     }
 
-    /// Turns programs of this step, each recorded for the given number of samples, into micro-batches, and adds the
-    /// program that ends the step.
-    pub fn split(&self, recorded: &mut Recorded, programs: &[(usize, Program)]) -> Result<Program> {
+    /// Turns programs of this step, each recorded for the given number of samples, into micro-batches.
+    pub fn split(&self, recorded: &mut Recorded, programs: &[(usize, Program)]) -> Result<Split> {
         for &(size, program) in programs {
             ensure!(self.agrees(recorded.graph(program), size), Budget, "the batch cannot be split: {BY_SIZE}");
         }
@@ -50,12 +69,19 @@ impl Splittable {
         let graph = recorded.graph(first).clone();
         let sums = self.sums(&graph, &mut recorded.trace.cells);
         let feed = recorded.ties.feeds[first.0].clone();
+        let (early, late): (Vec<_>, Vec<_>) = sums.iter().partition(|(value, _)| self.early.contains(value));
+        let mut preludes = Vec::new();
         for &(size, program) in programs {
-            let graph = &mut recorded.trace.programs[program.0];
-            *graph = self.micro_batch(std::mem::take(graph), size, &sums);
-            recorded.ties.feeds[program.0] = Feed { ageing: Vec::new(), ..feed.clone() };
+            let part = self.for_part(recorded.graph(program).clone(), size);
+            let feed = Feed { ageing: Vec::new(), ..feed.clone() };
+            if !early.is_empty() {
+                let prelude = without_effects(Graph { writes: Vec::new(), ..part.clone() });
+                preludes.push(recorded.add_program(adding_up(prelude, &early), feed.clone()));
+            }
+            recorded.trace.programs[program.0] = adding_up(reading(part, &early), &late);
+            recorded.ties.feeds[program.0] = feed;
         }
-        Ok(recorded.add_program(self.ending(graph, &sums), feed))
+        Ok(Split { preludes, ending: recorded.add_program(self.ending(graph, &sums), feed) })
     }
 
     /// Whether a graph that is recorded for `size` samples is this step.
@@ -77,8 +103,8 @@ impl Splittable {
                 cell_of[node.inputs[0]] = Some(cell);
             }
         }
-        graph.writes.iter().for_each(|&(_, value)| is_used[value] = true);
-        let means = (0..graph.values.len()).filter(|&value| is_used[value] && self.samples[value] == Samples::Mean);
+        graph.writes.iter().map(|(_, value)| value).chain(&self.early).for_each(|&value| is_used[value] = true);
+        let means = (0..graph.values.len()).filter(|&value| is_used[value] && self.samples[value].is_gathered());
         let with_cell = |value: ValueId| {
             let cell = cell_of[value].unwrap_or_else(|| {
                 let form = graph.form(value).clone();
@@ -90,42 +116,73 @@ impl Splittable {
         means.map(with_cell).collect()
     }
 
-    fn micro_batch(&self, mut graph: Graph, size: usize, sums: &[(ValueId, CellId)]) -> Graph {
+    /// The graph with the random numbers and sums that `size` samples have as a part of the batch.
+    fn for_part(&self, mut graph: Graph, size: usize) -> Graph {
         graph.writes.retain(|&(_, value)| matches!(self.samples[value], Samples::Along(_)));
-        for node in &mut graph.nodes {
-            if let Op::Draw(draw) | Op::Dropout(draw, _) = &mut node.op
-                && self.samples[node.outputs[0]] == Samples::Along(0)
-            {
-                draw.sample_len = graph.values[node.outputs[0]].form.count() / size;
+        let mut place = 0;
+        graph.rebuilt(|graph, mut node| {
+            let samples = node.outputs.first().map(|&output| self.samples[output]);
+            if let (Op::Draw(draw) | Op::Dropout(draw, _), Some(Samples::Along(0))) = (&mut node.op, samples) {
+                draw.sample_len = graph.form(node.outputs[0]).count() / size;
             }
-        }
-        for &(value, cell) in sums {
-            let site = Site { layer: graph.values[value].owner.clone(), ..graph.maker(value).site.clone() };
-            let share = graph.add_one(Op::Number(Control::SHARE_WORD), Vec::new(), Form::floats(&[]), &site);
-            graph.add(Op::Accumulate(cell), vec![value, share], Vec::new(), &site);
-        }
-        graph.pruned()
+            if samples == Some(Samples::Total(place)) {
+                let sum = graph.add_one(node.op, node.inputs, graph.form(node.outputs[0]).clone(), &node.site);
+                graph.values[sum].tracked = graph.values[node.outputs[0]].tracked;
+                node.op = Op::Map(Function::Binary(Binary::Div));
+                node.inputs = vec![sum, share(graph, &node.site)];
+            }
+            graph.push(node);
+            place += 1;
+            None
+        })
     }
 
     fn ending(&self, mut graph: Graph, sums: &[(ValueId, CellId)]) -> Graph {
         graph.writes.retain(|&(_, value)| !matches!(self.samples[value], Samples::Along(_)));
-        let sites: Vec<_> = sums.iter().map(|&(value, _)| graph.maker(value).site.clone()).collect();
-        let nodes = std::mem::take(&mut graph.nodes);
-        for (&(value, cell), site) in sums.iter().zip(&sites) {
-            graph.values[value].tracked = false;
-            graph.push(Node { op: Op::Read(cell), inputs: Vec::new(), outputs: vec![value], site: site.clone() });
-        }
-        for node in nodes {
-            let is_free = node.outputs.first().is_some_and(|&output| self.samples[output] == Samples::Free);
-            if is_free || self.comes_after(&node) {
-                graph.push(node);
-            }
-        }
-        for (&(value, cell), site) in sums.iter().zip(sites) {
-            let site = Site { phase: crate::graph::Phase::Update, ..site };
+        let mut graph = reading(without_effects(graph), sums);
+        for &(value, cell) in sums {
+            let site = Site { phase: Phase::Update, ..graph.maker(value).site.clone() };
             let zeros = graph.add_one(Op::Map(Function::Fill(Real(0.0))), Vec::new(), graph.form(value).clone(), &site);
             graph.writes.push((cell, zeros));
         }
         graph.pruned()
     }
+}
+
+fn share(graph: &mut Graph, site: &Site) -> ValueId {
+    graph.add_one(Op::Number(Control::SHARE_WORD), Vec::new(), Form::floats(&[]), site)
+}
+
+/// The graph, adding its share of each value to that value's cell.
+fn adding_up(mut graph: Graph, sums: &[(ValueId, CellId)]) -> Graph {
+    for &(value, cell) in sums {
+        let site = Site { layer: graph.values[value].owner.clone(), ..graph.maker(value).site.clone() };
+        let share = share(&mut graph, &site);
+        graph.add(Op::Accumulate(cell), vec![value, share], Vec::new(), &site);
+    }
+    graph.pruned()
+}
+
+/// The graph, taking each value from the cell in which it has been added up.
+fn reading(graph: Graph, sums: &[(ValueId, CellId)]) -> Graph {
+    let cells: HashMap<_, _> = sums.iter().copied().collect();
+    graph.rebuilt(|graph, node| {
+        let Node { outputs, site, .. } = node.clone();
+        graph.push(node);
+        // A value belongs to the node that was pushed last, so nothing needs the first one for it any more.
+        for (output, &cell) in outputs.into_iter().filter_map(|output| Some((output, cells.get(&output)?))) {
+            graph.values[output].tracked = false;
+            graph.push(Node { op: Op::Read(cell), inputs: Vec::new(), outputs: vec![output], site: site.clone() });
+        }
+        None
+    })
+}
+
+fn without_effects(graph: Graph) -> Graph {
+    graph.rebuilt(|graph, node| {
+        if !node.op.has_effect() {
+            graph.push(node);
+        }
+        None
+    })
 }

@@ -15,8 +15,26 @@ pub(super) enum Samples {
     Along(usize),
     /// It is a mean over the samples, so the whole batch's is the weighted mean of the micro-batches'.
     Mean,
+    /// The same, but it grows with the batch, since the node at this place is a sum. A micro-batch divides that by its
+    /// share.
+    Total(usize),
     /// It needs the whole batch's means, since the node at this place did something with them that is not linear.
     After(usize),
+}
+
+impl Samples {
+    /// Whether micro-batches can add it up.
+    pub fn is_gathered(self) -> bool {
+        matches!(self, Self::Mean | Self::Total(_))
+    }
+}
+
+/// What the samples of a batch do in a graph.
+pub(super) struct Followed {
+    /// For each value.
+    pub samples: Vec<Samples>,
+    /// What weighted means are divided by: values of the whole batch that come from its data alone.
+    pub divisors: Vec<ValueId>,
 }
 
 /// The place of a node that couples samples.
@@ -31,18 +49,18 @@ struct Follower<'a> {
 }
 
 /// What each value has to do with the batch, or else what couples its samples.
-pub(super) fn follow(
-    graph: &Graph,
-    cells: &[Cell],
-    batch: usize,
-    smaller: Option<&Graph>,
-) -> Result<Vec<Samples>, String> {
+pub(super) fn follow(graph: &Graph, cells: &[Cell], batch: usize, smaller: Option<&Graph>) -> Result<Followed, String> {
     let smaller = smaller.filter(|smaller| is_aligned(graph, smaller));
     let mut follower = Follower { graph, batch, smaller, samples: vec![Samples::Free; graph.values.len()] };
     let mut from_data = vec![false; graph.values.len()];
+    let mut from_model = from_data.clone();
+    let mut divisors = Vec::new();
     for (place, (node, live)) in graph.nodes.iter().zip(graph.live()).enumerate() {
         let has_data = matches!(node.op, Op::Gather(_) | Op::Input(_)) || node.inputs.iter().any(|&it| from_data[it]);
-        let samples = match follower.through(place, node) {
+        let has_model = matches!(node.op, Op::Read(_) | Op::Watch) || node.inputs.iter().any(|&it| from_model[it]);
+        let divisor = follower.divisor(node, &from_model);
+        divisors.extend(divisor.filter(|_| live));
+        let samples = match divisor.map_or_else(|| follower.through(place, node), |_| Ok(Samples::Mean)) {
             Ok(samples) => samples,
             Err(_) if !live => Samples::After(place),
             Err(_) if !has_data => return Err(BY_SIZE.into()),
@@ -51,6 +69,7 @@ pub(super) fn follow(
         for &output in &node.outputs {
             follower.samples[output] = samples;
             from_data[output] = has_data;
+            from_model[output] = has_model;
         }
     }
     for &(cell, value) in &graph.writes {
@@ -61,12 +80,12 @@ pub(super) fn follow(
             _ => {}
         }
     }
-    Ok(follower.samples)
+    Ok(Followed { samples: follower.samples, divisors })
 }
 
 fn coupling(node: &Node) -> String {
     match node.op {
-        Op::Backward | Op::Tally(..) => {
+        Op::Backward | Op::Tally { .. } => {
             "a loss that is not a mean over the batch couples the samples of a batch".into()
         }
         ref op => format!("{} in {} couples the samples of a batch", op.name(), node.site.layer),
@@ -79,22 +98,39 @@ impl Follower<'_> {
         let after =
             inputs.iter().find_map(|samples| if let Samples::After(cause) = samples { Some(*cause) } else { None });
         let is_along = inputs.iter().any(|samples| matches!(samples, Samples::Along(_)));
-        let has_mean = inputs.contains(&Samples::Mean);
+        let total = inputs.iter().find_map(|it| if let Samples::Total(cause) = it { Some(*cause) } else { None });
+        let has_mean = inputs.iter().any(|samples| samples.is_gathered());
         match node.op {
-            Op::Tally(..) | Op::Backward => match inputs[0] {
-                Samples::After(cause) => Err(cause),
+            Op::Tally { .. } | Op::Backward => match inputs[0] {
+                Samples::After(cause) | Samples::Total(cause) => Err(cause),
                 Samples::Along(_) => Err(place),
                 _ if node.op == Op::Backward && inputs[1..].iter().any(|it| *it != Samples::Free) => {
                     Err(after.unwrap_or(place))
                 }
                 samples => Ok(samples),
             },
-            _ if is_along && (has_mean || after.is_some()) => Err(place),
-            _ if is_along => self.along(node).ok_or(place),
+            _ if is_along && (has_mean || after.is_some()) => Err(total.unwrap_or(place)),
+            _ if is_along => self.along(place, node).ok_or(place),
             _ if after.is_some() => Ok(Samples::After(after.unwrap_or(place))),
-            _ if has_mean => Ok(if is_linear(&node.op, &inputs) { Samples::Mean } else { Samples::After(place) }),
+            _ if has_mean && is_linear(&node.op, &inputs) => Ok(total.map_or(Samples::Mean, Samples::Total)),
+            _ if has_mean => Ok(Samples::After(total.unwrap_or(place))),
             _ => self.made_to_fit(node).ok_or(place),
         }
+    }
+
+    /// The operand that makes a weighted mean of the other, if this node is one. It can be known before the micro-batches
+    /// run, because it does not depend on the model.
+    fn divisor(&self, node: &Node, from_model: &[bool]) -> Option<ValueId> {
+        let orders: &[[usize; 2]] = match node.op {
+            Op::Map(Function::Binary(Binary::Div)) => &[[0, 1]],
+            Op::Map(Function::Binary(Binary::Mul)) => &[[0, 1], [1, 0]],
+            _ => return None,
+        };
+        orders.iter().map(|order| order.map(|input| node.inputs[input])).find_map(|[sum, divisor]| {
+            let is_of_the_batch = !matches!(self.samples[divisor], Samples::Free | Samples::Along(_));
+            (self.samples[sum].is_gathered() && from_model[sum] && is_of_the_batch && !from_model[divisor])
+                .then_some(divisor)
+        })
     }
 
     /// For a node that takes nothing from the batch.
@@ -113,7 +149,7 @@ impl Follower<'_> {
     }
 
     /// For a node that takes samples, and no means.
-    fn along(&self, node: &Node) -> Option<Samples> {
+    fn along(&self, place: usize, node: &Node) -> Option<Samples> {
         let shape = self.graph.shape(node.outputs[0]);
         let first = if let Samples::Along(axis) = self.samples[node.inputs[0]] { Some(axis) } else { None };
         // The samples of the first input, if the others have none and these axes are not theirs.
@@ -122,7 +158,7 @@ impl Follower<'_> {
             first.filter(|axis| are_free && !mixed.contains(axis))
         };
         let axis = match &node.op {
-            Op::Watch | Op::Detach => first,
+            Op::Watch | Op::Detach | Op::Require(_) => first,
             Op::Reshape => self.reshaped(self.graph.shape(node.inputs[0]), first?, shape),
             Op::Permute(order) => order.iter().position(|&axis| Some(axis) == first),
             Op::Narrow { axis, .. } | Op::Softmax { axis, .. } => apart_from(&[*axis]),
@@ -135,6 +171,7 @@ impl Follower<'_> {
             }
             Op::Cat(axis) => self.meet(&node.inputs, shape.len()).filter(|along| along != axis),
             Op::Fold(Fold::Mean, axes) if axes.contains(&first?) => return Some(Samples::Mean),
+            Op::Fold(Fold::Sum, axes) if axes.contains(&first?) => return Some(Samples::Total(place)),
             Op::Fold(_, axes) => apart_from(axes),
             Op::Matmul => self.multiplied(node.inputs[0], node.inputs[1], shape.len()),
             Op::Linear(..) => apart_from(&[shape.len() - 1]),
@@ -217,7 +254,8 @@ pub(super) fn same_formula(whole: &Graph, batch: usize, samples: &[Samples], par
     };
     let is_same = |((ours, theirs), live): ((&Node, &Node), bool)| {
         // Separate recordings number their cells differently.
-        let names_a_cell = matches!(ours.op, Op::Read(_) | Op::Input(_) | Op::Gather(_) | Op::Keep(_) | Op::Tally(..));
+        let names_a_cell =
+            matches!(ours.op, Op::Read(_) | Op::Input(_) | Op::Gather(_) | Op::Keep(_) | Op::Tally { .. });
         !live || (names_a_cell || ours.op == theirs.op) && ours.outputs.iter().take(1).all(same_shape)
     };
     is_aligned(whole, part) && whole.nodes.iter().zip(&part.nodes).zip(whole.live()).all(is_same)

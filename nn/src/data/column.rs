@@ -1,8 +1,9 @@
 //! The trainer's view of data: equal-sized samples, fetched by index as bytes.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use tare_core::{DType, Result, ensure};
 
 use super::{crc32, product, stable_hash};
@@ -181,7 +182,7 @@ impl Column {
     }
 
     /// Writes the samples at `indices` back to back, in native byte order, to the start of `out`. A sample of three
-    /// axes is written channels-last, any other row-major. Long work is spread over the current rayon pool.
+    /// axes is written channels-last, any other row-major. Long work is spread over threads.
     pub fn fill(&self, indices: &[u32], out: &mut [u8]) -> Result<()> {
         const WORTH_THREADS: usize = 1 << 20;
         let size = self.sample_bytes();
@@ -191,10 +192,10 @@ impl Column {
             ensure!((index as usize) < self.len, Invalid, "there is no sample {index} among {}", self.len);
             (self.read)(index as usize, out)
         };
-        if self.origin == Origin::Memory && count * size < WORTH_THREADS {
-            indices.iter().zip(out.chunks_exact_mut(size)).try_for_each(read)
-        } else {
-            indices.par_iter().zip(out.par_chunks_exact_mut(size)).try_for_each(read)
+        let is_long = self.origin != Origin::Memory || count * size >= WORTH_THREADS;
+        match is_long.then(readers).flatten() {
+            Some(pool) => pool.install(|| indices.par_iter().zip(out.par_chunks_exact_mut(size)).try_for_each(read)),
+            None => indices.iter().zip(out.chunks_exact_mut(size)).try_for_each(read),
         }
     }
 
@@ -238,4 +239,12 @@ pub(super) fn transpose(from: &[u8], rows: usize, size: usize, out: &mut [u8]) {
             column[row * size..][..size].copy_from_slice(value);
         }
     }
+}
+
+/// The threads that read samples, if the caller can wait for them. The caller may hold a lock that the jobs of a user's
+/// pool want: that pool may have no thread free, and one of its threads would take up such a job as it waits.
+fn readers() -> Option<&'static ThreadPool> {
+    static POOL: LazyLock<Option<ThreadPool>> =
+        LazyLock::new(|| ThreadPoolBuilder::new().thread_name(|index| format!("tare-reader-{index}")).build().ok());
+    if rayon::current_thread_index().is_some() { None } else { POOL.as_ref() }
 }

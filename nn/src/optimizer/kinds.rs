@@ -3,7 +3,8 @@
 use tare_core::{Param, Result, Tensor};
 
 use super::rules::Rule;
-use super::{Optimizer, ParamGroup};
+use super::{CustomOptimizer, Optimizer, ParamGroup};
+use crate::Model;
 
 /// Stochastic gradient descent.
 ///
@@ -29,14 +30,25 @@ pub struct Adam(Optimizer);
 #[derive(Debug)]
 pub struct AdamW(Optimizer);
 
-macro_rules! optimizers {
+/// RMSprop: each step is divided by the root of a running mean of the gradient's squares.
+#[derive(Debug)]
+pub struct RmsProp(Optimizer);
+
+macro_rules! defaults {
     ($($name:ident: $rule:expr, weight_decay $decay:literal;)+) => {$(
         impl $name {
             /// With this learning rate, and PyTorch's defaults for the rest.
             pub fn new(learning_rate: f64) -> Self {
                 Self(Optimizer::new($rule, learning_rate, $decay))
             }
+        }
+    )+};
+}
 
+/// The options and methods that all optimizers have.
+macro_rules! optimizers {
+    ($($name:ident),+) => {$(
+        impl $name {
             /// The weight decay of all parameters but those whose group has its own.
             #[must_use]
             pub fn weight_decay(self, weight_decay: f64) -> Self {
@@ -53,6 +65,18 @@ macro_rules! optimizers {
             #[must_use]
             pub fn group(self, group: ParamGroup) -> Self {
                 Self(self.0.with_group(group))
+            }
+
+            /// Also keeps a running average of the weights, of which each step keeps the share `decay`, such as 0.999. A
+            /// trainer evaluates that, and leaves it in the model; your own loop gets it from `copy_average`.
+            #[must_use]
+            pub fn average_weights(self, decay: f64) -> Self {
+                Self(Optimizer { average: Some(decay), ..self.0 })
+            }
+
+            /// See [`Optimizer::copy_average`].
+            pub fn copy_average(&self, from: &Model, to: &Model) -> Result<()> {
+                self.0.copy_average(from, to)
             }
 
             /// See [`Optimizer::set_learning_rate`].
@@ -84,18 +108,39 @@ macro_rules! optimizers {
     )+};
 }
 
-optimizers! {
-    Sgd: Rule::Sgd { momentum: 0.0 }, weight_decay 0.0;
+optimizers!(Sgd, Adam, AdamW, RmsProp, CustomOptimizer);
+
+defaults! {
+    RmsProp: Rule::RmsProp { alpha: 0.99, eps: 1e-8, momentum: 0.0, centered: false }, weight_decay 0.0;
+    Sgd: Rule::Sgd { momentum: 0.0, nesterov: false }, weight_decay 0.0;
     Adam: Rule::Adam { betas: [0.9, 0.999], eps: 1e-8, decoupled: false }, weight_decay 0.0;
     AdamW: Rule::Adam { betas: [0.9, 0.999], eps: 1e-8, decoupled: true }, weight_decay 0.01;
 }
 
+/// A method that sets the field of its own name in an optimizer's rule.
+macro_rules! option {
+    ($rule:ident, $field:ident: $type:ty, $doc:literal) => {
+        #[doc = $doc]
+        #[must_use]
+        pub fn $field(mut self, $field: $type) -> Self {
+            if let Rule::$rule { $field: own, .. } = &mut self.0.rule {
+                *own = $field;
+            }
+            self
+        }
+    };
+}
+
 impl Sgd {
-    /// The share of its velocity that a step keeps; 0 by default.
-    #[must_use]
-    pub fn momentum(self, momentum: f64) -> Self {
-        Self(Optimizer { rule: Rule::Sgd { momentum }, ..self.0 })
-    }
+    option!(Sgd, momentum: f64, "The share of its velocity that a step keeps; 0 by default.");
+    option!(Sgd, nesterov: bool, "Whether each step looks ahead along the velocity, which takes a momentum.");
+}
+
+impl RmsProp {
+    option!(RmsProp, alpha: f64, "The share of the running means that a step keeps; 0.99 by default.");
+    option!(RmsProp, eps: f64, "What is added to the root; 1e-8 by default.");
+    option!(RmsProp, momentum: f64, "The share of its velocity that a step keeps; 0 by default.");
+    option!(RmsProp, centered: bool, "Whether to divide by the gradient's deviation instead.");
 }
 
 macro_rules! adam_options {
@@ -110,14 +155,7 @@ macro_rules! adam_options {
                 self
             }
 
-            /// What is added to the root of the second moment; 1e-8 by default.
-            #[must_use]
-            pub fn eps(mut self, eps: f64) -> Self {
-                if let Rule::Adam { eps: own, .. } = &mut self.0.rule {
-                    *own = eps;
-                }
-                self
-            }
+            option!(Adam, eps: f64, "What is added to the root of the second moment; 1e-8 by default.");
         }
     )+};
 }

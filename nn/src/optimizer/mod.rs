@@ -1,5 +1,6 @@
 //! Optimizers. A step is tensor code, so the same one runs at once and in a plan.
 
+mod custom;
 mod kinds;
 mod rates;
 mod rules;
@@ -9,18 +10,23 @@ use std::collections::{HashMap, HashSet};
 
 use tare_core::{Param, Result, Tensor, backward_to, ensure, in_update, norm_of_all, param, trace};
 
-pub use kinds::{Adam, AdamW, Sgd};
+pub use custom::{CustomOptimizer, Update};
+pub use kinds::{Adam, AdamW, RmsProp, Sgd};
 use rates::{Rate, Rates};
 use rules::{Rule, Turn};
 pub use schedule::Schedule;
 
-/// Any of [`Sgd`], [`Adam`] and [`AdamW`], which convert to it.
+use crate::Model;
+
+/// Any of [`Sgd`], [`Adam`], [`AdamW`], [`RmsProp`] and [`CustomOptimizer`], which convert to it.
 #[derive(Debug)]
 pub struct Optimizer {
     rule: Rule,
     rates: Rates,
     weight_decay: f64,
     max_norm: Option<f64>,
+    /// The share of the weights' running average that a step keeps, if there is one.
+    average: Option<f64>,
     groups: Vec<ParamGroup>,
     /// What it keeps for each parameter, by the parameter's id.
     state: HashMap<u64, Vec<Param>>,
@@ -64,7 +70,15 @@ impl ParamGroup {
 
 impl Optimizer {
     fn new(rule: Rule, rate: f64, weight_decay: f64) -> Self {
-        Self { rule, rates: Rates::new(rate), weight_decay, max_norm: None, groups: Vec::new(), state: HashMap::new() }
+        Self {
+            rule,
+            rates: Rates::new(rate),
+            weight_decay,
+            max_norm: None,
+            average: None,
+            groups: Vec::new(),
+            state: HashMap::new(),
+        }
     }
 
     fn with_group(mut self, group: ParamGroup) -> Self {
@@ -114,6 +128,7 @@ impl Optimizer {
                 let parameters = [std::slice::from_ref(weight), self.state_for(weight)].concat();
                 self.rule.apply(&Turn {
                     parameters: &parameters,
+                    average: self.average,
                     gradient,
                     scale: scale.as_ref(),
                     rate: &rate,
@@ -136,12 +151,24 @@ impl Optimizer {
         self.step(parameters)
     }
 
+    /// Gives `to` the running average of the weights of `from`, and copies of its buffers and of the weights that have
+    /// taken no step. The two must be built alike, and may be the same model.
+    pub fn copy_average(&self, from: &Model, to: &Model) -> Result<()> {
+        let is_kept = from.parameters().iter().any(|weight| self.average_of(weight).is_some());
+        ensure!(is_kept, Invalid, "there is no average of this model: use `average_weights`, and take a step first");
+        let shapes = |model: &Model| model.values().map(|(_, value)| value.shape().to_vec()).collect::<Vec<_>>();
+        ensure!(shapes(from) == shapes(to), Shape, "the average of {from:?} does not suit {to:?}");
+        let mut pairs = from.values().zip(to.values());
+        pairs.try_for_each(|((_, weight), (_, copy))| copy.set(self.average_of(weight).unwrap_or(weight).to_vec()?))
+    }
+
     /// Each grouped parameter's group, if all the settings are in range.
     fn checked_groups(&self) -> Result<HashMap<u64, usize>> {
         self.rates.all().into_iter().try_for_each(|rate| check_size("learning rate", rate))?;
         let decays = self.groups.iter().filter_map(|group| group.weight_decay).chain([self.weight_decay]);
         decays.into_iter().try_for_each(|decay| check_size("weight decay", decay))?;
         self.max_norm.map_or(Ok(()), |norm| check_size("largest gradient norm", norm))?;
+        self.average.map_or(Ok(()), |decay| check_share("the average's decay", decay))?;
         self.rule.check()?;
         let mut group_of = HashMap::new();
         for (place, group) in self.groups.iter().enumerate() {
@@ -162,12 +189,19 @@ impl Optimizer {
             let is_known = known.contains(&param::id(parameter));
             ensure!(is_known, Invalid, "{parameter:?} is in a group of the optimizer, but not in the model");
         }
-        Ok(Self { rates: self.rates.fork(), groups: self.groups.clone(), state: HashMap::new(), ..*self })
+        Ok(Self {
+            rule: self.rule.clone(),
+            rates: self.rates.fork(),
+            groups: self.groups.clone(),
+            state: HashMap::new(),
+            ..*self
+        })
     }
 
     /// What it keeps for a parameter, which starts as zeros.
     pub(crate) fn state_for(&mut self, weight: &Param) -> &[Param] {
-        let new = || self.rule.state_names().iter().map(|name| param::state_for(weight, name)).collect();
+        let count = self.rule.states() + usize::from(self.averages());
+        let new = || (0..count).map(|place| param::state_for(weight, &format!("state {place}"))).collect();
         self.state.entry(param::id(weight)).or_insert_with(new)
     }
 
@@ -176,13 +210,23 @@ impl Optimizer {
         self.state.get(&param::id(weight)).map_or(&[], Vec::as_slice)
     }
 
+    pub(crate) fn averages(&self) -> bool {
+        self.average.is_some()
+    }
+
+    /// A weight's running average, once it has taken a step.
+    pub(crate) fn average_of(&self, weight: &Param) -> Option<&Param> {
+        let state = self.state_of(weight);
+        state.last().filter(|_| self.averages() && param::age(&state[0]) > 0)
+    }
+
     pub(crate) fn learning_rate(&self) -> f64 {
         self.rates.of(None)
     }
 
     /// What its state and memory depend on.
-    pub(crate) fn name(&self) -> &'static str {
-        self.rule.name()
+    pub(crate) fn name(&self) -> String {
+        self.rule.name() + if self.averages() { ", averaged" } else { "" }
     }
 }
 
@@ -190,6 +234,11 @@ impl Optimizer {
 fn clipping(gradients: &[Tensor], max_norm: f32) -> Result<Tensor> {
     let most = Tensor::full(max_norm, &[], gradients[0].device())?;
     (most / (norm_of_all(gradients)? + 1e-6)?)?.clamp(0.0, 1.0)
+}
+
+fn check_share(name: &str, share: f64) -> Result<()> {
+    ensure!((0.0..1.0).contains(&share), Invalid, "{name} must be from 0 to below 1, not {share}");
+    Ok(())
 }
 
 fn check_size(name: &str, value: f64) -> Result<()> {

@@ -50,7 +50,7 @@ pub use builder::StepBuilder;
 use closure::Ports;
 pub use scalar::Scalar;
 pub use shapes::InputShapes;
-use work::{Planned, Stream};
+use work::{Planned, Stage, Stream};
 
 /// Any loop body, planned: its memory is known beforehand and taken once, and on a GPU it is one CUDA graph.
 ///
@@ -147,17 +147,17 @@ impl Step {
 
         self.last = None;
         let mut gathered = vec![Vec::new(); ports.results.len()];
-        for ((row, is_last), part) in runs.into_iter().zip(parts) {
+        for ((row, stage), part) in runs.into_iter().zip(parts) {
             part.iter().zip(&ports.inputs).try_for_each(|(tensor, &cell)| session.send(cell, tensor))?;
             session.enqueue(&[row], |_, sample| (sample, Augment::default()))?;
-            if is_last {
+            if stage == Stage::Last {
                 session.run_on_parameters(row.program)?;
                 continue;
             }
             session.load_parameters()?;
             session.run(row.program)?;
             for (result, form) in ports.result_forms[&row.samples.len()].iter().enumerate() {
-                if ports.in_pieces[result] {
+                if ports.in_pieces[result] && stage == Stage::MicroBatch {
                     gathered[result].extend(session.read::<u32>(ports.results[result], form.count())?);
                 }
             }

@@ -120,6 +120,8 @@ pub(crate) fn record<T>(device: Device, declare: impl FnOnce() -> Result<T>) -> 
 pub(crate) struct Programs {
     /// The largest first.
     by_size: Vec<(usize, Program)>,
+    /// For each of them, what must see all of the batch first, if anything must.
+    preludes: Vec<Program>,
     /// What ends a step that is split into micro-batches.
     ending: Option<Program>,
 }
@@ -140,14 +142,16 @@ impl Programs {
             Err(error) if size < batch => Err(error.context(format!("in a shorter batch of {size}"))),
             outcome => outcome.map(|program| (size, program)),
         };
-        Ok(Self { by_size: sizes.into_iter().map(record).collect::<Result<_>>()?, ending: None })
+        Ok(Self { by_size: sizes.into_iter().map(record).collect::<Result<_>>()?, ..Self::default() })
     }
 
     /// Makes micro-batches of them.
     pub fn split(&mut self, work: &impl Work, recorded: &mut Recorded) -> Result<()> {
         let splittable = work.splittable().as_ref();
         let splittable = splittable.map_err(|why| tare_core::error!(Budget, "the batch cannot be split: {why}"))?;
-        self.ending = Some(splittable.split(recorded, &self.by_size)?);
+        let split = splittable.split(recorded, &self.by_size)?;
+        self.preludes = split.preludes;
+        self.ending = Some(split.ending);
         Ok(())
     }
 
@@ -161,25 +165,40 @@ impl Programs {
         self.by_size[0].0
     }
 
-    /// The smallest that takes this many samples or more, with its size.
-    pub fn at_least(&self, samples: usize) -> (usize, Program) {
-        *self.by_size.iter().rfind(|(size, _)| *size >= samples).unwrap_or(&self.by_size[0])
+    /// The samples that the smallest takes which has room for these.
+    pub fn room_for(&self, samples: usize) -> usize {
+        self.by_size[self.place_for(samples)].0
     }
 
-    /// The runs that make one step on `samples`, each with whether it is the last.
-    pub fn runs<'a>(&self, samples: &'a [u32], key: [u32; 2], rate_factor: f64) -> Vec<(Row<'a>, bool)> {
+    /// The runs that make one step on `samples`.
+    pub fn runs<'a>(&self, samples: &'a [u32], key: [u32; 2], rate_factor: f64) -> Vec<(Row<'a>, Stage)> {
         let timing = Timing { steps_ahead: 0, rate_factor };
+        let mut preludes = Vec::new();
         let mut runs = Vec::new();
         for (index, part) in samples.chunks(self.largest()).enumerate() {
             let share = part.len() as f32 / samples.len() as f32;
             let control = Control { key, first_sample: (index * self.largest()) as u32, share };
-            runs.push((Row { program: self.at_least(part.len()).1, control, timing, samples: part }, false));
+            let place = self.place_for(part.len());
+            let row = Row { program: self.by_size[place].1, control, timing, samples: part };
+            preludes.extend(self.preludes.get(place).map(|&program| (Row { program, ..row }, Stage::Prelude)));
+            runs.push((row, if self.ending.is_some() { Stage::MicroBatch } else { Stage::Last }));
         }
         let control = Control { key, ..Control::default() };
-        runs.extend(self.ending.map(|program| (Row { program, control, timing, samples: &[] }, false)));
-        runs.last_mut().into_iter().for_each(|(_, is_last)| *is_last = true);
-        runs
+        runs.extend(self.ending.map(|program| (Row { program, control, timing, samples: &[] }, Stage::Last)));
+        [preludes, runs].concat()
     }
+
+    fn place_for(&self, samples: usize) -> usize {
+        self.by_size.iter().rposition(|(size, _)| *size >= samples).unwrap_or(0)
+    }
+}
+
+/// Where a run comes in its step.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stage {
+    Prelude,
+    MicroBatch,
+    Last,
 }
 
 /// The independent random sequences that come from one seed.

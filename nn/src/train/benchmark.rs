@@ -58,7 +58,7 @@ impl Inspect for Trainer<'_> {
         let batch: Vec<_> = (0..job.batch as u32).collect();
         let mut done = 0;
         let mut seconds_a_step = |count: usize| -> Result<f64> {
-            let steps = (done..done + count).map(|step| self.turn(&batch, step, usize::MAX));
+            let steps = (done..done + count).map(|step| self.turn(&batch, step, 1.0));
             let started = Instant::now();
             runner.train(split, steps, self.augmentation(0), |_| Ok(true))?;
             job.device.synchronize()?;

@@ -24,15 +24,12 @@ impl Selection {
         Ok(())
     }
 
-    /// To be called when an epoch has joined the history, and `model` holds its weights.
-    pub fn note_epoch(self, state: &mut TrainingState, model: &Model) -> Result<()> {
+    /// Whether the weights of the epoch that has just joined the history are to be kept as the best.
+    pub fn keeps_this_epoch(self, state: &mut TrainingState) -> bool {
         if !self.keep_best {
             state.best.clear();
-        } else if state.last_is_best() && state.history.last().is_some_and(|epoch| epoch.complete) {
-            state.best =
-                model.values().map(|(name, value)| Ok((name.clone(), value.to_vec()?))).collect::<Result<_>>()?;
         }
-        Ok(())
+        self.keep_best && state.last_is_best() && state.history.last().is_some_and(|epoch| epoch.complete)
     }
 
     /// Whether the run has waited long enough for a better epoch.

@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tare_core::plan::MemoryReport;
-use tare_core::{Augment, Bytes, Error, ErrorKind, Result, Session, ensure, error, lock, param, random_bits};
+use tare_core::{Augment, Bytes, Error, ErrorKind, Param, Result, Session, ensure, error, lock, param, random_bits};
 
 use super::job::{Job, Training};
-use super::runner::{Runner, Totals, Turn};
+use super::runner::{Runner, Turn};
+use super::totals::Totals;
 use super::trainer::Callbacks;
 use super::{Epoch, Metrics, Progress, Trained, Trainer, TrainingState};
 use crate::Optimizer;
@@ -83,6 +84,11 @@ impl Trainer<'_> {
         };
         let (interrupted, mut evaluation) = fit.epochs(train, test)?;
 
+        if self.optimizer.averages() {
+            let weights = fit.final_weights()?;
+            self.model.values().zip(weights).try_for_each(|((_, value), (_, average))| value.set(average))?;
+            fit.runner().session.load_parameters()?;
+        }
         if fit.state.restore_best(&self.model)? {
             fit.runner().session.load_parameters()?;
             evaluation = None;
@@ -104,7 +110,7 @@ impl Trainer<'_> {
         let settings = [
             ("number of training samples", samples.to_string()),
             ("batch size", batch.to_string()),
-            ("optimizer", self.optimizer.name().into()),
+            ("optimizer", self.optimizer.name()),
             ("seed", self.seed.unwrap_or(0).to_string()),
             ("shuffle", self.shuffle.to_string()),
         ];
@@ -165,10 +171,9 @@ impl Trainer<'_> {
         }
     }
 
-    /// Step `step` in a run of `steps`.
-    pub(super) fn turn<'s>(&self, samples: &'s [u32], step: usize, steps: usize) -> Turn<'s> {
+    pub(super) fn turn<'s>(&self, samples: &'s [u32], step: usize, rate_factor: f64) -> Turn<'s> {
         let key = Stream::Draws.key(self.seed.unwrap_or(0), step);
-        Turn { samples, key, rate_factor: self.schedule.factor(step, steps) }
+        Turn { samples, key, rate_factor }
     }
 }
 
@@ -191,7 +196,9 @@ impl Fit<'_, '_> {
             let interrupted = !is_done && (!epoch.complete || stop_is_raised());
             self.state.history.retain(|earlier| earlier.complete);
             self.state.history.push(epoch.clone());
-            self.trainer.selection.note_epoch(&mut self.state, &self.trainer.model)?;
+            if self.trainer.selection.keeps_this_epoch(&mut self.state) {
+                self.state.best = self.final_weights()?;
+            }
             self.checkpoint(false)?;
             let is_over = is_done || interrupted || self.trainer.selection.has_stalled(&self.state);
             let callback = self.callbacks.epoch.as_mut().filter(|_| is_done || epoch.complete);
@@ -248,36 +255,57 @@ impl Fit<'_, '_> {
 
         let test = test.filter(|_| steps == end);
         let is_last = end == self.progress.steps;
-        let evaluation = test.map(|test| self.runner().evaluate(test, is_last)).transpose()?;
+        let evaluation = test.map(|test| self.evaluate(test, is_last)).transpose()?;
         let test = evaluation.as_ref().map(|(metrics, _)| *metrics);
         if let Some(Metrics { loss, .. }) = test {
             ensure!(loss.is_finite(), Diverged, "the loss on the test data is {loss} after step {steps}");
         }
         self.runner().store()?;
-        let learning_rate =
-            self.trainer.optimizer.learning_rate() * self.trainer.schedule.factor(steps - 1, self.all_steps());
+        let learning_rate = self.trainer.optimizer.learning_rate() * self.rate_factor(steps - 1)?;
         let (complete, seconds) = (steps.is_multiple_of(self.epoch_steps), began.elapsed().as_secs_f64());
         Ok((Epoch { number: index + 1, steps, complete, train, test, learning_rate, seconds }, evaluation))
     }
 
-    /// The steps that the schedule spans.
-    fn all_steps(&self) -> usize {
-        self.progress.epochs.saturating_mul(self.epoch_steps)
+    fn rate_factor(&self, step: usize) -> Result<f64> {
+        self.trainer.pace.factor(step, self.epoch_steps, self.progress.epochs)
+    }
+
+    /// With the running average of the weights, if the optimizer keeps one.
+    fn evaluate(&mut self, test: &Split, want_outputs: bool) -> Result<Evaluation> {
+        let optimizer = self.optimizer.borrow();
+        let parameters = self.trainer.model.parameters();
+        let pairs: Vec<_> = parameters.iter().filter_map(|it| Some([it, optimizer.average_of(it)?])).collect();
+        let runner = self.runner();
+        pairs.iter().try_for_each(|&pair| runner.session.exchange(pair))?;
+        let evaluation = runner.evaluate(test, want_outputs)?;
+        pairs.iter().try_for_each(|&pair| runner.session.exchange(pair)).map(|()| evaluation)
+    }
+
+    /// The model's values as the run would leave them now.
+    fn final_weights(&self) -> Result<Vec<(String, Vec<f32>)>> {
+        let session = &self.runner.as_ref().expect(OPEN).session;
+        let optimizer = self.optimizer.borrow();
+        let values =
+            |value: &Param| optimizer.average_of(value).map_or_else(|| value.to_vec(), |it| session.values_of(it));
+        self.trainer.model.values().map(|(name, value)| Ok((name.clone(), values(value)?))).collect()
     }
 
     /// Runs the steps of epoch `index` that come before step `end`, and tells the callback how they go.
     fn train(&mut self, split: &Split, index: usize, end: usize) -> Result<Metrics> {
-        let all_steps = self.all_steps();
+        let factors = (self.state.steps..end).map(|step| self.rate_factor(step)).collect::<Result<Vec<_>>>()?;
         let ports = self.runner().ports.clone();
         let Self { trainer, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress, .. } = self;
         let runner = runner.as_mut().expect(OPEN);
         let order = trainer.order(split.len(), index);
         let batches = order[..*epoch_len].chunks(*batch).skip(state.steps % *epoch_steps);
-        let steps = batches.zip(state.steps..end).map(|(samples, step)| trainer.turn(samples, step, all_steps));
+        let steps = batches
+            .zip(state.steps..)
+            .zip(factors)
+            .map(|((samples, step), factor)| trainer.turn(samples, step, factor));
 
         let earlier = state.totals[2] as usize;
         let mut tell = |totals: Totals| -> Result<Metrics> {
-            let metrics @ Metrics { loss, accuracy, samples: seen } = Metrics::of(totals, ports.scored);
+            let metrics @ Metrics { loss, accuracy, samples: seen } = totals.metrics(ports.scoring);
             let (step, samples) = (index * *epoch_steps + seen.div_ceil(*batch), progress.samples + seen - earlier);
             ensure!(loss.is_finite(), Diverged, "the loss became {loss} by step {step}, in epoch {}", index + 1);
             let samples_per_second = samples as f64 / started.elapsed().as_secs_f64();
@@ -285,7 +313,7 @@ impl Fit<'_, '_> {
             callbacks.progress.iter_mut().filter(|_| seen > 0).for_each(|callback| callback(&now));
             Ok(metrics)
         };
-        runner.set_totals(state.totals)?;
+        runner.set_totals(Totals::saved_in(state)?)?;
         // Each poll brings what the one before asked for, so the epoch's first is stale.
         let (mut polled, mut is_stale) = (Instant::now(), true);
         runner.train(split, steps, trainer.augmentation(index), |session: &mut Session| {
@@ -293,7 +321,7 @@ impl Fit<'_, '_> {
             if polled.elapsed() >= POLL {
                 polled = Instant::now();
                 if let Some(totals) = session.poll(ports.totals)?.filter(|_| !std::mem::take(&mut is_stale)) {
-                    tell([totals[0], totals[1], totals[2]])?;
+                    tell(totals.into())?;
                 }
             }
             Ok(!trainer.stop.load(Ordering::Relaxed))
@@ -301,7 +329,7 @@ impl Fit<'_, '_> {
         let totals = runner.totals()?;
         let metrics = tell(totals)?;
         progress.samples += metrics.samples - earlier;
-        state.totals = if state.steps.is_multiple_of(*epoch_steps) { Totals::default() } else { totals };
+        if state.steps.is_multiple_of(*epoch_steps) { Totals::default() } else { totals }.save_in(state);
         Ok(metrics)
     }
 
@@ -321,10 +349,10 @@ impl Fit<'_, '_> {
         let mut ages = Vec::new();
         for (name, value) in self.trainer.model.values() {
             self.state.weights.push((name.clone(), value.to_vec()?));
-            if let moments @ [first, ..] = optimizer.state_of(value) {
-                let moments = moments.iter().map(|moment| session.values_of(moment)).collect::<Result<_>>()?;
-                self.state.moments.push((name.clone(), moments));
-                ages.push(param::age(first));
+            if let moments @ [_, ..] = optimizer.state_of(value) {
+                let values = moments.iter().map(|moment| session.values_of(moment)).collect::<Result<_>>()?;
+                self.state.moments.push((name.clone(), values));
+                ages.push(moments.iter().map(param::age).max().unwrap_or(0));
             }
         }
         self.state.set_ages(ages);

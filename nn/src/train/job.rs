@@ -7,6 +7,7 @@ use tare_core::graph::{CellId, Picking};
 use tare_core::trace::{self, Recorded};
 use tare_core::{DType, Device, Error, Result, Tensor, charge_to, ensure, no_grad, param};
 
+use super::totals::{self, Scoring, Totals};
 use crate::data::{Column, Split};
 use crate::step::work::{Choice, PlanOptions, Programs, Splitting, Work, record};
 use crate::{Loss, Model, Optimizer};
@@ -70,8 +71,7 @@ pub(super) struct Ports {
     pub test: Side,
     /// Room for one batch of evaluation's outputs, if they are kept, and the shape of one sample's.
     pub outputs: Option<(CellId, Vec<usize>)>,
-    /// Whether the model classifies, so that the totals count right answers.
-    pub scored: bool,
+    pub scoring: Scoring,
 }
 
 /// Training's or evaluation's share of the ports.
@@ -126,7 +126,7 @@ impl<'a> Job<'a> {
         self.training.map_or(0, |training| training.len - usize::from(self.unusable_leftover().is_some()))
     }
 
-    pub fn loss(&self) -> Option<Loss> {
+    fn loss(&self) -> Option<Loss> {
         let usual = |targets: &Column| self.options.loss.clone().unwrap_or_else(|| Loss::usual_for(targets.dtype()));
         self.form.targets().map(usual)
     }
@@ -145,9 +145,15 @@ impl<'a> Job<'a> {
                 (Side { columns: shared.columns.clone(), programs: Programs::default() }, shared)
             }
         };
-        let totals = trace::cell(trace::QUEUE, &[3 * size_of::<f64>()], DType::U8)?;
-        let mut ports =
-            Ports { queue_rows: self.queue_rows(choice), totals, train, test, outputs: None, scored: false };
+        let totals = Totals::declare()?;
+        let mut ports = Ports {
+            queue_rows: self.queue_rows(choice),
+            totals,
+            train,
+            test,
+            outputs: None,
+            scoring: Scoring::default(),
+        };
         if let Some(training) = self.training {
             let lens = [self.batch, epoch_len % self.batch];
             ports.train.programs =
@@ -180,8 +186,8 @@ impl<'a> Job<'a> {
 
         let output = self.model.run(&x, training.is_some())?;
         let has_labels = target.as_ref().is_some_and(|target| target.dtype() == DType::U32 && target.shape() == [size]);
-        ports.scored = has_labels && matches!(*output.shape(), [rows, (2..)] if rows == size);
-        if training.is_none() && (target.is_none() || ports.scored && self.training.is_some()) {
+        let classifies = has_labels && matches!(*output.shape(), [rows, (2..)] if rows == size);
+        if training.is_none() && (target.is_none() || classifies && self.training.is_some()) {
             let shape = output.shape();
             ensure!(shape.first() == Some(&size), Shape, "the output {shape:?} has no row for each of {size} samples");
             let new = || Ok::<_, Error>((trace::cell("outputs", shape, DType::F32)?, shape[1..].to_vec()));
@@ -192,8 +198,9 @@ impl<'a> Job<'a> {
         }
         let Some((loss, target)) = self.loss().zip(target) else { return Ok(None) };
         charge_to("loss", || {
-            let loss = loss.compute(&output, &target).map_err(|error| error.context("the loss"))?;
-            trace::tally(ports.totals, &loss, size, ports.scored.then_some([&output, &target])).map(|()| Some(loss))
+            let mean = loss.weighted(&output, &target).map_err(|error| error.context("the loss"))?;
+            ports.scoring = totals::tally(ports.totals, &mean, [&output, &target], loss.ignored)?;
+            mean.value().map(Some)
         })
     }
 

@@ -18,8 +18,8 @@ macro_rules! job_options {
         }
 
         /// The loss. By default it is cross-entropy for class labels, and the mean squared error for other targets.
-        pub fn loss(mut self, loss: crate::Loss) -> Self {
-            self.options().loss = Some(loss);
+        pub fn loss(mut self, loss: impl Into<crate::Loss>) -> Self {
+            self.options().loss = Some(loss.into());
             self
         }
     };
@@ -29,10 +29,12 @@ mod benchmark;
 mod best;
 mod fit;
 mod job;
+mod pace;
 mod predictor;
 mod records;
 mod runner;
 mod survey;
+mod totals;
 mod trainer;
 
 pub use benchmark::{Benchmark, Inspect, InspectStep};

@@ -8,26 +8,19 @@ use tare_core::{Bytes, Result, Tensor, error};
 
 use super::Predictor;
 use super::job::Options;
-use super::runner::Totals;
 use crate::Model;
 
 /// How a model did on some samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Metrics {
-    /// The mean loss.
+    /// The mean loss; for one with class weights or ignored labels, the weighted mean over all the samples.
     pub loss: f64,
-    /// The share of right answers, from 0 to 1, if the output is `[N, classes]` and the targets are labels.
+    /// The share of right answers, from 0 to 1, if the output is `[N, classes, ..]` and the targets are labels
+    /// `[N, ..]`. Each position or pixel counts, but not one whose label the loss ignores.
     pub accuracy: Option<f64>,
     /// The number of samples.
     pub samples: usize,
-}
-
-impl Metrics {
-    pub(super) fn of([loss, right, samples]: Totals, scored: bool) -> Self {
-        let count = samples.max(1.0);
-        Self { loss: loss / count, accuracy: scored.then_some(right / count), samples: samples as usize }
-    }
 }
 
 impl fmt::Display for Metrics {
@@ -94,7 +87,7 @@ pub struct Progress {
 pub struct TrainingState {
     pub(crate) steps: usize,
     /// Of the epoch under way.
-    pub(crate) totals: Totals,
+    pub(crate) totals: [f64; 3],
     pub(crate) history: Vec<Epoch>,
     /// What must be the same for the place to mean the same.
     pub(crate) settings: Vec<(String, String)>,
@@ -121,15 +114,29 @@ impl TrainingState {
 
     /// Notes the steps that each piece of an optimizer's state has seen, which is fewer if its weight was frozen a while.
     pub(crate) fn set_ages(&mut self, ages: Vec<u64>) {
-        self.settings.retain(|(name, _)| name != AGES);
-        self.settings.push((AGES.into(), ages.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")));
+        self.set_numbers(AGES, &ages);
     }
 
     /// Those `count` numbers. A state that has none has seen every step.
     pub(crate) fn ages(&self, count: usize) -> Result<Vec<u64>> {
-        let Some(ages) = self.setting(AGES) else { return Ok(vec![self.steps as u64; count]) };
-        let ages: Option<Vec<u64>> = ages.split_whitespace().map(|age| age.parse().ok()).collect();
-        ages.filter(|ages| ages.len() == count).ok_or_else(|| error!(Data, "the saved counts of {AGES} are damaged"))
+        Ok(self.numbers(AGES, count)?.unwrap_or(vec![self.steps as u64; count]))
+    }
+
+    /// Keeps whole numbers among the settings, which older files lack.
+    pub(super) fn set_numbers(&mut self, name: &str, numbers: &[u64]) {
+        let text = numbers.iter().map(u64::to_string).collect::<Vec<_>>().join(" ");
+        match self.settings.iter_mut().find(|(known, _)| known == name) {
+            Some((_, value)) => *value = text,
+            None => self.settings.push((name.into(), text)),
+        }
+    }
+
+    pub(super) fn numbers(&self, name: &str, count: usize) -> Result<Option<Vec<u64>>> {
+        let parse = |text: &str| {
+            let numbers: Option<Vec<u64>> = text.split_whitespace().map(|number| number.parse().ok()).collect();
+            numbers.filter(|numbers| numbers.len() == count).ok_or_else(|| error!(Data, "the saved {name} are damaged"))
+        };
+        self.setting(name).map(parse).transpose()
     }
 }
 

@@ -1,21 +1,20 @@
 //! Feeding a plan. The host prepares several runs at a time, and never waits for the device between them.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tare_core::plan::IndexLimits;
-use tare_core::{Augment, DType, Device, Result, Row, Session, Tensor, error, param};
+use tare_core::{Augment, Device, Result, Row, Session, Tensor, error, param};
 
 use super::Metrics;
 use super::job::{Job, Ports, Side};
+use super::totals::Totals;
 use crate::data::Split;
 use crate::step::budget::Budgeted;
-use crate::step::work::{Planned, Stream};
+use crate::step::work::{Planned, Stage, Stream};
 
 /// Resident data goes to the device in pieces of about this size.
 const UPLOAD_BYTES: usize = 4 << 20;
-
-/// The summed loss, the right answers and the samples.
-pub(super) type Totals = [f64; 3];
 
 /// Takes the outputs of a batch and its count of samples, and tells whether to go on.
 pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32], usize) -> Result<bool>;
@@ -43,14 +42,8 @@ impl Runner {
         job.check_room(&plan)?;
         let of_cells = plan.index_limits()?;
         let of_side = |side: &Side| side.columns.iter().map(|&cell| of_cells[cell].clone()).collect::<Vec<_>>();
-        let mut limits = [of_side(&ports.train), of_side(&ports.test)];
-        let of_loss = job.loss().and_then(|loss| loss.label_limit).zip(job.form.targets());
-        for (limits, split) in limits.iter_mut().zip([train, test]) {
-            if let (Some(((limit, reason), targets)), [_, labels]) = (of_loss, &mut limits[..])
-                && targets.dtype() == DType::U32
-            {
-                labels.hold(0..targets.shape().iter().product(), limit, reason.into());
-            }
+        let limits = [of_side(&ports.train), of_side(&ports.test)];
+        for (limits, split) in limits.iter().zip([train, test]) {
             split.map_or(Ok(()), |split| check_indices(split, limits))?;
         }
         let [_, limits] = limits;
@@ -107,7 +100,7 @@ impl Runner {
         let batch = programs.largest();
         // A plan for any number of samples has the last batch filled up with its last sample.
         let rest = split.len() % batch;
-        let filled = split.len() + if rest == 0 { 0 } else { programs.at_least(rest).0 - rest };
+        let filled = split.len() + if rest == 0 { 0 } else { programs.room_for(rest) - rest };
         let indices: Vec<_> = (0..filled).map(|place| place.min(split.len() - 1) as u32).collect();
         let keys = (0..).map(|number| Stream::Draws.key(0, number));
         let runs = indices.chunks(batch).zip(keys).flat_map(|(samples, key)| programs.runs(samples, key, 1.0));
@@ -120,46 +113,55 @@ impl Runner {
             sink(&session.read::<f32>(*cell, samples * sample.iter().product::<usize>())?, samples)
         };
         self.feed(split, &ports.test, runs, |_| Augment::default(), hand_over)?;
-        Ok(Metrics::of(self.totals()?, ports.scored))
+        Ok(self.totals()?.metrics(ports.scoring))
     }
 
     /// Waits for the runs so far.
     pub fn totals(&self) -> Result<Totals> {
-        self.session.read(self.ports.totals, 3).map(|totals| [totals[0], totals[1], totals[2]])
+        self.session.read(self.ports.totals, Totals::LEN).map(Totals::from)
     }
 
     pub fn set_totals(&mut self, totals: Totals) -> Result<()> {
-        self.session.write(self.ports.totals, 0, totals.map(f64::to_ne_bytes).as_flattened())
+        self.session.write(self.ports.totals, 0, bytemuck::cast_slice(&totals.0))
     }
 
-    /// Each run comes with whether it ends a step, after which `go_on` is asked.
+    /// `go_on` is asked after each step.
     fn feed<'a>(
         &mut self,
         split: &Split,
         side: &Side,
-        mut runs: impl Iterator<Item = (Row<'a>, bool)>,
+        mut runs: impl Iterator<Item = (Row<'a>, Stage)>,
         augment: impl Fn(u32) -> Augment,
         mut go_on: impl FnMut(&mut Session) -> Result<bool>,
     ) -> Result<()> {
         let Self { session, ports, resident, .. } = self;
+        // A source may answer differently each time, so a micro-batch takes what its prelude saw.
+        let mut seen = VecDeque::<Vec<u8>>::new();
         loop {
-            let (mut rows, ends): (Vec<_>, Vec<_>) = runs.by_ref().take(ports.queue_rows).unzip();
+            let (mut rows, stages): (Vec<_>, Vec<_>) = runs.by_ref().take(ports.queue_rows).unzip();
             if rows.is_empty() {
                 return Ok(());
             }
             let mut steps_ahead = 0;
-            for (row, &ends_step) in rows.iter_mut().zip(&ends) {
+            for (row, &stage) in rows.iter_mut().zip(&stages) {
                 row.timing.steps_ahead = steps_ahead;
-                steps_ahead += u64::from(ends_step);
+                steps_ahead += u64::from(stage == Stage::Last);
             }
             session.enqueue(&rows, |place, sample| (if *resident { sample } else { place }, augment(sample)))?;
-            for (Row { program, samples, .. }, ends_step) in rows.into_iter().zip(ends) {
+            for (Row { program, samples, .. }, stage) in rows.into_iter().zip(stages) {
                 for (column, &room) in split.columns().zip(&side.columns).filter(|_| !*resident && !samples.is_empty())
                 {
-                    session.stream(room, samples.len() * column.sample_bytes(), |bytes| column.fill(samples, bytes))?;
+                    session.stream(room, samples.len() * column.sample_bytes(), |bytes| {
+                        match (stage == Stage::MicroBatch && column.may_vary()).then(|| seen.pop_front()).flatten() {
+                            Some(earlier) => bytes.copy_from_slice(&earlier),
+                            None => column.fill(samples, bytes)?,
+                        }
+                        seen.extend((stage == Stage::Prelude && column.may_vary()).then(|| bytes.to_vec()));
+                        Ok(())
+                    })?;
                 }
                 session.run(program)?;
-                if ends_step && !go_on(session)? {
+                if stage == Stage::Last && !go_on(session)? {
                     return Ok(());
                 }
             }

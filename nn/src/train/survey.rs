@@ -54,7 +54,7 @@ impl Job<'_> {
         [
             ("model", format!("of {parameters} parameters")),
             ("batch size", self.batch.to_string()),
-            ("optimizer", self.training.map_or("none", |training| training.optimizer.borrow().name()).into()),
+            ("optimizer", self.training.map_or("none".into(), |training| training.optimizer.borrow().name())),
             ("data", format!("{counts} samples of {shape} {:?}", inputs.dtype()).to_lowercase()),
         ]
     }

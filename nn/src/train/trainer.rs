@@ -10,9 +10,10 @@ use tare_core::{DType, Result, ensure, lock};
 
 use super::best::Selection;
 use super::job::{Job, Options, Training};
+use super::pace::Pace;
 use super::{Epoch, Progress, TrainingState};
 use crate::data::{self, Dataset, Split};
-use crate::{Model, Optimizer, Schedule};
+use crate::{Model, Optimizer};
 
 /// Trains a model with a planned step: its memory is known beforehand, and taken once.
 ///
@@ -38,7 +39,7 @@ pub struct Trainer<'a> {
     pub(super) shuffle: bool,
     pub(super) flip: bool,
     pub(super) crop: usize,
-    pub(super) schedule: Schedule,
+    pub(super) pace: Pace<'a>,
     pub(super) max_steps: usize,
     pub(super) selection: Selection,
     pub(super) stop: Arc<AtomicBool>,
@@ -67,7 +68,7 @@ impl<'a> Trainer<'a> {
             shuffle: true,
             flip: false,
             crop: 0,
-            schedule: Schedule::Constant,
+            pace: Pace::default(),
             max_steps: usize::MAX,
             selection: Selection::default(),
             stop: Arc::default(),
@@ -99,11 +100,6 @@ impl<'a> Trainer<'a> {
     /// Targets for each pixel move with it, and are padded with 0.
     pub fn random_crop(self, padding: usize) -> Self {
         Self { crop: padding, ..self }
-    }
-
-    /// How the learning rate changes. It spans the epochs given to [`fit`](Self::fit), whatever the step limit.
-    pub fn schedule(self, schedule: Schedule) -> Self {
-        Self { schedule, ..self }
     }
 
     /// Ends the run after this many steps in all, those before a resume included.

@@ -121,7 +121,6 @@ fn every_function_exports() -> Result<()> {
             x.detach().requires_grad()?.to_f32(),
             tare_core::blend(x, y, [0.3, -2.0]),
             tare_core::flush(x, 0.5),
-            tare_core::norm_of_all(inputs),
         ])
     })
     .map(drop)

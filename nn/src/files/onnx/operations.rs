@@ -22,7 +22,7 @@ pub fn translate(w: &mut Writer, free: &Free, node: &Node, inputs: &[&str]) -> O
             w.expand(&value, &shape)
         }
         (Op::Constant(bytes), []) => constant(w, &form.shape, form.dtype.into(), bytes),
-        (Op::Watch | Op::Detach, &[x]) => x.into(),
+        (Op::Watch | Op::Detach | Op::Require(_), &[x]) => x.into(),
 
         (Op::Reshape, &[x]) => reshape(w, x, &shape),
         (Op::Permute(order), &[x]) if order.is_sorted() => x.into(),
@@ -30,7 +30,6 @@ pub fn translate(w: &mut Writer, free: &Free, node: &Node, inputs: &[&str]) -> O
         (&Op::Narrow { axis, .. }, &[x]) => narrow(w, x, axis, free.start(output), shape[axis]),
         (Op::Expand, &[x]) => w.expand(x, &shape),
         (&Op::Cat(axis), _) => w.node("Concat", inputs, &[int("axis", axis)]),
-        (Op::Bundle, _) => bundle(w, inputs),
 
         (&Op::Map(function), _) => functions::translate(w, function, inputs, &shape)?,
         (Op::Fold(kind, axes), &[x]) => fold(w, *kind, x, axes)?,
@@ -74,12 +73,6 @@ fn narrow(w: &mut Writer, x: &str, axis: usize, start: Length, len: Length) -> S
     let ends = w.lengths(&[start.plus(len)]);
     let axes = w.axes(&[axis]);
     w.apply("Slice", &[x, &starts, &ends, &axes])
-}
-
-fn bundle(w: &mut Writer, parts: &[&str]) -> String {
-    let one_axis = w.integers(&[1], [-1]);
-    let flat: Vec<_> = parts.iter().map(|part| w.apply("Reshape", &[part, &one_axis])).collect();
-    w.node("Concat", &flat.iter().map(String::as_str).collect::<Vec<_>>(), &[int("axis", 0)])
 }
 
 fn fold(w: &mut Writer, kind: Fold, x: &str, axes: &[usize]) -> Option<String> {
