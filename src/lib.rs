@@ -21,7 +21,7 @@
 //! | To | Start at |
 //! |---|---|
 //! | Build a model | [`Sequential`], or [`Module`] for a struct of your own; [`Architecture`] for a model file |
-//! | Train it | [`Trainer`], or [`Model::forward`], [`Tensor::backward`] and [`Optimizer::step`] by hand |
+//! | Train it | [`Trainer`]; [`Step`] for a loop of your own; or [`Tensor::backward`] and [`Optimizer::step`], with no plan |
 //! | Read data | [`Dataset`], [`Loader`], [`Source`] |
 //! | See its memory | [`Trainer::plan`], [`MemoryReport`], [`Device::memory`] |
 //! | Use it | [`Predictor`], [`Model::save`], [`Model::load`] |
@@ -58,6 +58,7 @@ pub mod prelude {
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/steps.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/adding-an-operation.md")]
 #[doc = include_str!("../docs/onnx.md")]

@@ -42,6 +42,10 @@ pub struct Learning {
     /// For sgd [default: 0; 0.9 for bench]
     #[arg(long, value_name = "M", value_parser = below_one)]
     pub momentum: Option<f64>,
+    /// Nesterov's form of --momentum
+    #[arg(long)]
+    #[serde(default)]
+    pub nesterov: bool,
     /// An L2 penalty, or decoupled decay for adamw [default: 0; for dense, 3 over the number of training rows, at most 0.02]
     #[arg(long, value_name = "W", value_parser = not_negative)]
     pub weight_decay: Option<f64>,
@@ -79,6 +83,12 @@ pub struct Course {
     /// How the learning rate changes. It spans --epochs, whatever --steps says
     #[arg(long, default_value = "constant")]
     pub schedule: Schedule,
+    /// Raise the learning rate evenly over this many steps at the start
+    #[arg(long, value_name = "STEPS")]
+    pub warmup: Option<usize>,
+    /// balanced makes every class count alike in the loss, however few samples it has
+    #[arg(long, value_name = "HOW")]
+    pub class_weights: Option<ClassWeights>,
     /// Random changes to the training images, such as flip,crop
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub augment: Vec<Augment>,
@@ -162,6 +172,7 @@ choices! {
     Conv { Auto, Im2col }
     Optimizer { Sgd, Adam, Adamw }
     Schedule { Constant, Cosine, OneCycle }
+    ClassWeights { Balanced }
     Augment { Flip, Crop }
     Channels { First, Last }
 }

@@ -57,7 +57,7 @@ impl Plan {
         let model = recipe.data.standardized(model, &data, &origin)?;
         note(data.summary(&model)?);
         let plan = |&batch_size: &usize| {
-            Recipe { batch_size, ..recipe.clone() }.trainer(&model, device, data.input_shape()).plan(&data)
+            Recipe { batch_size, ..recipe.clone() }.trainer(&model, architecture.outputs()?, device, &data)?.plan(&data)
         };
         Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, recipe.learning))
     }

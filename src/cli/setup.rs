@@ -1,7 +1,8 @@
 //! From options to the library's devices, loaders, models and trainers.
 
 use tare::{
-    Adam, AdamW, Architecture, Bytes, Device, Loader, Loss, MemoryReport, Model, Param, Predictor, Result, Sgd, Trainer,
+    Adam, AdamW, Architecture, Bytes, CrossEntropy, Dataset, Device, Loader, MemoryReport, Model, Param, Predictor,
+    Result, Sgd, Trainer,
 };
 
 use super::options::*;
@@ -81,6 +82,8 @@ impl Learning {
         self.lr.get_or_insert(if timing { 0.01 } else { 0.001 });
         if *self.momentum.get_or_insert(if is_sgd && timing { 0.9 } else { 0.0 }) != 0.0 && !is_sgd {
             return Err(Failure::WrongCall("--momentum needs --optimizer sgd".into()));
+        } else if self.nesterov && self.momentum == Some(0.0) {
+            return Err(Failure::WrongCall("--nesterov needs --optimizer sgd and a --momentum above 0".into()));
         }
         Ok(())
     }
@@ -116,6 +119,10 @@ impl Learning {
         Ok(model)
     }
 
+    fn loss(&self) -> CrossEntropy {
+        CrossEntropy::new().label_smoothing(self.label_smoothing as f32)
+    }
+
     pub fn trainer<'a>(&self, model: &Model, hardware: &Hardware, device: Device, batch_size: usize) -> Trainer<'a> {
         macro_rules! tuned {
             ($optimizer:expr) => {{
@@ -125,12 +132,14 @@ impl Learning {
         }
         let lr = self.lr.unwrap_or_default();
         let optimizer: tare::Optimizer = match self.optimizer {
-            Some(Optimizer::Sgd) => tuned!(Sgd::new(lr).momentum(self.momentum.unwrap_or_default())),
+            Some(Optimizer::Sgd) => {
+                tuned!(Sgd::new(lr).momentum(self.momentum.unwrap_or_default()).nesterov(self.nesterov))
+            }
             Some(Optimizer::Adam) | None => tuned!(Adam::new(lr)),
             Some(Optimizer::Adamw) => tuned!(AdamW::new(lr)),
         };
         let trainer = Trainer::new(model.clone(), optimizer)
-            .loss(Loss::smoothed_cross_entropy(self.label_smoothing as f32))
+            .loss(self.loss())
             .device(device)
             .precision(hardware.precision())
             .im2col(hardware.conv == Conv::Im2col)
@@ -141,9 +150,16 @@ impl Learning {
 }
 
 impl Recipe {
-    /// The trainer of a run on samples of the shape `input`.
-    pub fn trainer<'a>(&self, model: &Model, device: Device, input: &[usize]) -> Trainer<'a> {
-        self.course.apply(self.learning.trainer(model, &self.hardware, device, self.batch_size), input)
+    /// The trainer of a run of a model with this many `outputs`.
+    pub fn trainer<'a>(&self, model: &Model, outputs: usize, device: Device, data: &Dataset) -> Result<Trainer<'a>> {
+        let mut trainer = self.learning.trainer(model, &self.hardware, device, self.batch_size);
+        if self.course.class_weights == Some(ClassWeights::Balanced) {
+            let mut weights = data.balanced_weights(model)?;
+            // A model file may have more outputs than there are classes.
+            weights.resize(outputs, 1.0);
+            trainer = trainer.loss(self.learning.loss().class_weights(weights));
+        }
+        Ok(self.course.apply(trainer, data.input_shape()))
     }
 }
 
@@ -161,6 +177,7 @@ impl Course {
             .keep_best(self.keep_best)
             .max_steps(self.steps.unwrap_or(usize::MAX))
             .schedule(schedule)
+            .warmup(self.warmup.unwrap_or(0))
             .shuffle(!self.no_shuffle)
             .random_flip(self.augment.contains(&Augment::Flip))
             .random_crop(if self.augment.contains(&Augment::Crop) { shift } else { 0 })

@@ -130,9 +130,10 @@ impl Run {
         let title = format!("{} on {source}", self.recipe.learning.name());
         let model = self.model()?;
         let summary = self.data.summary(&model)?;
+        let status = Status::new();
+        let mut trainer = self.recipe.trainer(&model, self.architecture.outputs()?, self.device, &self.data)?;
         let resumed_at = self.earlier.as_ref().map(TrainingState::steps);
         let mut saver = Saver::start(&self.folder, &self.recipe, &self.architecture, &self.origin, &self.data)?;
-        let status = Status::new();
         let epochs = self.recipe.course.epochs.unwrap_or_default();
         let narrator = Narrator {
             opening: format!("Training {title}: {}\n{summary}", report::counts(&self.data)),
@@ -142,7 +143,6 @@ impl Run {
             status: &status,
             json,
         };
-        let mut trainer = self.recipe.trainer(&model, self.device, self.data.input_shape());
         if let Some(state) = self.earlier.take() {
             trainer = trainer.resume(state);
         }

@@ -95,6 +95,44 @@ fn a_run_learns_and_its_model_predicts_alone() {
 }
 
 #[test]
+fn balanced_weights_give_the_mean_of_the_classes_losses() {
+    let desk = Desk::new();
+    let rows = desk.text("rows.csv");
+    let is_kept = |&(line, _): &(usize, &str)| line < 7 || line % 3 == 1;
+    desk.write(
+        "few.csv",
+        rows.lines().enumerate().filter(is_kept).map(|(_, row)| format!("{row}\n")).collect::<String>(),
+    );
+    let train = TRAIN.replace("rows.csv", "few.csv").replace("test.csv", "few.csv");
+    let lines = desk.lines(&format!("{train} --class-weights balanced --epochs 1 --out run"));
+    let answers = desk.lines("predict --checkpoint run few.csv --device cpu");
+    let mut losses = [vec![], vec![], vec![]];
+    for (row, answer) in desk.text("few.csv").lines().skip(1).zip(answers) {
+        let class: usize = row[..1].parse().unwrap();
+        losses[class].push(-answer["probabilities"][class].as_f64().unwrap().ln());
+    }
+    assert_eq!(losses.each_ref().map(Vec::len), [15, 2, 2]);
+    let mean = losses.iter().map(|class| class.iter().sum::<f64>() / class.len() as f64).sum::<f64>() / 3.0;
+    assert!((mean - lines[0]["test_loss"].as_f64().unwrap()).abs() < 1e-5, "{mean} {}", lines[0]);
+}
+
+#[test]
+fn warmup_and_nesterov_change_the_steps() {
+    let desk = Desk::new();
+    let train = format!("{TRAIN} --optimizer sgd --momentum 0.5 --lr 0.1 --epochs 2");
+    let rates = desk.lines(&format!("{train} --warmup 10 --out warm"));
+    let rate = |epoch: usize| rates[epoch]["learning_rate"].as_f64().unwrap();
+    assert!((rate(0) - 0.06).abs() < 1e-9 && (rate(1) - 0.1).abs() < 1e-9, "{rates:?}");
+    // The first step of Nesterov's method is the plain one times 1 + momentum.
+    desk.expect(0, &format!("{train} --nesterov --steps 1 --out ahead"));
+    desk.expect(0, &format!("{} --steps 1 --out plain", train.replace("0.1", "0.15")));
+    let weights = |run: &str| {
+        tare::Model::open(desk.path(run).join("model.safetensors")).unwrap().parameters()[0].to_vec().unwrap()
+    };
+    assert!(weights("ahead").iter().zip(weights("plain")).all(|(ahead, plain)| (ahead - plain).abs() < 1e-6));
+}
+
+#[test]
 fn the_first_command_needs_nothing() {
     let (results, notes) = Desk::new().expect(0, "train --steps 2 --batch-size 20 --device cpu --precision bf16");
     assert_mentions(&results, &["Test accuracy", "after 2 steps", "Measured peak", "lenet-1"]);
@@ -119,6 +157,8 @@ fn a_wrong_call_exits_with_2() {
         ("train --lr nan", "--lr"),
         ("train --threads 0", "--threads"),
         ("train --momentum 0.9", "sgd"),
+        ("train --nesterov", "--momentum"),
+        ("train --class-weights 1,2", "balanced"),
         ("train --augment rotate", "flip, crop"),
         ("train --resume", "--out"),
         ("train --download --data rows.csv", "--data"),

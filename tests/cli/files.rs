@@ -41,6 +41,55 @@ fn a_bad_model_file_names_the_line_and_the_cause() {
     }
 }
 
+const NESTED: &str = r#"input = [2, 4, 6]
+layers = [
+  { type = "residual", layers = [
+    { type = "conv2d", out_channels = 4, kernel_size = 1 },
+    { type = "residual", layers = [{ type = "group_norm", num_groups = 2 }] },
+  ], shortcut = [{ type = "conv2d", out_channels = 4, kernel_size = 3, padding = 1 }] },
+  { type = "flatten" },
+]
+"#;
+
+#[test]
+fn a_residual_block_adds_its_layers_to_its_shortcut() -> tare::Result<()> {
+    use tare::{Conv2d, GroupNorm};
+    let model = build(NESTED);
+    let names = ["0.layers.0", "0.layers.1.layers.0", "0.shortcut.0"];
+    let names = names.iter().flat_map(|name| [format!("{name}.weight"), format!("{name}.bias")]);
+    assert!(model.state_dict().into_iter().map(|(name, _)| name).eq(names));
+
+    let first = Model::new(Conv2d::new(2, 4, 1));
+    let norm = Model::new(GroupNorm::new(2, 4));
+    let shortcut = Model::new(Conv2d::new(2, 4, 3).padding(1));
+    let own = [first.parameters(), norm.parameters(), shortcut.parameters()].concat();
+    own.iter().zip(values(&model)).try_for_each(|(parameter, values)| parameter.set(values))?;
+    let x = Tensor::randn(&[3, 2, 4, 6], Device::cpu())?;
+    let inner = first.forward(&x)?;
+    let expected = ((norm.forward(&inner)? + inner)? + shortcut.forward(&x)?)?.to_vec()?;
+
+    let desk = Desk::new();
+    model.save(desk.path("nested.safetensors"))?;
+    let output = Model::open(desk.path("nested.safetensors"))?.forward(&x)?.to_vec()?;
+    assert!(output.len() == expected.len() && output.iter().zip(expected).all(|(ours, it)| (ours - it).abs() < 1e-5));
+    Ok(())
+}
+
+#[test]
+fn a_mistake_in_a_block_names_its_line() {
+    for (old, new, causes) in [
+        ("num_groups = 2", "num_groups = 3", ["line 5", "3 groups"]),
+        (", num_groups = 2", "", ["line 5", "num_groups"]),
+        ("shortcut", "shortkut", ["line 6", "layers, shortcut"]),
+        ("4, kernel_size = 3", "1, kernel_size = 3", ["line 3: layer 0", "`shortcut`"]),
+        ("[{ type = \"group_norm\", num_groups = 2 }]", "[]", ["line 5", "must be a list"]),
+    ] {
+        assert_mentions(&NESTED.replace(old, new).parse::<Architecture>().unwrap_err().to_string(), &causes);
+    }
+    let deep = format!("input = [2]\nlayers = {}", "[{ type = 'residual', layers = ".repeat(5000));
+    assert_mentions(&deep.parse::<Architecture>().unwrap_err().to_string(), &["line 2"]);
+}
+
 #[test]
 fn built_in_models_have_the_parameters_of_their_pytorch_twins() {
     for (name, count) in [("mlp", 1_796_010), ("lenet", 421_642), ("cnn5", 2_029_898), ("resnet18", 11_689_512)] {

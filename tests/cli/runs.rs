@@ -34,6 +34,7 @@ fn resuming_on_a_gpu_gives_the_bytes_of_a_run_that_never_stopped() {
 }
 
 fn resume_in_parts(train: &str) {
+    let train = format!("{train} --warmup 5 --class-weights balanced");
     let desk = Desk::new();
     desk.expect(0, &format!("{train} {RECIPE} --epochs 3 --out whole"));
     desk.expect(0, &format!("{train} {RECIPE} --epochs 3 --out parts --steps 4"));

@@ -1,6 +1,6 @@
 //! Telling the user what a dataset was understood to hold.
 
-use tare_core::Result;
+use tare_core::{Result, error};
 
 use super::{Dataset, Split, listed};
 use crate::Model;
@@ -14,6 +14,16 @@ impl Dataset {
     /// line for each.
     pub fn summary(&self, model: &Model) -> Result<String> {
         self.clone().continuing(model.description())?.lines(model.description().statistics().is_some())
+    }
+
+    /// Weights for [`CrossEntropy::class_weights`](crate::CrossEntropy::class_weights) that make every class count alike
+    /// in training, in the order of `model`'s outputs: the mean size of a class over its own. An empty class gets 1.
+    pub fn balanced_weights(&self, model: &Model) -> Result<Vec<f32>> {
+        let data = self.for_training(model)?;
+        let sizes = data.class_sizes(&data.train)?;
+        let sizes = sizes.ok_or_else(|| error!(Data, "balanced weights need one label for each sample"))?;
+        let mean = data.train_len() as f64 / sizes.iter().filter(|&&size| size > 0).count() as f64;
+        Ok(sizes.into_iter().map(|size| if size == 0 { 1.0 } else { (mean / size as f64) as f32 }).collect())
     }
 
     fn lines(&self, is_standardized: bool) -> Result<String> {

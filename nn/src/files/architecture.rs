@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use tare_core::{ConvOptions, Error, PoolOptions, Result, ensure, error};
 
-use super::resnet::{Residual, resnet18};
+use super::residual::Residual;
+use super::resnet::resnet18;
 use super::{Archive, model_file, names};
 use crate as nn;
 use crate::{Model, Module, Sequential, output_shape};
@@ -55,6 +56,7 @@ pub(super) enum Layer {
     GlobalAvgPool2d,
     BatchNorm { eps: f32, momentum: f32 },
     LayerNorm { eps: f32 },
+    GroupNorm { groups: usize, eps: f32 },
     Dropout(f32),
     Flatten,
     Relu,
@@ -64,8 +66,8 @@ pub(super) enum Layer {
     Tanh,
     Sigmoid,
     Group(Vec<Part>),
-    // The ReLU of the sum of two chains, whose parts are named as if they were one.
-    Residual { body: Vec<Part>, shortcut: Vec<Part> },
+    // The sum of two chains, whose parts are named as if they were one.
+    Residual { body: Vec<Part>, shortcut: Vec<Part>, relu: bool },
 }
 
 /// Descriptions are equal when their models are, however the files were laid out.
@@ -216,6 +218,7 @@ impl Part {
             Layer::GlobalAvgPool2d => Box::new(nn::GlobalAvgPool2d),
             Layer::BatchNorm { eps, momentum } => Box::new(nn::BatchNorm::new(channels).eps(eps).momentum(momentum)),
             Layer::LayerNorm { eps } => Box::new(nn::LayerNorm::new([width]).eps(eps)),
+            Layer::GroupNorm { groups, eps } => Box::new(nn::GroupNorm::new(groups, channels).eps(eps)),
             Layer::Dropout(p) => Box::new(nn::Dropout::new(p)),
             Layer::Flatten => Box::new(nn::Flatten),
             Layer::Relu => Box::new(nn::Relu),
@@ -225,8 +228,8 @@ impl Part {
             Layer::Tanh => Box::new(nn::Tanh),
             Layer::Sigmoid => Box::new(nn::Sigmoid),
             Layer::Group(ref parts) => Box::new(chain(parts, shape)?.0),
-            Layer::Residual { ref body, ref shortcut } => {
-                Box::new(Residual { body: modules(body, shape)?.0, shortcut: modules(shortcut, shape)?.0 })
+            Layer::Residual { ref body, ref shortcut, relu } => {
+                Box::new(Residual { body: modules(body, shape)?.0, shortcut: modules(shortcut, shape)?.0, relu })
             }
         })
     }

@@ -10,6 +10,7 @@ mod description;
 mod model_file;
 mod names;
 mod onnx;
+mod residual;
 mod resnet;
 mod state;
 mod weights;

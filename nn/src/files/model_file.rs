@@ -6,8 +6,8 @@ use toml::de::{DeTable, DeValue};
 
 use super::architecture::{Architecture, Layer, Part};
 
-const TYPES: &str = "conv2d, linear, max_pool2d, avg_pool2d, global_avg_pool2d, batch_norm, layer_norm, dropout, \
-    flatten, relu, leaky_relu, gelu, silu, tanh, sigmoid";
+const TYPES: &str = "conv2d, linear, max_pool2d, avg_pool2d, global_avg_pool2d, batch_norm, layer_norm, group_norm, \
+    dropout, flatten, relu, leaky_relu, gelu, silu, tanh, sigmoid, residual";
 
 /// What a value must be, in words, and how to read it.
 type Kind<T> = (&'static str, fn(&DeValue) -> Option<T>);
@@ -116,21 +116,35 @@ pub(super) fn parse(text: &str) -> Result<Architecture> {
     let normalized = mean.is_some() || std.is_some();
     let normalization =
         normalized.then(|| Ok::<_, Error>([per_channel("mean", mean, 0.0)?, per_channel("std", std, 1.0)?]));
-    let example = "layers must be a list such as [{ type = \"flatten\" }, { type = \"linear\", out_features = 10 }]";
-    let items = layers.and_then(|layers| layers.get_ref().as_array()).filter(|items| !items.is_empty());
-    let items = items.ok_or_else(|| at(text, layers.map_or(0, |layers| layers.span().start), example))?;
-    let parts = items.iter().enumerate().map(|(index, item)| {
-        let start = item.span().start;
-        let table = item.get_ref().as_table().ok_or_else(|| at(text, start, example))?;
-        Ok(Part {
-            name: index.to_string(),
-            layer: layer(Fields::new(text, table, start))?,
-            line: Some(line(text, start)),
-        })
-    });
-    let parts = parts.collect::<Result<_>>()?;
+    let parts = parts(text, "layers", layers, 0)?;
     let normalization = normalization.transpose()?;
     Ok(Architecture { source: text.into(), input, normalization, parts })
+}
+
+/// The layers in the list at `key` of the table that begins at `start`.
+fn parts(text: &str, key: &str, list: Option<&Spanned<DeValue>>, start: usize) -> Result<Vec<Part>> {
+    let example = "[{ type = \"flatten\" }, { type = \"linear\", out_features = 10 }]";
+    let refusal = |offset| at(text, offset, format!("{key} must be a list such as {example}"));
+    let items = list.and_then(|list| list.get_ref().as_array()).filter(|items| !items.is_empty());
+    let items = items.ok_or_else(|| refusal(list.map_or(start, |list| list.span().start)))?;
+    let parts = items.iter().enumerate().map(|(index, item)| {
+        let start = item.span().start;
+        let table = item.get_ref().as_table().ok_or_else(|| refusal(start))?;
+        let layer = layer(Fields::new(text, table, start))?;
+        Ok(Part { name: index.to_string(), layer, line: Some(line(text, start)) })
+    });
+    parts.collect()
+}
+
+fn residual(mut fields: Fields) -> Result<Layer> {
+    let [body, shortcut] = ["layers", "shortcut"].map(|key| fields.take(key));
+    let Fields { text, start, .. } = fields;
+    fields.finish("residual")?;
+    let group = |key: &str, list| -> Result<_> {
+        Ok(vec![Part { name: key.into(), layer: Layer::Group(parts(text, key, list, start)?), line: None }])
+    };
+    let shortcut = if shortcut.is_some() { group("shortcut", shortcut)? } else { Vec::new() };
+    Ok(Layer::Residual { body: group("layers", body)?, shortcut, relu: false })
 }
 
 fn layer(mut fields: Fields) -> Result<Layer> {
@@ -164,6 +178,11 @@ fn layer(mut fields: Fields) -> Result<Layer> {
             momentum: fields.optional("momentum", SHARE)?.unwrap_or(0.1),
         },
         "layer_norm" => Layer::LayerNorm { eps: fields.optional("eps", POSITIVE)?.unwrap_or(1e-5) },
+        "group_norm" => Layer::GroupNorm {
+            groups: fields.required("num_groups", COUNT)?,
+            eps: fields.optional("eps", POSITIVE)?.unwrap_or(1e-5),
+        },
+        "residual" => return residual(fields),
         "dropout" => Layer::Dropout(fields.optional("p", SHARE)?.unwrap_or(0.5)),
         "flatten" => Layer::Flatten,
         "relu" => Layer::Relu,

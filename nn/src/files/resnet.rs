@@ -1,31 +1,10 @@
 //! ResNet-18 (He, Zhang, Ren and Sun, 2015), under the names that timm and torchvision give its weights.
 
-use tare_core::{ConvOptions, PoolOptions, Result, Tensor};
+use tare_core::{ConvOptions, PoolOptions};
 
-use super::architecture::{Architecture, Layer, Modules, Part};
-use crate::{Module, Parts};
+use super::architecture::{Architecture, Layer, Part};
 
 const NORM: Layer = Layer::BatchNorm { eps: 1e-5, momentum: 0.1 };
-
-pub(super) struct Residual {
-    pub body: Modules,
-    pub shortcut: Modules,
-}
-
-impl Module for Residual {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let through = |modules: &Modules| modules.iter().try_fold(x.clone(), |x, (_, module)| module.call(&x));
-        (through(&self.body)? + through(&self.shortcut)?)?.relu()
-    }
-
-    fn parts(&self, parts: &mut Parts) {
-        self.body.iter().chain(&self.shortcut).for_each(|(name, module)| parts.add(name, module));
-    }
-
-    fn kind(&self) -> &'static str {
-        "residual"
-    }
-}
 
 fn named<'a>(layers: impl IntoIterator<Item = (&'a str, Layer)>) -> Vec<Part> {
     layers.into_iter().map(|(name, layer)| Part { name: name.into(), layer, line: None }).collect()
@@ -41,7 +20,7 @@ fn block(width: usize, stride: usize) -> Layer {
     let second = conv(width, 3, 1);
     let body = named([("conv1", first), ("bn1", NORM), ("relu", Layer::Relu), ("conv2", second), ("bn2", NORM)]);
     let downsample = Layer::Group(named([("0", conv(width, 1, stride)), ("1", NORM)]));
-    Layer::Residual { body, shortcut: named((stride > 1).then_some(("downsample", downsample))) }
+    Layer::Residual { body, shortcut: named((stride > 1).then_some(("downsample", downsample))), relu: true }
 }
 
 pub(super) fn resnet18() -> Architecture {
