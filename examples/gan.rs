@@ -35,17 +35,19 @@ fn main() -> Result<()> {
     let mut generator_optimizer = Adam::new(1e-3).betas(0.5, 0.999);
     let mut critic_optimizer = Adam::new(1e-3).betas(0.5, 0.999);
     let generate = |count| generator.forward(&Tensor::randn(&[count, NOISE], device)?)?.reshape(&[count, 1, 28, 28]);
+    // Noise on all that the critic sees keeps the generator from settling on one or two digits.
+    let judge = |images: &Tensor| critic.forward(&(images + (Tensor::randn(images.shape(), device)? * 0.3)?)?);
 
     let mut step = Step::new(data.batch_shapes(BATCH), |batch| {
         let real = &batch[0];
         let fake = generate(real.shape()[0])?;
-        let doubt = (-critic.forward(real)?)?.softplus()?.mean_all()?;
-        let belief = critic.forward(&fake.detach())?.softplus()?.mean_all()?;
+        let doubt = (-judge(real)?)?.softplus()?.mean_all()?;
+        let belief = judge(&fake.detach())?.softplus()?.mean_all()?;
         let critic_loss = (doubt + belief)?;
         critic_optimizer.minimize(&critic_loss, &critic)?;
 
         // This is the critic that has just learned.
-        let generator_loss = (-critic.forward(&fake)?)?.softplus()?.mean_all()?;
+        let generator_loss = (-judge(&fake)?)?.softplus()?.mean_all()?;
         generator_optimizer.minimize(&generator_loss, &generator)?;
         Ok([critic_loss, generator_loss])
     })?;

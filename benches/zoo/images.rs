@@ -107,3 +107,30 @@ pub fn mobilenet() -> Model {
     }
     classifier(layers, 96)
 }
+
+/// One level of a U-Net: down, through the levels below, up, and joined with its input.
+struct Level {
+    detour: Sequential,
+    join: Sequential,
+}
+
+impl Level {
+    fn new(width: usize, below: impl IntoModule) -> Self {
+        let down = first(MaxPool2d::new(2)).push(conv_relu(width, 2 * width));
+        let up = ConvTranspose2d::new(2 * width, width, 2).stride(2);
+        Self { detour: down.push(below).push(up), join: conv_relu(2 * width, width) }
+    }
+}
+
+impl Module for Level {
+    parts!(detour, join);
+
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.join.forward(&Tensor::cat(&[x, &self.detour.forward(x)?], 1)?)
+    }
+}
+
+pub fn unet() -> Model {
+    let levels = Level::new(32, Level::new(64, Level::new(128, Sequential::new())));
+    Model::new(conv_relu(3, 32).push(levels).push(Conv2d::new(32, 10, 1)))
+}

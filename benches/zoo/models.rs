@@ -11,6 +11,8 @@ use crate::text::{self, CHARACTERS, PLACES};
 enum Task {
     /// One of ten classes for an image of this shape.
     Classify([usize; 3]),
+    /// One of ten classes for each pixel of an image of this shape.
+    Segment([usize; 3]),
     /// A character for each place.
     NextCharacter,
 }
@@ -32,6 +34,8 @@ pub const ZOO: &[Entry] = &[
     Entry { name: "resnet18", build: images::resnet18, usual_batch: 64, task: Task::Classify([3, 224, 224]) },
     Entry { name: "mobilenet", build: images::mobilenet, usual_batch: 100, task: Task::Classify([3, 96, 96]) },
     Entry { name: "gpt", build: text::gpt, usual_batch: 64, task: Task::NextCharacter },
+    Entry { name: "lstm", build: text::lstm, usual_batch: 64, task: Task::NextCharacter },
+    Entry { name: "unet", build: images::unet, usual_batch: 20, task: Task::Segment([3, 96, 96]) },
 ];
 
 impl Entry {
@@ -40,6 +44,9 @@ impl Entry {
         Ok(match self.task {
             Task::Classify([channels, height, width]) => {
                 [Tensor::randn(&[size, channels, height, width], Device::cpu())?, indices(10, &[size])?]
+            }
+            Task::Segment([channels, height, width]) => {
+                [Tensor::randn(&[size, channels, height, width], Device::cpu())?, indices(10, &[size, height, width])?]
             }
             Task::NextCharacter => [indices(CHARACTERS, &[size, PLACES])?, indices(CHARACTERS, &[size * PLACES])?],
         })
@@ -79,7 +86,7 @@ mod tests {
             training_step(&model, &entry.batch(2)?, Device::cpu(), Precision::F32)?;
             counts.push(parameter_count(&model));
         }
-        assert_eq!(counts, [1_199_882, 1_148_874, 6_573_130, 272_474, 11_181_642, 300_474, 826_433]);
+        assert_eq!(counts, [1_199_882, 1_148_874, 6_573_130, 272_474, 11_181_642, 300_474, 826_433, 946_625, 949_002]);
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! `scripts/check_onnx.py` sets `TARE_ONNX_CASES` to a folder, and runs what is left there in ONNX Runtime too.
 
+mod layers;
 mod runtime;
 
 use std::fs;

@@ -168,9 +168,14 @@ impl Node<'_> {
     fn apply(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let axis = || self.int("axis") as isize;
         let pool = || PoolOptions::new(self.pair("kernel_shape")).stride(self.pair("strides"));
+        let conv = || {
+            let options = ConvOptions::default().stride(self.pair("strides")).dilation(self.pair("dilations"));
+            options.groups(self.int("group"))
+        };
         match (self.0.text(4).as_str(), inputs) {
             ("Identity", &[x]) => Ok(x.clone()),
             ("Cast", &[x]) if self.int("to") == 1 => Ok(x.clone()),
+            ("Cast", &[x]) if self.int("to") == 7 => each(x, f32::trunc),
             ("Shape", &[x]) if self.int("end") == 1 => Tensor::full(x.shape()[0] as f32, &[1], x.device()),
             ("Abs", &[x]) => x.abs(),
             ("Exp", &[x]) => x.exp(),
@@ -182,6 +187,7 @@ impl Node<'_> {
             ("Sigmoid", &[x]) => x.sigmoid(),
             ("Softplus", &[x]) => x.softplus(),
             ("Relu", &[x]) => x.relu(),
+            ("IsNaN", &[x]) => each(x, |value| value.is_nan().into()),
             ("Erf", &[x]) => each(x, erf),
             ("LeakyRelu", &[x]) => x.leaky_relu(self.float("alpha")),
             ("Pow", &[x, exponent]) => x.pow(exponent.item()?),
@@ -194,7 +200,7 @@ impl Node<'_> {
             ("Min", &[a, b]) => a.minimum(b),
             ("Equal", &[a, b]) => a.equal(b),
             ("Greater", &[a, b]) | ("Less", &[b, a]) => a.greater(b),
-            ("Where", &[test, yes, no]) => (test * yes)? + ((1.0 - test)? * no)?,
+            ("Where", &[test, yes, no]) => test.where_cond(yes, no),
             ("Reshape", &[x, shape]) => {
                 let shape = list(shape);
                 let inferred = x.shape().iter().product::<usize>() / shape.iter().product::<isize>().unsigned_abs();
@@ -204,6 +210,10 @@ impl Node<'_> {
             ("Transpose", &[x]) => x.permute(&self.axes("perm")),
             ("Slice", &[x, start, end, axis]) => {
                 x.narrow(list(axis)[0], sizes(start)[0], sizes(end)[0] - sizes(start)[0])
+            }
+            ("Pad", &[x, pads]) => {
+                let [0, 0, above, left, 0, 0, below, right] = sizes(pads)[..] else { panic!("only images are padded") };
+                padded(x, &[above, left, below, right], 0.0)
             }
             ("Concat", _) => Tensor::cat(inputs, axis()),
             ("ReduceSum", &[x, axes]) => x.sum(&list(axes), true),
@@ -216,9 +226,11 @@ impl Node<'_> {
             ("MatMul", &[a, b]) => a.matmul(b),
             ("Gemm", &[x, weight, ..]) if self.int("transB") == 1 => x.linear(weight, inputs.get(2).copied()),
             ("Conv", &[x, weight, ..]) => {
-                let options = ConvOptions::default().stride(self.pair("strides")).dilation(self.pair("dilations"));
-                let x = padded(x, &self.ints("pads"), 0.0)?;
-                x.conv2d(weight, inputs.get(2).copied(), options.groups(self.int("group")))
+                padded(x, &self.ints("pads"), 0.0)?.conv2d(weight, inputs.get(2).copied(), conv())
+            }
+            ("ConvTranspose", &[x, weight]) if self.ints("pads")[..2] == self.ints("pads")[2..] => {
+                let pads = self.ints("pads");
+                x.conv_transpose2d(weight, None, conv().padding([pads[0], pads[1]]), self.pair("output_padding"))
             }
             ("MaxPool", &[x]) => padded(x, &self.ints("pads"), f32::MIN)?.max_pool2d(pool()),
             ("AveragePool", &[x]) if self.int("count_include_pad") == 1 => {
@@ -228,15 +240,9 @@ impl Node<'_> {
                 let scaled = ((x.transpose(1, -1)? - mean)? / (variance + self.float("epsilon"))?.sqrt()?)?;
                 ((scaled * weight)? + bias)?.transpose(1, -1)
             }
-            ("Gather", &[table, indices]) => {
-                let values: Vec<_> = sizes(indices).into_iter().map(|index| index as u32).collect();
-                table.embedding(&Tensor::from_indices(&values, indices.shape(), table.device())?)
-            }
-            ("GatherElements", &[x, indices]) if axis() == 1 => {
-                let values = x.to_vec()?;
-                let picked: Vec<_> = values.chunks(x.shape()[1]).zip(sizes(indices)).map(|(row, at)| row[at]).collect();
-                Tensor::new(&picked, indices.shape(), x.device())
-            }
+            ("Gather", &[table, indices]) if self.attribute("axis").is_none() => table.embedding(&indices.to_u32()?),
+            ("Gather", &[x, list]) => x.index_select(axis(), &list.to_u32()?),
+            ("GatherElements", &[x, indices]) => x.gather(axis(), &indices.to_u32()?),
             (operator, _) => panic!("{operator} of {} inputs is not known here", inputs.len()),
         }
     }

@@ -25,6 +25,10 @@ pub struct Length {
 }
 
 impl Length {
+    pub fn fixed(len: usize) -> Self {
+        Self { per_sample: 0, fixed: len as i64 }
+    }
+
     fn through([first, second]: [usize; 2]) -> Self {
         let per_sample = second as i64 - first as i64;
         Self { per_sample, fixed: first as i64 - per_sample * FITTED[0] as i64 }

@@ -41,6 +41,7 @@ pub fn translate(w: &mut Writer, free: &Free, node: &Node, inputs: &[&str]) -> O
         (Op::Conv(Convolution { window, groups, relu: false, pool: false, .. }, Pass::Forward), _) => {
             w.node("Conv", inputs, &sliding(window, [ints("dilations", &window.dilation), int("group", *groups)]))
         }
+        (Op::ConvTranspose(Convolution { window, groups, .. }), _) => conv_transpose(w, inputs, window, *groups),
         (Op::MaxPool(window), _) => w.node("MaxPool", inputs, &sliding(window, [])),
         (Op::AvgPool(window), _) => w.node("AveragePool", inputs, &sliding(window, [int("count_include_pad", 1)])),
         (Op::Normalize(Normalization { epsilon, relu: false, .. }, Pass::Forward), &[x, mean, var, weight, bias]) => {
@@ -48,6 +49,7 @@ pub fn translate(w: &mut Writer, free: &Free, node: &Node, inputs: &[&str]) -> O
         }
         (&Op::CrossEntropy(Real(smoothing)), &[logits, labels]) => cross_entropy(w, logits, labels, smoothing),
         (Op::Lookup, _) => w.apply("Gather", inputs),
+        (&Op::Take(axis), &[x, indices]) => take(w, x, axis, indices, &free.shape(node.inputs[1])),
         _ => return None,
     })
 }
@@ -75,9 +77,23 @@ fn narrow(w: &mut Writer, x: &str, axis: usize, start: Length, len: Length) -> S
     w.apply("Slice", &[x, &starts, &ends, &axes])
 }
 
+/// `GatherElements` does not broadcast, so indices that all the other axes share go to `Gather` as a list.
+fn take(w: &mut Writer, x: &str, axis: usize, indices: &str, indices_shape: &[Length]) -> String {
+    let mut lengths = indices_shape.iter().enumerate();
+    if !lengths.all(|(other, &length)| other == axis || length == Length::fixed(1)) {
+        return w.node("GatherElements", &[x, indices], &[int("axis", axis)]);
+    }
+    let list = reshape(w, indices, &indices_shape[axis..=axis]);
+    w.node("Gather", &[x, &list], &[int("axis", axis)])
+}
+
 fn fold(w: &mut Writer, kind: Fold, x: &str, axes: &[usize]) -> Option<String> {
     Some(match (kind, axes) {
-        (Fold::ArgMax, &[axis]) => w.node("ArgMax", &[x], &[int("axis", axis)]),
+        (Fold::ArgMax, &[axis]) => {
+            let (nans, has_nan) = find_nans(w, x, axes);
+            let [first_nan, largest] = [&nans, x].map(|values| w.node("ArgMax", &[values], &[int("axis", axis)]));
+            w.apply("Where", &[&has_nan, &first_nan, &largest])
+        }
         (Fold::ArgMax, _) => return None,
         // To ONNX, no axes would mean all of them.
         (_, []) => x.into(),
@@ -86,8 +102,21 @@ fn fold(w: &mut Writer, kind: Fold, x: &str, axes: &[usize]) -> Option<String> {
             w.apply("ReduceSum", &[x, &axes])
         }
         (Fold::Mean, _) => w.node("ReduceMean", &[x], &[ints("axes", axes)]),
-        (Fold::Max, _) => w.node("ReduceMax", &[x], &[ints("axes", axes)]),
+        (Fold::Max, _) => {
+            let (_, has_nan) = find_nans(w, x, axes);
+            let nan = w.number(f32::NAN);
+            let largest = w.node("ReduceMax", &[x], &[ints("axes", axes)]);
+            w.apply("Where", &[&has_nan, &nan, &largest])
+        }
     })
+}
+
+/// 1 for each NaN, and whether there is one along the axes. tare counts NaN as the largest; runtimes may skip it.
+fn find_nans(w: &mut Writer, x: &str, axes: &[usize]) -> (String, String) {
+    let is_nan = w.apply("IsNaN", &[x]);
+    let nans = w.cast(&is_nan, Element::Float);
+    let most = w.node("ReduceMax", &[&nans], &[ints("axes", axes)]);
+    (nans, w.with_number("Greater", &most, 0.0))
 }
 
 fn linear(w: &mut Writer, inputs: &[&str], rank: usize) -> String {
@@ -99,13 +128,42 @@ fn linear(w: &mut Writer, inputs: &[&str], rank: usize) -> String {
     inputs[2..].iter().fold(product, |product, bias| w.apply("Add", &[&product, bias]))
 }
 
+/// The window is that of the convolution from the result to `x`.
+fn conv_transpose(w: &mut Writer, inputs: &[&str], window: &Window, groups: usize) -> String {
+    let unreached = [0, 1].map(|axis| window.input[axis] + 2 * window.padding[axis] - reach(window, axis));
+    let mut transposed = |padding: [usize; 2], output_padding: [usize; 2]| {
+        let attributes = [
+            ints("kernel_shape", &window.size),
+            ints("strides", &window.stride),
+            ints("pads", &[padding; 2].concat()),
+            ints("output_padding", &output_padding),
+            ints("dilations", &window.dilation),
+            int("group", groups),
+        ];
+        w.node("ConvTranspose", inputs, &attributes)
+    };
+    if (0..2).all(|axis| unreached[axis] < window.stride[axis]) {
+        return transposed(window.padding, unreached);
+    }
+    // ONNX Runtime refuses an output padding that only the dilation allows, so it is added afterwards.
+    let whole = transposed([0; 2], [0; 2]);
+    let zeros = w.integers(&[8], [0; 6].into_iter().chain(unreached).map(|len| len as i64));
+    let padded = w.apply("Pad", &[&whole, &zeros]);
+    (0..2).fold(padded, |y, axis| {
+        narrow(w, &y, 2 + axis, Length::fixed(window.padding[axis]), Length::fixed(window.input[axis]))
+    })
+}
+
+/// How much of the padded input a window passes over.
+fn reach(window: &Window, axis: usize) -> usize {
+    (window.output[axis] - 1) * window.stride[axis] + (window.size[axis] - 1) * window.dilation[axis] + 1
+}
+
 /// The attributes of a window, and `more`.
 fn sliding(window: &Window, more: impl IntoIterator<Item = Message>) -> Vec<Message> {
     // The far side has the near side's padding, or more if the last position needs it.
     let far = [0, 1].map(|axis| {
-        let span = (window.size[axis] - 1) * window.dilation[axis] + 1;
-        let reach = (window.output[axis] - 1) * window.stride[axis] + span;
-        reach.saturating_sub(window.padding[axis] + window.input[axis]).max(window.padding[axis])
+        reach(window, axis).saturating_sub(window.padding[axis] + window.input[axis]).max(window.padding[axis])
     });
     let pads = ints("pads", &[window.padding, far].concat());
     [ints("kernel_shape", &window.size), ints("strides", &window.stride), pads].into_iter().chain(more).collect()
