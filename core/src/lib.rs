@@ -34,6 +34,7 @@ pub mod plan;
 
 // Running at once, and what users write.
 mod eager;
+mod identity;
 mod ops;
 pub mod param;
 mod tensor;
@@ -45,6 +46,7 @@ pub use ambient::lock;
 pub use bytes::Bytes;
 pub use device::{Device, LayerUse, MemoryUse, cache_dir, diagnosis};
 pub use error::{Error, ErrorKind, Result};
+pub use identity::Identity;
 pub use init::{Init, fnv1a};
 pub use modes::{charge_to, in_update, is_training, no_grad, with_frozen_parameters, with_precision, with_training};
 pub use ops::{

@@ -76,7 +76,7 @@ fn a_change_between_epochs_takes_effect(device: Device) -> Result<()> {
     let data = Dataset::new(Values::from(1f32).with_shape([1, 1]), vec![0f32])?;
     for (part, expected) in [("weight", [-1.0, -3.0]), ("", [-1.0; 2])] {
         let model = Model::new(Linear::new(1, 1));
-        let freeze = |_: &_| ControlFlow::Continue(model.freeze(part).unwrap());
+        let freeze = |_: &_| model.freeze(part).map(ControlFlow::Continue).unwrap();
         let trained = descend(&model, Sgd::new(1.0), device)?.on_epoch(freeze).fit(&data, 3)?;
         assert_eq!(weights(&trained)?, expected);
         assert!(has_note(&trained.report, "a new plan"));
@@ -87,7 +87,7 @@ fn a_change_between_epochs_takes_effect(device: Device) -> Result<()> {
     let late = |steps| {
         let model = Model::new(Linear::new(1, 1));
         model.freeze("weight")?;
-        let thaw = |_: &_| ControlFlow::Continue(model.unfreeze("").unwrap());
+        let thaw = |_: &_| model.unfreeze("").map(ControlFlow::Continue).unwrap();
         descend(&model, Adam::new(1.0), device)?.on_epoch(thaw).max_steps(steps).fit(&data, 3)
     };
     assert_close("weights", &weights(&late(3)?.model)?, &[-2.0, -3.0], 1e-5);

@@ -14,14 +14,15 @@ fn training_plan(model: impl Into<Model>, sample: &[usize]) -> Result<MemoryRepo
     trainer(model, sgd(), Device::cpu_with_threads(2)?).batch_size(16).plan(&images(16, 0, sample)?)
 }
 
-fn kernels(report: &MemoryReport, name: &str) -> usize {
+pub fn kernels(report: &MemoryReport, name: &str) -> usize {
     report.timeline.iter().filter(|moment| moment.name.starts_with(name)).count()
 }
 
 #[test]
 fn work_on_elements_and_its_folds_is_one_kernel() -> Result<()> {
     let norm = LayerNorm::new([48]);
-    let bodies: [&dyn Fn(&Tensor) -> Result<Tensor>; 6] = [
+    type Body<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
+    let bodies: [Body; 6] = [
         &|x| x.softmax(-1),
         &|x| norm.forward(x),
         &|x| x * x.softplus()?.tanh()?,

@@ -1,7 +1,7 @@
 //! Small models, seeded data and comparisons.
 
 use tare::prelude::*;
-use tare::{Error, ErrorKind, MemoryReport, Optimizer, Result};
+use tare::{Error, ErrorKind, MemoryReport, Optimizer, Result, TrainingState};
 pub use tare_nn::{Inspect, InspectStep};
 
 pub const MIB: usize = 1 << 20;
@@ -63,6 +63,15 @@ pub fn weights(model: &Model) -> Result<Vec<f32>> {
 
 pub fn bits(model: &Model) -> Result<Vec<u32>> {
     Ok(weights(model)?.into_iter().map(f32::to_bits).collect())
+}
+
+/// The state after it has been saved and loaded.
+pub fn through_a_file(state: &TrainingState) -> Result<TrainingState> {
+    let name = format!("state-{}-{:?}.safetensors", std::process::id(), std::thread::current().id());
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let loaded = state.save(&path).and_then(|()| TrainingState::load(&path));
+    _ = std::fs::remove_file(path);
+    loaded
 }
 
 #[track_caller]

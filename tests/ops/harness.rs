@@ -145,7 +145,8 @@ impl Mode {
                 [&case.output].into_iter().chain(&case.gradients).map(cell).collect::<Result<Vec<_>>>()
             };
             let results = cases.iter().map(cells).collect::<Result<Vec<_>>>()?;
-            let record_one = |((case, parameters), cells): (&&(Case, Vec<Param>), &Vec<(usize, usize)>)| {
+            type Cells = Vec<(usize, usize)>;
+            let record_one = |((case, parameters), cells): (&&(Case, Vec<Param>), &Cells)| {
                 let (output, loss) = self.forward(case, parameters).map_err(|error| error.context(&case.name))?;
                 if !case.gradients.is_empty() {
                     parameters.iter().for_each(Param::zero_grad);

@@ -38,9 +38,8 @@ impl IndexLimits {
 
     fn lower(&mut self, place: usize, limit: &Arc<IndexRange>) {
         self.places.resize(self.places.len().max(place + 1), None);
-        if self.places[place].as_ref().is_none_or(|old| limit.limit < old.limit) {
-            self.places[place] = Some(limit.clone());
-        }
+        let old = &mut self.places[place];
+        *old = Some(old.as_ref().map_or_else(|| limit.clone(), |old| both(old, limit)));
     }
 
     /// Takes on the limits of a copy, given each place here with the place that it was copied to.
@@ -48,6 +47,19 @@ impl IndexLimits {
         let limits = moves.filter_map(|[from, to]| Some((from, copy.places.get(to)?.as_ref()?)));
         limits.for_each(|(place, limit)| self.lower(place, limit));
     }
+}
+
+/// The indices that two ranges both allow.
+fn both(old: &Arc<IndexRange>, new: &Arc<IndexRange>) -> Arc<IndexRange> {
+    let (narrow, wide) = if new.limit < old.limit { (new, old) } else { (old, new) };
+    if narrow.except.is_none_or(|index| wide.holds(index)) {
+        return narrow.clone();
+    }
+    Arc::new(IndexRange {
+        limit: narrow.limit,
+        except: None,
+        reason: format!("{}, and {}", narrow.reason, wide.reason),
+    })
 }
 
 /// The number that an operation's indices must stay below, and the reason, given the shape of its first input.

@@ -288,7 +288,7 @@ impl Planner<'_> {
         let stretch = |part: &&Planned| {
             let (root, start) = self.lowered.root(part.memory);
             let bytes = self.lowered.buffers[self.lowered.home(part.memory)].bytes;
-            (root == flat && part.layout.len() * part.dtype.size() == bytes).then(|| [start, bytes])
+            (root == flat && part.layout.len() * part.dtype.size() == bytes).then_some([start, bytes])
         };
         let mut stretches = parts.iter().map(stretch).collect::<Option<Vec<_>>>()?;
         stretches.sort_unstable();

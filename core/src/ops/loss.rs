@@ -17,7 +17,9 @@ impl WeightedMean {
     /// It is 0 if nothing has any weight.
     pub fn value(&self) -> Result<Tensor> {
         match &self.weights {
-            Some(weights) => &self.terms / weights.clamp(f32::MIN_POSITIVE, f32::INFINITY)?,
+            Some(weights) => {
+                &self.terms / weights.where_cond(weights, &Tensor::full(f32::INFINITY, &[], weights.device)?)?
+            }
             None => Ok(self.terms.clone()),
         }
     }

@@ -57,15 +57,14 @@ impl Session {
         }
     }
 
-    /// Has the programs find each of two parameters' values in the other's place, if the session holds both.
-    pub fn exchange(&mut self, pair: [&Param; 2]) -> Result<()> {
-        let plan = self.arena.plan.clone();
-        let [Some(&first), Some(&second)] = pair.map(|it| self.places.get(&param::id(it))) else { return Ok(()) };
-        let values = [self.values_of(pair[1])?, self.values_of(pair[0])?];
-        let mut writes = [first, second].into_iter().zip(values);
-        writes.try_for_each(|(place, values)| {
-            self.write(plan.ties.variables[place].cell, 0, bytemuck::cast_slice(&values))
-        })
+    /// Has the programs find other values in a parameter's place, and returns those that were there. The parameter
+    /// itself does not change.
+    pub fn substitute(&mut self, parameter: &Param, values: &[f32]) -> Result<Vec<f32>> {
+        let old = self.values_of(parameter)?;
+        if let Some(&place) = self.places.get(&param::id(parameter)) {
+            self.write(self.arena.plan.ties.variables[place].cell, 0, bytemuck::cast_slice(values))?;
+        }
+        Ok(old)
     }
 
     /// Starts a program on the parameters as they are now, and leaves the results in them. They stay in the plan's

@@ -55,6 +55,11 @@ impl Splittable {
         if smaller.iter().all(agrees) { Ok(this) } else { Err(BY_SIZE.into()) }
     }
 
+    /// Whether it has a weighted mean, which no micro-batch can work out alone.
+    pub fn is_weighted(&self) -> bool {
+        !self.early.is_empty()
+    }
+
     /// Whether the program's write at this place has a row for each sample, rather than being for the whole batch.
     pub fn writes_by_sample(&self, write: usize) -> bool {
         matches!(self.samples[self.graph.writes[write].1], Samples::Along(_))

@@ -65,6 +65,9 @@ impl Update<'_> {
     }
 }
 
+/// Each state is as large as the model, so more than this is a mistake.
+const MOST_STATES: usize = 64;
+
 type Code = dyn Fn(&Update) -> Result<Vec<Tensor>> + Send + Sync;
 
 #[derive(Clone)]
@@ -74,6 +77,12 @@ pub(super) struct Formula {
 }
 
 impl Formula {
+    pub fn check(&self) -> Result<()> {
+        let states = self.states;
+        ensure!(states <= MOST_STATES, Invalid, "an optimizer keeps at most {MOST_STATES} states, not {states}");
+        Ok(())
+    }
+
     pub fn apply(&self, update: &Update) -> Result<Vec<Tensor>> {
         let new = (self.rule)(update).map_err(|error| error.context("the optimizer's rule"))?;
         let shape = update.weight.shape();

@@ -87,7 +87,7 @@ impl Rule {
             Self::RmsProp { alpha, eps, momentum, .. } => {
                 check_size("eps", eps).and(check_share("alpha", alpha)).and(check_share("the momentum", momentum))
             }
-            Self::Custom(_) => Ok(()),
+            Self::Custom(ref formula) => formula.check(),
         }
     }
 

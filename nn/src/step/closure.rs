@@ -93,7 +93,7 @@ impl Work for Closure<'_> {
         ensure!(does_something, Invalid, "the step does nothing: it returns no result and changes no parameter");
         ports.in_pieces = vec![false; ports.results.len()];
         if choice.micro_batch < self.batch() {
-            ports.programs.split(self, &mut recorded)?;
+            ports.programs.split(self.splittable(), &mut recorded)?;
             // The results are a program's first writes.
             let by_sample = |result| self.splittable().as_ref().is_ok_and(|step| step.writes_by_sample(result));
             ports.in_pieces = (0..ports.results.len()).map(by_sample).collect();

@@ -36,6 +36,7 @@ pub(crate) mod budget;
 mod builder;
 mod closure;
 pub(crate) mod describe;
+mod guard;
 mod scalar;
 mod shapes;
 mod state;
@@ -43,11 +44,12 @@ pub(crate) mod work;
 
 use std::fmt;
 
-use tare_core::plan::{IndexLimits, MemoryReport};
+use tare_core::plan::MemoryReport;
 use tare_core::{Augment, DType, Device, Result, Session, Tensor, ensure, error, trace};
 
 pub use builder::StepBuilder;
 use closure::Ports;
+use guard::Guard;
 pub use scalar::Scalar;
 pub use shapes::InputShapes;
 use work::{Planned, Stage, Stream};
@@ -86,8 +88,8 @@ pub struct Step {
     seed: u64,
     checking: bool,
     steps: usize,
-    /// From the first run on: the memory, and how large the indices in each cell may be.
-    open: Option<(Session, Vec<IndexLimits>)>,
+    /// From the first run on: the memory, and a guard for each input.
+    open: Option<(Session, Vec<Guard>)>,
     last: Option<LastRun>,
 }
 
@@ -135,14 +137,15 @@ impl Step {
             return Err(error!(Invalid, "{what} has changed since the step was planned; change it back, or plan anew"));
         }
         let open = self.open.take().map_or_else(|| self.take_memory(), Ok)?;
-        let (session, limits) = self.open.insert(open);
+        let (session, guards) = self.open.insert(open);
         let ports = &self.planned.ports;
         let samples: Vec<_> = (0..batch as u32).collect();
         let runs = ports.programs.runs(&samples, Stream::Draws.key(self.seed, self.steps), 1.0);
         let parts =
             runs.iter().map(|(row, _)| part_of(inputs, &self.shapes, row.samples)).collect::<Result<Vec<_>>>()?;
-        for (input, (tensor, &cell)) in parts.iter().flat_map(|part| part.iter().zip(&ports.inputs).enumerate()) {
-            check_indices(tensor, &limits[cell]).map_err(|error| error.context(format!("input {input}")))?;
+        for (input, (tensor, guard)) in inputs.iter().zip(guards).enumerate() {
+            let rows = self.shapes.has_rows(input).then(|| ports.programs.largest());
+            guard.check(tensor, rows).map_err(|error| error.context(format!("input {input}")))?;
         }
 
         self.last = None;
@@ -190,11 +193,12 @@ impl Step {
         Ok(results)
     }
 
-    fn take_memory(&self) -> Result<(Session, Vec<IndexLimits>)> {
+    fn take_memory(&self) -> Result<(Session, Vec<Guard>)> {
         let plan = &self.planned.plan;
         describe::no_room(plan, self.device, self.shapes.batch(), |_| String::new())?;
         let limits = plan.index_limits()?;
-        Ok((Session::open(plan.clone(), self.checking)?, limits))
+        let guards = self.planned.ports.inputs.iter().map(|&cell| Guard::new(limits[cell].clone())).collect();
+        Ok((Session::open(plan.clone(), self.checking)?, guards))
     }
 }
 
@@ -206,16 +210,6 @@ fn part_of(inputs: &[Tensor], shapes: &InputShapes, samples: &[u32]) -> Result<V
         false => Ok(tensor.clone()),
     };
     inputs.iter().enumerate().map(part).collect()
-}
-
-fn check_indices(tensor: &Tensor, limits: &IndexLimits) -> Result<()> {
-    if limits.is_empty() || tensor.dtype() != DType::U32 {
-        return Ok(());
-    }
-    match limits.breach(bytemuck::cast_slice(&tensor.to_indices()?)) {
-        Some((index, reason)) => Err(error!(Data, "the label or index {index} is out of range: {reason}")),
-        None => Ok(()),
-    }
 }
 
 impl fmt::Debug for Step {

@@ -102,12 +102,15 @@ pub(crate) trait Work: Sized {
     }
 
     fn splittable(&self) -> &Result<Splittable, String> {
-        self.splitting().get_or_init(|| {
-            let batch = self.batch().max(2);
-            let whole = self.record_one(batch).map_err(|_| "the model or the loss depends on the batch size")?;
-            Splittable::new(&whole, batch, &[batch / 2, 1].map(|size| (size, self.record_one(size).ok())))
-        })
+        self.splitting().get_or_init(|| try_splitting(self.batch(), |size| self.record_one(size)))
     }
+}
+
+/// Looks at the step that `record` gives for each number of samples.
+pub(crate) fn try_splitting(batch: usize, record: impl Fn(usize) -> Result<Recorded>) -> Result<Splittable, String> {
+    let batch = batch.max(2);
+    let whole = record(batch).map_err(|_| "the model or the loss depends on the batch size")?;
+    Splittable::new(&whole, batch, &[batch / 2, 1].map(|size| (size, record(size).ok())))
 }
 
 /// Records the cells and programs that `declare` asks for.
@@ -146,9 +149,8 @@ impl Programs {
     }
 
     /// Makes micro-batches of them.
-    pub fn split(&mut self, work: &impl Work, recorded: &mut Recorded) -> Result<()> {
-        let splittable = work.splittable().as_ref();
-        let splittable = splittable.map_err(|why| tare_core::error!(Budget, "the batch cannot be split: {why}"))?;
+    pub fn split(&mut self, step: &Result<Splittable, String>, recorded: &mut Recorded) -> Result<()> {
+        let splittable = step.as_ref().map_err(|why| tare_core::error!(Budget, "the batch cannot be split: {why}"))?;
         let split = splittable.split(recorded, &self.by_size)?;
         self.preludes = split.preludes;
         self.ending = Some(split.ending);

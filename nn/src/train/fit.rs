@@ -274,11 +274,16 @@ impl Fit<'_, '_> {
     fn evaluate(&mut self, test: &Split, want_outputs: bool) -> Result<Evaluation> {
         let optimizer = self.optimizer.borrow();
         let parameters = self.trainer.model.parameters();
-        let pairs: Vec<_> = parameters.iter().filter_map(|it| Some([it, optimizer.average_of(it)?])).collect();
+        let pairs: Vec<_> = parameters.iter().filter_map(|it| Some((it, optimizer.average_of(it)?))).collect();
         let runner = self.runner();
-        pairs.iter().try_for_each(|&pair| runner.session.exchange(pair))?;
+        let mut weights = Vec::new();
+        for (weight, average) in pairs {
+            let average = runner.session.values_of(average)?;
+            weights.push((weight, runner.session.substitute(weight, &average)?));
+        }
         let evaluation = runner.evaluate(test, want_outputs)?;
-        pairs.iter().try_for_each(|&pair| runner.session.exchange(pair)).map(|()| evaluation)
+        weights.iter().try_for_each(|(weight, values)| runner.session.substitute(weight, values).map(drop))?;
+        Ok(evaluation)
     }
 
     /// The model's values as the run would leave them now.

@@ -4,12 +4,13 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::HashSet;
 
 use tare_core::graph::{CellId, Picking};
+use tare_core::split::Splittable;
 use tare_core::trace::{self, Recorded};
 use tare_core::{DType, Device, Error, Result, Tensor, charge_to, ensure, no_grad, param};
 
 use super::totals::{self, Scoring, Totals};
 use crate::data::{Column, Split};
-use crate::step::work::{Choice, PlanOptions, Programs, Splitting, Work, record};
+use crate::step::work::{Choice, PlanOptions, Programs, Splitting, Work, record, try_splitting};
 use crate::{Loss, Model, Optimizer};
 
 /// Data up to this size stays on the device, unless a user's source makes it. All of MNIST does.
@@ -48,6 +49,7 @@ pub(super) struct Job<'a> {
     /// What the data holds on the host, for the report.
     pub host_bytes: usize,
     splitting: Splitting,
+    test_splitting: Splitting,
     leftover: OnceCell<Option<Error>>,
 }
 
@@ -69,6 +71,8 @@ pub(super) struct Ports {
     pub totals: CellId,
     pub train: Side,
     pub test: Side,
+    /// The samples of one step of evaluation, if that is split. Otherwise each micro-batch is a step.
+    pub split_test_batch: Option<usize>,
     /// Room for one batch of evaluation's outputs, if they are kept, and the shape of one sample's.
     pub outputs: Option<(CellId, Vec<usize>)>,
     pub scoring: Scoring,
@@ -101,6 +105,7 @@ impl<'a> Job<'a> {
             batch: 0,
             host_bytes: 0,
             splitting: Splitting::new(),
+            test_splitting: Splitting::new(),
             leftover: OnceCell::new(),
         };
         Ok(job.with_batch(options.batch_size))
@@ -108,7 +113,7 @@ impl<'a> Job<'a> {
 
     /// A copy that has found nothing out yet.
     pub fn anew(&self) -> Self {
-        Self { splitting: Splitting::new(), leftover: OnceCell::new(), ..*self }
+        Self { splitting: Splitting::new(), test_splitting: Splitting::new(), leftover: OnceCell::new(), ..*self }
     }
 
     pub fn is_benchmark(&self) -> bool {
@@ -131,7 +136,8 @@ impl<'a> Job<'a> {
         self.form.targets().map(usual)
     }
 
-    fn declare(&self, choice: Choice, epoch_len: usize) -> Result<Ports> {
+    /// The ports, with no programs yet.
+    fn cells(&self, choice: Choice) -> Result<Ports> {
         let micro = choice.micro_batch;
         let data = |name: &str, len: usize| -> Result<Side> {
             let cell = |column: &Column| trace::cell(name, &[&[len], column.shape()].concat(), column.dtype());
@@ -146,24 +152,54 @@ impl<'a> Job<'a> {
             }
         };
         let totals = Totals::declare()?;
-        let mut ports = Ports {
+        Ok(Ports {
             queue_rows: self.queue_rows(choice),
             totals,
             train,
             test,
+            split_test_batch: None,
             outputs: None,
             scoring: Scoring::default(),
-        };
+        })
+    }
+
+    fn declare(&self, choice: Choice, epoch_len: usize, splits_test: bool) -> Result<Ports> {
+        let micro = choice.micro_batch;
+        let mut ports = Ports { split_test_batch: splits_test.then_some(self.batch), ..self.cells(choice)? };
         if let Some(training) = self.training {
             let lens = [self.batch, epoch_len % self.batch];
             ports.train.programs =
                 Programs::record(self.batch, micro, &lens, |size| self.train(training, &mut ports, size))?;
         }
         let powers_of_two = (0..=micro.ilog2()).map(|power| 1 << power);
-        let lens: Vec<_> = if self.any_len { powers_of_two.chain([micro]).collect() } else { vec![self.test_len] };
-        let evaluate = |size| no_grad(|| self.forward(&mut ports, size, None)).map(drop);
-        ports.test.programs = Programs::record(self.batch, micro, &lens, evaluate)?;
+        let lens = match splits_test {
+            true => vec![self.test_len.min(self.batch), self.test_len % self.batch],
+            false if self.any_len => powers_of_two.chain([micro]).collect(),
+            false => vec![self.test_len],
+        };
+        ports.test.programs = Programs::record(self.batch, micro, &lens, |size| self.evaluate(&mut ports, size))?;
         Ok(ports)
+    }
+
+    fn evaluate(&self, ports: &mut Ports, size: usize) -> Result<()> {
+        no_grad(|| self.forward(ports, size, None)).map(drop)
+    }
+
+    /// Evaluation as a step to split, if it must be one: a user's weighted mean would otherwise be taken over each
+    /// micro-batch alone, and so change with the budget.
+    fn test_to_split(&self, choice: Choice) -> Option<&Result<Splittable, String>> {
+        if choice.micro_batch >= self.batch.min(self.test_len) || self.form.targets().is_none() {
+            return None;
+        }
+        let record_one = |size| {
+            let declare = || {
+                let mut ports = self.cells(Choice { micro_batch: size, resident: false, ..choice })?;
+                trace::program(|| self.evaluate(&mut ports, size))
+            };
+            Ok(record(self.device, declare)?.0)
+        };
+        let step = self.test_splitting.get_or_init(|| try_splitting(self.batch, record_one));
+        step.as_ref().is_ok_and(Splittable::is_weighted).then_some(step)
     }
 
     fn train(&self, training: Training, ports: &mut Ports, size: usize) -> Result<()> {
@@ -265,10 +301,15 @@ impl Work for Job<'_> {
 
     fn record(&self, choice: Choice) -> Result<(Recorded, Ports)> {
         let epoch_len = self.epoch_len();
-        let (mut recorded, mut ports) = record(self.device, || self.declare(choice, epoch_len))?;
+        let test_to_split = self.test_to_split(choice);
+        let (mut recorded, mut ports) =
+            record(self.device, || self.declare(choice, epoch_len, test_to_split.is_some()))?;
         self.check_listed(&recorded)?;
         if self.training.is_some() && choice.micro_batch < self.batch {
-            ports.train.programs.split(self, &mut recorded)?;
+            ports.train.programs.split(self.splittable(), &mut recorded)?;
+        }
+        if let Some(step) = test_to_split {
+            ports.test.programs.split(step, &mut recorded)?;
         }
         let agrees = |step| ports.test.programs.agree_with(step, &recorded);
         let may_fill_up = !self.any_len || self.splittable().as_ref().is_ok_and(agrees);

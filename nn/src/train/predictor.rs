@@ -38,11 +38,13 @@ pub struct Predictor {
     open: Mutex<Option<Open>>,
 }
 
+/// The form of each column, and the input's statistics.
+type Purpose = (Vec<(Vec<usize>, DType)>, Option<[Vec<f32>; 2]>);
+
 /// A plan that has its memory, and what it was made for.
 struct Open {
     runner: Runner,
-    /// The form of each column, and the input's statistics.
-    purpose: (Vec<(Vec<usize>, DType)>, Option<[Vec<f32>; 2]>),
+    purpose: Purpose,
     /// The numbers of samples that it serves.
     lens: RangeInclusive<usize>,
     /// Whether no plan can serve any number, because the samples of a batch meet.
@@ -106,7 +108,8 @@ impl Predictor {
             open.runner.session.load_parameters()?;
             work(&mut open.runner)
         });
-        *slot = Some(open);
+        // A split step that failed halfway has left sums behind.
+        *slot = (outcome.is_ok() || open.runner.ports.split_test_batch.is_none()).then_some(open);
         outcome
     }
 

@@ -71,11 +71,11 @@ impl Runner {
         split: &Split,
         steps: impl Iterator<Item = Turn<'a>>,
         augment: impl Fn(u32) -> Augment,
-        go_on: impl FnMut(&mut Session) -> Result<bool>,
+        mut go_on: impl FnMut(&mut Session) -> Result<bool>,
     ) -> Result<()> {
         let ports = &*self.ports.clone();
         let runs = steps.flat_map(|turn| ports.train.programs.runs(turn.samples, turn.key, turn.rate_factor));
-        self.feed(split, &ports.train, runs, augment, go_on)
+        self.feed(split, &ports.train, runs, augment, |session, stage, _| Ok(stage != Stage::Last || go_on(session)?))
     }
 
     /// Runs the model over a split. The outputs, which cost a wait for each batch, come if they are wanted and kept.
@@ -97,18 +97,19 @@ impl Runner {
     pub fn stream(&mut self, split: &Split, mut sink: Option<Sink>) -> Result<Metrics> {
         let ports = &*self.ports.clone();
         let programs = &ports.test.programs;
-        let batch = programs.largest();
+        let batch = ports.split_test_batch.unwrap_or(programs.largest());
         // A plan for any number of samples has the last batch filled up with its last sample.
-        let rest = split.len() % batch;
+        let rest = if ports.split_test_batch.is_some() { 0 } else { split.len() % batch };
         let filled = split.len() + if rest == 0 { 0 } else { programs.room_for(rest) - rest };
         let indices: Vec<_> = (0..filled).map(|place| place.min(split.len() - 1) as u32).collect();
         let keys = (0..).map(|number| Stream::Draws.key(0, number));
         let runs = indices.chunks(batch).zip(keys).flat_map(|(samples, key)| programs.runs(samples, key, 1.0));
         self.set_totals(Totals::default())?;
         let mut left = split.len();
-        let hand_over = |session: &mut Session| {
-            let Some((sink, (cell, sample))) = sink.as_mut().zip(ports.outputs.as_ref()) else { return Ok(true) };
-            let samples = left.min(batch);
+        let hand_over = |session: &mut Session, stage, samples: usize| {
+            let outputs = ports.outputs.as_ref().filter(|_| stage != Stage::Prelude && samples > 0);
+            let Some((sink, (cell, sample))) = sink.as_mut().zip(outputs) else { return Ok(true) };
+            let samples = left.min(samples);
             left -= samples;
             sink(&session.read::<f32>(*cell, samples * sample.iter().product::<usize>())?, samples)
         };
@@ -125,14 +126,14 @@ impl Runner {
         self.session.write(self.ports.totals, 0, bytemuck::cast_slice(&totals.0))
     }
 
-    /// `go_on` is asked after each step.
+    /// `go_on` is asked after each run, and told its stage and its number of samples.
     fn feed<'a>(
         &mut self,
         split: &Split,
         side: &Side,
         mut runs: impl Iterator<Item = (Row<'a>, Stage)>,
         augment: impl Fn(u32) -> Augment,
-        mut go_on: impl FnMut(&mut Session) -> Result<bool>,
+        mut go_on: impl FnMut(&mut Session, Stage, usize) -> Result<bool>,
     ) -> Result<()> {
         let Self { session, ports, resident, .. } = self;
         // A source may answer differently each time, so a micro-batch takes what its prelude saw.
@@ -161,7 +162,7 @@ impl Runner {
                     })?;
                 }
                 session.run(program)?;
-                if stage == Stage::Last && !go_on(session)? {
+                if !go_on(session, stage, samples.len())? {
                     return Ok(());
                 }
             }

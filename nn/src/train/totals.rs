@@ -70,7 +70,7 @@ impl Totals {
     pub fn metrics(&self, scoring: Scoring) -> Metrics {
         let [_, right, samples, ..] = self.0;
         let total = |place: usize| self.0[place * WIDTH];
-        let ratio = |part: f64, whole: f64| part / whole.max(f64::MIN_POSITIVE);
+        let ratio = |part: f64, whole: f64| part / if whole == 0.0 { f64::INFINITY } else { whole };
         let accuracy = scoring.accuracy.map(|accuracy| match accuracy {
             Accuracy::BySample => ratio(right, samples),
             Accuracy::ByPlace => ratio(total(RIGHT_PLACES), total(COUNTED_PLACES)),
