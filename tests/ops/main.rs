@@ -23,6 +23,7 @@ macro_rules! on_both_devices {
 }
 
 mod case;
+mod depthwise;
 mod elements;
 mod harness;
 mod layers;

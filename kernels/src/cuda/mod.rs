@@ -2,6 +2,7 @@
 
 mod call;
 mod conv;
+mod depthwise;
 mod expression;
 mod fast;
 mod launch;
@@ -13,10 +14,9 @@ mod reduce;
 mod step;
 mod take;
 
-pub(crate) use fast::packed_bytes;
 pub use launch::{Card, Gemm, Grid, Launch, Lowered, Matrix, Module};
 
-use crate::{Kernel, Matmul, Target};
+use crate::{Conv, Kernel, Matmul, Pass, Target};
 use call::{addresses, source};
 use conv::{Tiling, as_conv};
 
@@ -29,11 +29,15 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("functions.cuh", include_str!("expression/functions.cuh")),
     ("mma.cuh", include_str!("fast/mma.cuh")),
     ("halo.cuh", include_str!("fast/halo.cuh")),
+    ("depthwise.cuh", include_str!("depthwise/depthwise.cuh")),
 ];
 
 /// The launches that carry out `kernel` on arguments at these device addresses. Which modules they use does not depend
 /// on the addresses.
 pub fn lower(kernel: &Kernel, target: &Target, card: &Card, arguments: &[u64], scratch: u64) -> Lowered {
+    if let Some(lowered) = depthwise::lower(kernel, target, arguments, scratch) {
+        return lowered;
+    }
     fast::lower(kernel, target, card, arguments, scratch).unwrap_or_else(|| {
         let target = &general_target(target, fast::scratch_bytes(kernel, target));
         Lowered { launches: general(kernel, target, arguments, scratch), scratch_used: general_scratch(kernel, target) }
@@ -41,8 +45,15 @@ pub fn lower(kernel: &Kernel, target: &Target, card: &Card, arguments: &[u64], s
 }
 
 pub(crate) fn scratch_bytes(kernel: &Kernel, target: &Target) -> usize {
+    if let Some(bytes) = depthwise::scratch_bytes(kernel, target) {
+        return bytes;
+    }
     let fast = fast::scratch_bytes(kernel, target);
     general_scratch(kernel, &general_target(target, fast)).max(fast.unwrap_or(0))
+}
+
+pub(crate) fn packed_bytes(conv: &Conv, pass: Pass, target: &Target) -> usize {
+    depthwise::packed_bytes(conv, pass, target).unwrap_or_else(|| fast::packed_bytes(conv, pass, target))
 }
 
 /// Where there is a fast path, only old cards take the general one. It then makes do with small tiles, so that every

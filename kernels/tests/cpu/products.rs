@@ -209,6 +209,23 @@ fn depthwise_convolution() {
 }
 
 #[test]
+fn convolution_with_small_groups() {
+    let random = &mut Random::new(8);
+    for index in 0..120 {
+        let mut pair = |choices: &[usize]| [random.pick(choices), random.pick(choices)];
+        let size = pair(&[1, 2, 3, 3, 5, 7]);
+        let stride = pair(&[1, 1, 2, 2, 3]);
+        let dilation = pair(&[1, 1, 1, 2, 3]);
+        let group = if index % 2 == 0 { [1, 1] } else { pair(&[1, 2, 3, 4, 8]) };
+        let groups = random.pick(if group == [1, 1] { &[2, 15, 32, 50, 100] } else { &[5, 9, 16, 35] });
+        let window = random_window(random, size, stride, dilation, if group == [1, 1] { 26 } else { 9 });
+        let conv = block(random.size(1, 3), group.map(|channels| channels * groups), [1, 1], 1);
+        let conv = Conv { groups, window, bias: random.flag(), relu: random.flag(), pool: false, ..conv };
+        Reference::new(&conv, |len| random.integers(len)).check(&conv, 0.0);
+    }
+}
+
+#[test]
 fn convolution_rounds_little() {
     let (random, conv) = (&mut Random::new(5), block(5, [48, 40], [18, 14], 3));
     Reference::new(&conv, |len| random.reals(len)).check(&conv, 3e-5);

@@ -10,7 +10,8 @@ fn layers(batch: usize) -> impl Iterator<Item = Kernel> {
     let convs = [([3, 32], 150), ([32, 64], 75), ([128, 256], 18), ([256, 256], 9)];
     [Pass::Forward, Pass::InputGradient, Pass::WeightGradient].into_iter().flat_map(move |pass| {
         let convs = convs.map(|(channels, side)| Kernel::Conv(block(batch, channels, [side; 2], 3), pass));
-        convs.into_iter().chain([Kernel::Linear(linear, pass)])
+        let grouped = [144, 36].map(|groups| Conv { groups, pool: false, ..block(batch, [144; 2], [24; 2], 3) });
+        convs.into_iter().chain(grouped.map(|conv| Kernel::Conv(conv, pass))).chain([Kernel::Linear(linear, pass)])
     })
 }
 
@@ -37,6 +38,8 @@ fn absurd_shapes_saturate() {
             assert_eq!(vast_filter.scratch_bytes(&target), usize::MAX);
             let vast_images = Kernel::Conv(Conv { pool: false, ..block(huge, [64, 64], [huge; 2], 3) }, pass);
             assert!(vast_images.scratch_bytes(&target) <= Target::TILE_BYTES);
+            let depthwise = Conv { groups: 64, pool: false, ..block(huge, [64, 64], [huge; 2], 3) };
+            assert!(Kernel::Conv(depthwise, pass).scratch_bytes(&target) <= Target::TILE_BYTES);
         }
         let product = Kernel::Matmul(Matmul { batch: huge, m: huge, n: huge, k: huge, transposed: [true; 2] });
         assert!(product.scratch_bytes(&target) <= Target::TILE_BYTES);

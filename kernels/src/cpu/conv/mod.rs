@@ -1,18 +1,27 @@
 //! Convolution, a tile of positions at a time.
 
 mod correlate;
+mod depthwise;
 mod patches;
 mod sparse;
 mod weight_gradient;
 
-pub(super) use correlate::forward;
-pub(super) use weight_gradient::run as weight_gradient;
-
-use super::source::{Mask, Source};
+use super::source::{Epilogue, Mask, Source};
 use super::team::{Limits, Team};
 use crate::{Conv, Pass};
 
 pub(super) fn scratch_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
+    let Some(plan) = depthwise_plan(limits, conv, pass) else { return dense_floats(limits, conv, pass) };
+    let bias_floats = if pass == Pass::WeightGradient { Source::sum_floats(limits, conv.out_channels) } else { 0 };
+    plan.scratch_floats(limits).max(bias_floats)
+}
+
+/// It keeps to the scratch that the dense products would take, so that this path never makes a plan larger.
+fn depthwise_plan(limits: Limits, conv: &Conv, pass: Pass) -> Option<depthwise::Plan> {
+    depthwise::Plan::new(limits, conv, pass, dense_floats(limits, conv, pass))
+}
+
+fn dense_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
     match pass {
         Pass::WeightGradient => {
             weight_gradient::scratch_floats(limits, conv).max(Source::sum_floats(limits, conv.out_channels))
@@ -30,7 +39,39 @@ pub(super) fn gradient<'a>(conv: &Conv, values: &'a [f32], mask: Mask<'a>) -> So
     Source { values, size: conv.stored_output(), channels: conv.out_channels, mask }
 }
 
+pub(super) fn forward(
+    team: Team,
+    conv: &Conv,
+    x: Source,
+    weight: &[f32],
+    epilogue: Epilogue,
+    (y, winners): (&mut [f32], &mut [u8]),
+    scratch: &mut [f32],
+) {
+    match depthwise_plan(team.limits, conv, Pass::Forward) {
+        Some(plan) => plan.slide(team, x, weight, epilogue, y, scratch),
+        None => correlate::forward(team, conv, x, weight, epilogue, (y, winners), scratch),
+    }
+}
+
+pub(super) fn weight_gradient(
+    team: Team,
+    conv: &Conv,
+    dy: Source,
+    x: Source,
+    dweight: &mut [f32],
+    scratch: &mut [f32],
+) {
+    match depthwise_plan(team.limits, conv, Pass::WeightGradient) {
+        Some(plan) => plan.weight_gradient(team, dy, x, dweight, scratch),
+        None => weight_gradient::run(team, conv, dy, x, dweight, scratch),
+    }
+}
+
 pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32], dx: &mut [f32], scratch: &mut [f32]) {
+    if let Some(plan) = depthwise_plan(team.limits, conv, Pass::InputGradient) {
+        return plan.slide(team, dy, weight, Epilogue::default(), dx, scratch);
+    }
     let path = if sparse::applies(team.limits, conv) { sparse::input_gradient } else { correlate::input_gradient };
     path(team, conv, dy, weight, dx, scratch);
 }

@@ -18,7 +18,7 @@ use correlate::Correlate;
 use dense::Dense;
 
 /// The multiprocessors of the model card, an H100.
-const MULTIPROCESSORS: usize = 132;
+pub(super) const MULTIPROCESSORS: usize = 132;
 /// The shared memory that a block can have on every card from capability 8.0 on.
 const SHARED_BYTES: usize = 99 << 10;
 

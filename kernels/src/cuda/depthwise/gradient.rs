@@ -1,0 +1,97 @@
+//! Tiles and launches `gradient.cu`: the weight and bias gradients.
+
+use super::tile::Tile;
+use super::{RESIDENT_BLOCKS, WEIGHT_REGISTERS};
+use crate::cuda::Lowered;
+use crate::cuda::call::{Call, Source, THREADS, addresses, source};
+use crate::cuda::fast::MULTIPROCESSORS;
+use crate::{Conv, Pass, Target};
+
+const SOURCE: Source = source!("gradient.cu");
+const FLOAT: usize = size_of::<f32>();
+const WARP: usize = 32;
+/// The shared memory that a block has on every card without asking.
+const SHARED_BYTES: usize = 48 << 10;
+/// A block's filters, at most: a cache line of `f32`.
+const BLOCK_FILTERS: usize = 32;
+/// The registers for a tile's gradients and the weights' sums together.
+const HELD_REGISTERS: usize = 80;
+
+pub(super) struct Gradient {
+    tile: Tile,
+    /// The number of blocks that sum for the same weights.
+    shares: usize,
+}
+
+impl Gradient {
+    pub fn choose(conv: &Conv, target: &Target) -> Option<Self> {
+        let banded = |tile: Tile| {
+            let most = WEIGHT_REGISTERS / (tile.own * tile.depth() * conv.window.size[1]);
+            let band = (most > 0).then(|| tile.band.div_ceil(tile.band.div_ceil(most)))?;
+            Some(Self { tile: Tile { band, ..tile }, shares: 1 })
+        };
+        let fits = |Self { tile, .. }: &Self| {
+            tile.own * (tile.pixels() + tile.depth() * tile.taps()) <= HELD_REGISTERS && tile.is_compact()
+        };
+        let candidates = Tile::candidates(conv, Pass::WeightGradient, target).into_iter().filter_map(banded);
+        let best = candidates.filter(fits).min_by_key(|it| it.bands() * it.tile.accesses(0))?;
+
+        // One wave of blocks on the model card, whatever card is at hand.
+        let wave = MULTIPROCESSORS * RESIDENT_BLOCKS / best.weight_blocks();
+        let most = wave.min(target.tile_bytes / (best.share_len() * FLOAT)).max(1);
+        let turns = best.sites().div_ceil(THREADS / best.lanes());
+        Some(Self { shares: turns.min(most), ..best })
+    }
+
+    /// A filter whose sums would not fit in a thread is cut into bands of rows, for different blocks.
+    fn bands(&self) -> usize {
+        self.tile.conv.window.size[0].div_ceil(self.tile.band)
+    }
+
+    /// A block's bundles: a power of two, so that shuffles can add the threads of a warp that have the same one.
+    fn lanes(&self) -> usize {
+        let tile = &self.tile;
+        let bundle_bytes = THREADS / WARP * tile.own * (tile.depth() * tile.taps() + 1) * FLOAT;
+        let fitting = 1 << (SHARED_BYTES / bundle_bytes).ilog2();
+        (BLOCK_FILTERS / tile.own).min(tile.bundles().next_power_of_two()).min(fitting)
+    }
+
+    fn weight_blocks(&self) -> usize {
+        self.tile.bundles().div_ceil(self.lanes()) * self.bands()
+    }
+
+    fn sites(&self) -> usize {
+        self.tile.conv.batch * self.tile.sites()
+    }
+
+    fn weights(&self) -> usize {
+        self.tile.results() * self.tile.conv.patch_len()
+    }
+
+    /// All weights, then any biases.
+    fn share_len(&self) -> usize {
+        self.weights() + if self.tile.conv.bias { self.tile.results() } else { 0 }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        if self.shares > 1 { self.shares * self.share_len() * FLOAT } else { 0 }
+    }
+
+    fn call(&self, entry: &'static str) -> Call {
+        self.tile.call(SOURCE, entry).with_constant("LANES", self.lanes()).with_constant("BAND_ROWS", self.tile.band)
+    }
+
+    pub fn lower(&self, arguments: &[u64], scratch: u64) -> Lowered {
+        let [dy, mask, x, weights, biases] = addresses(arguments);
+        let shared_biases = scratch + (self.weights() * FLOAT) as u64;
+        let sums = if self.shares > 1 { [scratch, shared_biases] } else { [weights, biases] };
+        let call = self.call("depthwise_gradient").pointers(&[x, dy, mask]).pointers(&sums);
+        let mut launches =
+            vec![call.sizes(&[self.shares, self.sites()]).blocks([self.weight_blocks(), self.shares], THREADS)];
+        if self.shares > 1 {
+            let call = self.call("add_depthwise_shares").pointers(&[scratch, weights, biases]).sizes(&[self.shares]);
+            launches.push(call.blocks([self.share_len().div_ceil(WARP), 1], THREADS));
+        }
+        Lowered { launches, scratch_used: self.scratch_bytes() }
+    }
+}
