@@ -1,8 +1,8 @@
 //! The closed set of kernels: the whole interface between tensors and the two back ends.
 
 use crate::{
-    Conv, DType, Expression, Gather, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Sweep, Table, Take, Target,
-    cpu, cuda,
+    Attention, Conv, DType, Expression, Gather, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Sweep, Table, Take,
+    Target, cpu, cuda,
 };
 
 /// One piece of work. Each variant lists its arguments as `inputs -> outputs`; they are passed in that order, with a
@@ -32,6 +32,10 @@ pub enum Kernel {
     Conv(Conv, Pass),
     /// `weight -> packed`: the weight as a fast path of that pass reads it.
     PackWeight(Conv, Pass),
+    /// `q, k, v, mask?, mask?, mask? -> y, statistics`. The arguments are strided, as [`Attention`] describes.
+    Attention(Attention),
+    /// `q, k, v, mask?, mask?, mask?, y, statistics, dy -> dq, dk, dv`.
+    AttentionGradient(Attention),
     /// `x -> y, index`. The first of equal values wins, and a NaN beats every number.
     MaxPool(Pool),
     /// `dy, index -> dx`.

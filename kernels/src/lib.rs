@@ -4,6 +4,7 @@
 //! never allocates any. [`cpu::run`] carries it out; [`cuda::lower`] turns it into launches for the device layer.
 //! Results repeat bit for bit on one device and thread count: no sum depends on the order in which threads finish.
 
+mod attention;
 pub mod cpu;
 pub mod cuda;
 mod expression;
@@ -14,6 +15,7 @@ mod stages;
 mod step;
 mod target;
 
+pub use attention::{Attention, Mask, Scoring};
 pub use expression::{Distribution, Draw, Expression, Formula, Instruction, Reduction, Register, Sweep};
 pub use function::{Binary, Function, Real, Unary};
 pub use geometry::{Conv, Linear, Matmul, Norm, Operand, Pass, Pool, Take, Window};

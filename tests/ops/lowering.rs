@@ -86,11 +86,35 @@ fn others(rows: usize, width: usize, dtype: DType) -> Vec<(Kernel, usize)> {
     ]
 }
 
+/// Both passes of attention with every kind of mask, on narrow heads and on the widest.
+fn attentions(dtype: DType) -> Vec<(Kernel, usize)> {
+    let replace = Mask::Replace { where_zero: true, value: Real(-1e9) };
+    let masks = [replace, Mask::Add { factor: Real(1.0) }, Mask::Causal { replaces: false }].map(Some);
+    let scoring = Scoring { scale: Real(0.25), masks };
+    let passes = |width| {
+        let strides = vec![[0, 0, width, 1]; 12];
+        let attention = Attention {
+            samples: 1,
+            heads: 1,
+            queries: 70,
+            keys: 90,
+            width,
+            value_width: width,
+            scoring,
+            dtype,
+            strides,
+        };
+        [(Kernel::Attention(attention.clone()), 8), (Kernel::AttentionGradient(attention), 12)]
+    };
+    [5, Attention::MAX_WIDTH].into_iter().flat_map(passes).collect()
+}
+
 fn modules(card: &Card) -> HashSet<Module> {
     let mut modules = HashSet::new();
     for (precision, dtype) in PRECISIONS {
         for target in [true, false].map(|fast| target(precision, fast, Target::TILE_BYTES)) {
             let mut kernels = [layers(dtype, &target), others(101, 8, dtype), others(101, 3, dtype)].concat();
+            kernels.extend(attentions(dtype));
             if dtype == DType::F32 {
                 // These take 64-bit indices.
                 kernels.extend(others(1 << 30, 4, dtype));

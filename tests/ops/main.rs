@@ -22,6 +22,7 @@ macro_rules! on_both_devices {
     };
 }
 
+mod attention;
 mod case;
 mod depthwise;
 mod elements;

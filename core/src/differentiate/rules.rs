@@ -40,6 +40,7 @@ pub(crate) fn keeps(op: &Op, wanted: &[bool]) -> [Vec<usize>; 2] {
         Op::Softmax { .. } => [vec![], vec![0]],
         Op::Linear(dense, _) => weighted(dense.relu.then_some(0)),
         Op::Conv(conv, _) => weighted(if conv.pool { Some(1) } else { conv.relu.then_some(0) }),
+        Op::Attention(_) => [(0..wanted.len()).collect(), vec![0, 1]],
         Op::MaxPool(_) | Op::CrossEntropy(_) => [vec![], vec![1]],
         Op::Normalize(..) => [(0..5).collect(), vec![]],
         _ => [vec![], vec![]],
@@ -59,6 +60,7 @@ pub(crate) fn pass_back<B: Builder>(
         Op::Cat(axis) => cat(builder, axis, &saved, &dy, wanted)?,
         Op::Linear(dense, _) => weighted(builder, |pass| Op::Linear(dense, pass), saved, &dy, wanted)?,
         Op::Conv(conv, _) => weighted(builder, |pass| Op::Conv(conv, pass), saved, &dy, wanted)?,
+        Op::Attention(scoring) => attention(builder, Op::AttentionGradient(scoring), &saved, &dy)?,
         Op::Normalize(norm, _) => normalize(builder, norm, &saved, &dy, wanted)?,
         _ => {
             let each = |(input, wanted): (usize, &bool)| wanted.then(|| of_input(builder, op, &saved, &dy, input));
@@ -223,6 +225,14 @@ fn weighted<B: Builder>(
         gradients[0] = Some(b.one(op(Pass::InputGradient), &inputs, &saved.shapes[0])?);
     }
     Ok(gradients)
+}
+
+/// Its masks have no gradient.
+fn attention<B: Builder>(b: &mut B, gradient: Op, saved: &Saved<B::Value>, dy: &B::Value) -> Gradients<B> {
+    let operands = (0..saved.inputs.len()).map(|place| saved.input(place));
+    let inputs: Vec<_> = operands.chain([saved.output(0), saved.output(1), dy]).collect();
+    let forms = saved.shapes[..3].iter().map(|shape| Form::floats(shape)).collect();
+    Ok(b.apply(gradient, &inputs, forms)?.into_iter().map(Some).collect())
 }
 
 fn normalize<B: Builder>(

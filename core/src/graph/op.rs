@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tare_kernels::{Draw, Formula, Function, Pass, Real, Window};
+use tare_kernels::{Draw, Formula, Function, Pass, Real, Scoring, Window};
 
 use super::CellId;
 
@@ -181,6 +181,11 @@ pub enum Op {
     /// `x, weight -> y`: the `InputGradient` pass of this convolution, which has nothing joined to it. So the window's
     /// `output` is the size of `x`, and its `input` that of `y`.
     ConvTranspose(Convolution),
+    /// `q, k, v, masks... -> y, statistics`: what the rewrites make of two products around a softmax. The first three
+    /// have the leading axes of `y`, and the masks that have an operand broadcast to the scores.
+    Attention(Scoring),
+    /// `q, k, v, masks..., y, statistics, dy -> dq, dk, dv`.
+    AttentionGradient(Scoring),
     /// `x -> y, winners`.
     MaxPool(Window),
     /// `dy, winners -> dx`.
@@ -222,6 +227,7 @@ impl Op {
     /// Whether it multiplies matrices.
     pub fn is_product(&self) -> bool {
         matches!(self, Self::Matmul | Self::Linear(..) | Self::Conv(..) | Self::ConvTranspose(_))
+            || matches!(self, Self::Attention(_) | Self::AttentionGradient(_))
     }
 
     /// Whether it must run even if nothing uses a result of it.

@@ -3,6 +3,7 @@
 //! Each operation is lowered once, over a [`Machine`]: a plan's machine notes buffers and tasks, and the one for
 //! operations that run at once allocates and launches.
 
+mod attention;
 mod elements;
 mod indices;
 mod layers;
@@ -86,6 +87,8 @@ pub(crate) fn operation<M: Machine>(m: &mut M, op: &Op, inputs: &[&Held<M>], for
         Op::Linear(dense, pass) => return layers::linear(m, dense, pass, inputs, forms),
         Op::Conv(conv, pass) => return layers::conv(m, conv, pass, inputs, forms),
         Op::ConvTranspose(conv) => return layers::conv(m, conv, Pass::InputGradient, inputs, forms),
+        Op::Attention(scoring) => return attention::forward(m, scoring, inputs),
+        Op::AttentionGradient(scoring) => return attention::gradient(m, scoring, inputs),
         Op::MaxPool(_) | Op::MaxPoolGradient(_) | Op::AvgPool(_) | Op::AvgPoolGradient(_) => {
             return layers::pool(m, op, inputs, shape);
         }

@@ -309,6 +309,7 @@ fn only_multiplied(graph: &Graph) -> Vec<bool> {
         let activations = match node.op {
             Op::Linear(_, Pass::WeightGradient) | Op::Conv(_, Pass::WeightGradient) => 2,
             Op::Linear(..) | Op::Conv(..) => 1,
+            Op::Attention(_) | Op::AttentionGradient(_) => 3,
             ref op => usize::from(op.is_view() && only[node.outputs[0]]),
         };
         node.inputs[activations..].iter().for_each(|&input| only[input] = false);

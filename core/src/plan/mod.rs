@@ -91,7 +91,7 @@ impl Plan {
         let target = device.target(settings.precision, settings.fast, settings.tile_bytes);
         let finish = |graph: &Graph| match settings.rewrites {
             true => {
-                let joined = rewrite::before_gradients(graph.clone().pruned(), target.precision != Precision::Bf16);
+                let joined = rewrite::before_gradients(graph.clone().pruned(), &target);
                 differentiate(joined).map(rewrite::after_gradients)
             }
             false => differentiate(graph.clone()).map(Graph::pruned),

@@ -1,17 +1,23 @@
 //! Passes from a graph to an equal one that is faster or smaller. Each looks only at the graph, so it does not matter
 //! how the model was written, and leaving one out changes no result beyond rounding.
 
+mod attention;
 mod chains;
+mod known;
 mod patterns;
 mod repeat;
 mod simplify;
 
+use tare_kernels::{Precision, Target};
+
 use crate::graph::{Graph, Node, Op};
 
-/// The rewrites that come before differentiation, so that gradient rules see the joined operations. With
-/// `all_f32`, no value will be stored with less.
-pub fn before_gradients(graph: Graph, all_f32: bool) -> Graph {
-    patterns::join(simplify::drop_identities(graph, all_f32).pruned()).pruned()
+/// The rewrites that come before differentiation, so that gradient rules see the joined operations.
+pub fn before_gradients(graph: Graph, target: &Target) -> Graph {
+    let all_f32 = target.precision != Precision::Bf16;
+    let graph = simplify::drop_identities(graph, all_f32).pruned();
+    let graph = if target.fast { attention::fuse(graph).pruned() } else { graph };
+    patterns::join(graph).pruned()
 }
 
 /// The rewrites of a graph that has its gradients.

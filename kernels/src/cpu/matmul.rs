@@ -89,7 +89,14 @@ pub(super) fn run(
 
 /// Writes some rows and columns of a matrix of `width` columns, transposed, to rows that are padded to whole lines.
 #[inline(always)]
-fn transpose<S: Simd>(simd: S, from: &[f32], width: usize, rows: Range<usize>, columns: Range<usize>, to: &mut [f32]) {
+pub(super) fn transpose<S: Simd>(
+    simd: S,
+    from: &[f32],
+    width: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    to: &mut [f32],
+) {
     let (lanes, step) = (S::f32s::LEN, padded(rows.len()));
     let from = &from[rows.start * width + columns.start..];
     if columns.len() < lanes {

@@ -1,5 +1,6 @@
 //! The CPU back end. This file turns addresses into slices; `docs/cpu-kernels.md` says how the kernels work.
 
+mod attention;
 mod conv;
 mod expression;
 mod labels;
@@ -41,6 +42,8 @@ fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
             matmul::scratch_floats(limits, &shape).max(Source::sum_floats(limits, linear.outputs))
         }
         Kernel::Conv(conv, pass) => conv::scratch_floats(limits, conv, *pass),
+        Kernel::Attention(shape) => attention::forward_floats(limits, shape),
+        Kernel::AttentionGradient(shape) => attention::gradient_floats(limits, shape),
         Kernel::Moments(norm)
         | Kernel::Normalize(norm)
         | Kernel::NormWeightGradient(norm)
@@ -129,6 +132,12 @@ impl<'a> Arguments<'a> {
                 Kernel::Linear(ref linear, pass) => self.linear(team, linear, pass, scratch),
                 Kernel::Conv(ref conv, pass) => self.conv(team, conv, pass, scratch),
                 Kernel::PackWeight(..) => unreachable!("no pass on the CPU takes a packed weight"),
+                Kernel::Attention(ref attention) => {
+                    attention::Arguments { attention, addresses: self }.forward(team, scratch)
+                }
+                Kernel::AttentionGradient(ref attention) => {
+                    attention::Arguments { attention, addresses: self }.gradient(team, scratch)
+                }
                 Kernel::MaxPool(ref pool) => {
                     let [inputs, outputs] = pooled(pool);
                     let (x, y) = (self.input(0, inputs), self.output(1, outputs));

@@ -85,6 +85,11 @@ impl Call {
         self
     }
 
+    pub fn with_shared_bytes(mut self, bytes: usize) -> Self {
+        self.0.shared_bytes = bytes as u32;
+        self
+    }
+
     pub fn pointers(mut self, addresses: &[u64]) -> Self {
         self.0.arguments.extend(addresses);
         self

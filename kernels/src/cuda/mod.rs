@@ -1,5 +1,6 @@
 //! The GPU back end: each `.cu` file beside the code that launches it.
 
+mod attention;
 mod call;
 mod conv;
 mod depthwise;
@@ -30,6 +31,7 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("mma.cuh", include_str!("fast/mma.cuh")),
     ("halo.cuh", include_str!("fast/halo.cuh")),
     ("depthwise.cuh", include_str!("depthwise/depthwise.cuh")),
+    ("tiles.cuh", include_str!("attention/tiles.cuh")),
 ];
 
 /// The launches that carry out `kernel` on arguments at these device addresses. Which modules they use does not depend
@@ -40,7 +42,10 @@ pub fn lower(kernel: &Kernel, target: &Target, card: &Card, arguments: &[u64], s
     }
     fast::lower(kernel, target, card, arguments, scratch).unwrap_or_else(|| {
         let target = &general_target(target, fast::scratch_bytes(kernel, target));
-        Lowered { launches: general(kernel, target, arguments, scratch), scratch_used: general_scratch(kernel, target) }
+        Lowered {
+            launches: general(kernel, target, card, arguments, scratch),
+            scratch_used: general_scratch(kernel, target),
+        }
     })
 }
 
@@ -65,7 +70,7 @@ fn general_target(target: &Target, fast_scratch: Option<usize>) -> Target {
 }
 
 /// The path that serves every shape on every card.
-fn general(kernel: &Kernel, target: &Target, arguments: &[u64], scratch: u64) -> Vec<Launch> {
+fn general(kernel: &Kernel, target: &Target, card: &Card, arguments: &[u64], scratch: u64) -> Vec<Launch> {
     let at = |place: usize| arguments[place];
     let launch = match *kernel {
         Kernel::Expression(ref expression) => return expression::lower(expression, arguments, scratch),
@@ -74,6 +79,10 @@ fn general(kernel: &Kernel, target: &Target, arguments: &[u64], scratch: u64) ->
         Kernel::Linear(linear, pass) => return Tiling::new(as_conv(&linear), pass, target).lower(arguments, scratch),
         Kernel::Conv(conv, pass) => return Tiling::new(conv, pass, target).lower(arguments, scratch),
         Kernel::PackWeight(..) => return Vec::new(),
+        Kernel::Attention(ref attention) => attention::forward(attention, target, card, arguments),
+        Kernel::AttentionGradient(ref attention) => {
+            return attention::gradient(attention, target, card, arguments, scratch);
+        }
         Kernel::MaxPool(pool) => pool::lower(&pool, "max_pool", addresses(arguments), pool.window.output),
         Kernel::MaxPoolGradient(pool) => {
             pool::lower(&pool, "max_pool_gradient", [at(0), at(2), at(1)], pool.window.input)
@@ -103,6 +112,7 @@ fn general_scratch(kernel: &Kernel, target: &Target) -> usize {
         Kernel::Expression(ref expression) => expression::scratch_bytes(expression),
         Kernel::Linear(linear, pass) => Tiling::new(as_conv(&linear), pass, target).scratch_bytes(),
         Kernel::Conv(conv, pass) => Tiling::new(conv, pass, target).scratch_bytes(),
+        Kernel::AttentionGradient(ref attention) => attention::gradient_scratch_bytes(attention),
         Kernel::Moments(norm) | Kernel::NormWeightGradient(norm) => norm::folding(&norm).scratch_bytes(),
         Kernel::CrossEntropy { shape, .. } | Kernel::Tally { shape, .. } => loss::scratch_bytes(shape),
         _ => 0,

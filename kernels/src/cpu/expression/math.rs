@@ -81,7 +81,7 @@ fn power_of_two<S: Simd>(exponent: i32x16<S>) -> f32x16<S> {
 }
 
 #[inline(always)]
-pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+pub(in crate::cpu) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     // Beyond these the result is 0 or infinite. The 0 is selected, because underflow is slow and masks are common.
     const RANGE: [f32; 2] = [-104.0, 89.0];
     let vanishes = x.simd_lt(RANGE[0]);

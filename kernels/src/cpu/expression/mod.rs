@@ -7,7 +7,7 @@ mod fold;
 mod layout;
 mod link;
 mod machine;
-mod math;
+pub(super) mod math;
 mod program;
 mod transfer;
 

@@ -59,6 +59,13 @@ __device__ __forceinline__ u32 to_tf32(float value) {
     return bits;
 }
 
+// The nearest two bf16 in one word, as they would lie in memory.
+__device__ __forceinline__ u32 to_bf16_pair(float first, float second) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+    return bits;
+}
+
 // Fills byte `i` of the result with the top bit of the byte of `word` that nibble `i` of `picks` names.
 __device__ __forceinline__ u32 spread_signs(u32 word, u32 picks) {
     u32 signs;
