@@ -67,11 +67,9 @@ pub fn bits(model: &Model) -> Result<Vec<u32>> {
 
 /// The state after it has been saved and loaded.
 pub fn through_a_file(state: &TrainingState) -> Result<TrainingState> {
-    let name = format!("state-{}-{:?}.safetensors", std::process::id(), std::thread::current().id());
-    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    let loaded = state.save(&path).and_then(|()| TrainingState::load(&path));
-    _ = std::fs::remove_file(path);
-    loaded
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state.safetensors");
+    state.save(&path).and_then(|()| TrainingState::load(&path))
 }
 
 #[track_caller]

@@ -193,7 +193,7 @@ fn a_split_evaluation_hands_over_each_samples_outputs(device: Device) -> Result<
     });
     let build = || trainer(small_cnn(|| Relu), sgd(), device).batch_size(BATCH).loss(by_label.clone());
     let free = build().fit(&data, 1)?;
-    let split = build().memory_budget(Bytes((least(build(), &data) * 2 + free.report.peak_bytes) / 3)).fit(&data, 1)?;
+    let split = build().memory_budget(Bytes(least(build(), &data))).fit(&data, 1)?;
     assert!(split.report.micro_batch_size < BATCH, "{}", split.report);
     assert_close("scores", &scores(&split), &scores(&free), TOLERANCE);
     assert_close("outputs", &split.test_outputs.unwrap().to_vec()?, &free.test_outputs.unwrap().to_vec()?, TOLERANCE);
