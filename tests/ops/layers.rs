@@ -229,6 +229,11 @@ fn linear(device: Device) {
         ([131, 5, 1], true, &[]),
         ([37, 33, 19], false, &[Relu]),
         ([2100, 12, 40], true, &[Relu]),
+        // In each, one pass has a sum that is too long for the small layers' kernel.
+        ([16391, 8, 24], true, &[]),
+        ([5, 16392, 16], true, &[]),
+        ([3, 16392, 8], false, &[]),
+        ([7, 8, 16392], false, &[]),
     ];
     layers.push(([(); 3].map(|()| random.size(1..=90)), true, &[Relu]));
     let case = |([rows, inputs, outputs], bias, steps): ([usize; 3], bool, &'static [Step])| {

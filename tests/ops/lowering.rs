@@ -30,11 +30,13 @@ fn layers(dtype: DType, target: &Target) -> Vec<(Kernel, usize)> {
         conv(20, [32, 64], window(15, 3, 1), true, dtype),
         conv(20, [24, 40], window(15, 5, 2), false, dtype),
         conv(20, [5, 7], window(9, 3, 1), true, dtype),
+        Conv { groups: 16, ..conv(20, [16, 16], window(9, 3, 2), false, dtype) },
     ];
     let linear = Linear { rows: 100, inputs: 784, outputs: 10, bias: true, relu: true, dtype };
     let mut kernels = Vec::new();
     for (pass, counts) in PASSES.into_iter().zip([[6, 4], [5, 4], [5, 5]]) {
         kernels.push((Kernel::Linear(linear, pass), counts[1]));
+        kernels.push((Kernel::Linear(Linear { rows: 8192, outputs: 256, relu: false, ..linear }, pass), counts[1]));
         for conv in convs {
             kernels.push((Kernel::Conv(conv, pass), counts[0]));
             kernels.extend((conv.packed_bytes(pass, target) > 0).then_some((Kernel::PackWeight(conv, pass), 2)));

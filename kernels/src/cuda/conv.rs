@@ -89,7 +89,17 @@ impl Tiling {
     /// The bias gradient is summed before the first tile, in the same scratch.
     pub fn scratch_bytes(&self) -> usize {
         let tile = self.parts.into_iter().fold(0, usize::saturating_add);
-        tile.max(self.bias_folding().map_or(0, |folding| folding.scratch_bytes()))
+        tile.max(self.bias_scratch_bytes())
+    }
+
+    pub fn bias_scratch_bytes(&self) -> usize {
+        self.bias_folding().map_or(0, |folding| folding.scratch_bytes())
+    }
+
+    /// Only the bias gradient, of a layer with no mask.
+    pub fn lower_bias(&self, dy: u64, dbias: u64, scratch: u64) -> Vec<Launch> {
+        Tiles { tiling: self, x: 0, weight: 0, bias: dbias, y: dy, mask: 0, scratch, launches: Vec::new() }
+            .bias_gradient()
     }
 
     fn bias_folding(&self) -> Option<Folding> {
@@ -190,11 +200,14 @@ impl Tiles<'_> {
         }
     }
 
+    fn bias_gradient(&self) -> Vec<Launch> {
+        let launches = |folding: Folding| folding.launches(self.output_call("bias_gradient"), self.scratch);
+        self.tiling.bias_folding().map_or_else(Vec::new, launches)
+    }
+
     fn weight_gradient(&mut self) {
         let (&Tiling { conv, copies, pitch, .. }, [filters, patch]) = (self.tiling, self.group_size());
-        if let Some(folding) = self.tiling.bias_folding() {
-            self.launches = folding.launches(self.output_call("bias_gradient"), self.scratch);
-        }
+        self.launches = self.bias_gradient();
         for rows in self.tiling.ranges() {
             self.im2col(&rows);
             self.expand(&rows);
@@ -246,7 +259,8 @@ impl Tiles<'_> {
     }
 
     fn multiply(&mut self, batch: usize, size: [usize; 3], matrices: [Matrix; 3], accumulate: bool) {
-        self.launches.push(Launch::Gemm(Gemm { batch, size, matrices, accumulate, tf32: self.tiling.tf32 }));
+        let tf32 = self.tiling.tf32;
+        self.launches.push(Launch::Gemm(Gemm { batch, size, matrices, accumulate, tf32, dtypes: [DType::F32; 2] }));
     }
 
     fn call(&self, source: Source, entry: &'static str, channels: usize) -> Call {

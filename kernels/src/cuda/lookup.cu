@@ -6,15 +6,15 @@ struct Lookup {
     const u32* indices;
     float* to;
     Size entries, picks, width;
-    // The threads that share a written row.
-    Divisor row_threads;
+    // The threads that share a written row; for the gradient, the blocks.
+    Divisor row_pieces;
     Size count;
 };
 
 KERNEL lookup(Lookup a) {
     Index pick = thread_index();
     if (pick >= a.count) return;
-    Index column = a.row_threads.peel(pick) * V;
+    Index column = a.row_pieces.peel(pick) * V;
     u32 entry = a.indices[pick];
     Floats values;
     UNROLLED(i, V) values[i] = not_a_number();
@@ -22,19 +22,23 @@ KERNEL lookup(Lookup a) {
     store(a.to + pick * a.width + column, values);
 }
 
-// A warp owns a piece of one entry. It looks through the indices 32 at a time, and adds its rows in their order.
+// A block owns 32 packs of one entry. Its warps look through the indices in turn, 32 at a time. Each adds the rows that
+// it finds in their order, and then the warps' sums are added in theirs.
 KERNEL lookup_gradient(Lookup a) {
-    Index entry = thread_index();
-    if (entry >= a.count) return;
-    Index column = a.row_threads.peel(entry) * V;
+    __shared__ Floats sums[THREADS];
+    Index entry = blockIdx.x, lane = threadIdx.x % 32;
+    Index column = (a.row_pieces.peel(entry) * 32 + lane) * V;
     Floats sum = {};
-    for (Index first = 0; first < a.picks; first += 32) {
-        Index pick = first + threadIdx.x % 32;
-        u32 matches = __ballot_sync(WHOLE_WARP, pick < a.picks && a.indices[pick] == u64(entry));
+    for (Index first = threadIdx.x - lane; first < a.picks; first += THREADS) {
+        u32 matches = __ballot_sync(WHOLE_WARP, first + lane < a.picks && a.indices[first + lane] == u64(entry));
         for (; matches && column < a.width; matches &= matches - 1) {
             Floats row = load(a.from + (first + __ffs(matches) - 1) * a.width + column);
             UNROLLED(i, V) sum[i] += row[i];
         }
     }
-    if (column < a.width) store(a.to + entry * a.width + column, sum);
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x >= 32 || column >= a.width) return;
+    for (int other = lane + 32; other < THREADS; other += 32) UNROLLED(i, V) sum[i] += sums[other][i];
+    store(a.to + entry * a.width + column, sum);
 }

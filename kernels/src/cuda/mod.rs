@@ -17,7 +17,7 @@ mod take;
 
 pub use launch::{Card, Gemm, Grid, Launch, Lowered, Matrix, Module};
 
-use crate::{Conv, Kernel, Matmul, Pass, Target};
+use crate::{Conv, DType, Kernel, Matmul, Pass, Target};
 use call::{addresses, source};
 use conv::{Tiling, as_conv};
 
@@ -119,11 +119,13 @@ fn general_scratch(kernel: &Kernel, target: &Target) -> usize {
     }
 }
 
-fn multiply(Matmul { batch, m, n, k, transposed }: Matmul, target: &Target, [a, b, c]: [u64; 3]) -> Launch {
-    let matrix = |address, rows: usize, columns: usize, transposed| {
-        let row_stride = if transposed { rows } else { columns };
-        Matrix { address, row_stride, batch_stride: rows * columns, transposed }
-    };
-    let matrices = [matrix(a, m, k, transposed[0]), matrix(b, k, n, transposed[1]), matrix(c, m, n, false)];
-    Launch::Gemm(Gemm { batch, size: [m, n, k], matrices, accumulate: false, tf32: target.uses_tensor_cores() })
+fn multiply(matmul: Matmul, target: &Target, addresses: [u64; 3]) -> Launch {
+    Launch::Gemm(Gemm {
+        batch: matmul.batch,
+        size: [matmul.m, matmul.n, matmul.k],
+        matrices: Matrix::of(matmul, addresses),
+        accumulate: false,
+        tf32: target.uses_tensor_cores(),
+        dtypes: [DType::F32; 2],
+    })
 }

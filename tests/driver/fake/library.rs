@@ -353,6 +353,7 @@ export! { true, state;
         state.create(handle, Object::Blas { stream: 0, workspace: 0 }, 68 * MIB)?
     }
     fn cublasDestroy_v2(handle: usize) { state.no_capture().and(state.destroy(handle))?; }
+    fn cublasSetMathMode(handle: usize, _: u32) { state.get(handle)?; }
     fn cublasSetStream_v2(handle: usize, stream: usize) { *state.get(handle)? = Object::Blas { stream, workspace: 0 } }
     fn cublasSetWorkspace_v2(handle: usize, address: usize, _: usize) {
         state.require(address % 256 == 0, "the workspace is not aligned")?;

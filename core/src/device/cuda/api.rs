@@ -144,6 +144,7 @@ table! { Blas in blas;
     cublasGetProperty(property: blas::libraryPropertyType, value: *mut c_int);
     cublasCreate_v2(handle: *mut cublasHandle_t);
     cublasDestroy_v2(handle: cublasHandle_t);
+    cublasSetMathMode(handle: cublasHandle_t, mode: blas::cublasMath_t);
     cublasSetStream_v2(handle: cublasHandle_t, stream: blas::cudaStream_t);
     cublasSetWorkspace_v2(handle: cublasHandle_t, workspace: *mut c_void, bytes: usize);
     cublasGemmEx(handle: cublasHandle_t, op_a: cublasOperation_t, op_b: cublasOperation_t, m: c_int, n: c_int, k: c_int,

@@ -6,8 +6,11 @@ use std::ops::Range;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, LazyLock};
 
-use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasOperation_t, cudaDataType};
+use cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cudaDataType,
+};
 use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUlaunchConfig, CUmodule, CUstream};
+use tare_kernels::DType;
 use tare_kernels::Target;
 use tare_kernels::cuda::{Gemm, Grid, Launch, Module, lower};
 
@@ -69,8 +72,8 @@ impl Gpu {
         launches.iter().try_for_each(|launch| {
             let (account, kind) = match launch {
                 Launch::Grid(grid) => (Account::Kernels, digest((key(&grid.module), grid.entry))),
-                Launch::Gemm(Gemm { batch, size, matrices: [a, b, _], accumulate, tf32 }) => {
-                    (Account::Blas, digest((batch, size, a.transposed, b.transposed, accumulate, tf32)))
+                Launch::Gemm(Gemm { batch, size, matrices: [a, b, _], accumulate, tf32, dtypes }) => {
+                    (Account::Blas, digest((batch, size, a.transposed, b.transposed, accumulate, tf32, dtypes)))
                 }
             };
             self.with_room("to launch a kernel", |loaded| {
@@ -203,19 +206,25 @@ fn multiply(blas: &Blas, handle: cublasHandle_t, gemm: &Gemm, stream: CUstream, 
     let factors = [1.0, f32::from(u8::from(gemm.accumulate))];
     let [alpha, beta] = factors.each_ref().map(|factor| std::ptr::from_ref(factor).cast::<c_void>());
     let compute = if gemm.tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
-    let (real, algorithm) = (cudaDataType::CUDA_R_32F, cublasGemmAlgo_t::CUBLAS_GEMM_DFALT);
+    let algorithm = cublasGemmAlgo_t::CUBLAS_GEMM_DFALT;
+    let real = |dtype| if dtype == DType::Bf16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_32F };
+    let [factor, result] = gemm.dtypes.map(real);
     // SAFETY: the caller holds the lock on the handle, and the factors are read before the call returns.
     #[rustfmt::skip]
     let outcome = unsafe {
+        if result == cudaDataType::CUDA_R_16BF {
+            // Partial sums would otherwise be rounded to the result's type.
+            blas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)?;
+        }
         // In this order, because setting the stream discards the workspace.
         blas.cublasSetStream_v2(handle, stream.cast())?;
         blas.cublasSetWorkspace_v2(handle, pointer(workspace.start), (workspace.end - workspace.start) as usize)?;
         if batch == 1 {
-            blas.cublasGemmEx(handle, op_b, op_a, n, m, k, alpha, b, real, ldb, a, real, lda,
-                beta, c, real, ldc, compute, algorithm)
+            blas.cublasGemmEx(handle, op_b, op_a, n, m, k, alpha, b, factor, ldb, a, factor, lda,
+                beta, c, result, ldc, compute, algorithm)
         } else {
-            blas.cublasGemmStridedBatchedEx(handle, op_b, op_a, n, m, k, alpha, b, real, ldb, next_b,
-                a, real, lda, next_a, beta, c, real, ldc, next_c, batch, compute, algorithm)
+            blas.cublasGemmStridedBatchedEx(handle, op_b, op_a, n, m, k, alpha, b, factor, ldb, next_b,
+                a, factor, lda, next_a, beta, c, result, ldc, next_c, batch, compute, algorithm)
         }
     };
     Ok(outcome?)

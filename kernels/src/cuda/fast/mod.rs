@@ -7,6 +7,7 @@ mod convolve;
 mod correlate;
 mod dense;
 mod halo;
+mod wide;
 
 use std::fmt::Write;
 
@@ -16,6 +17,7 @@ use crate::{Conv, DType, Kernel, Pass, Target};
 use convolve::Convolve;
 use correlate::Correlate;
 use dense::Dense;
+use wide::Wide;
 
 /// The multiprocessors of the model card, an H100.
 pub(super) const MULTIPROCESSORS: usize = 132;
@@ -32,7 +34,10 @@ pub(super) fn lower(kernel: &Kernel, target: &Target, card: &Card, arguments: &[
         Kernel::Conv(conv, Pass::WeightGradient) => Some(Correlate::choose(&conv, target)?.lower(arguments, scratch)),
         Kernel::Conv(conv, pass) => Some(only(Convolve::choose(&conv, pass, target)?.lower(card, arguments))),
         Kernel::PackWeight(conv, pass) => Some(only(Convolve::choose(&conv, pass, target)?.pack(arguments))),
-        Kernel::Linear(linear, pass) => Some(only(Dense::choose(&linear, pass, target)?.lower(arguments))),
+        Kernel::Linear(linear, pass) => match Dense::choose(&linear, pass, target) {
+            Some(dense) => Some(only(dense.lower(arguments))),
+            None => Some(Wide::choose(&linear, pass, target)?.lower(arguments, scratch)),
+        },
         _ => None,
     }
 }
@@ -42,7 +47,10 @@ pub(super) fn scratch_bytes(kernel: &Kernel, target: &Target) -> Option<usize> {
     match *kernel {
         Kernel::Conv(conv, Pass::WeightGradient) => Correlate::choose(&conv, target).map(|it| it.scratch_bytes()),
         Kernel::Conv(conv, pass) => Convolve::choose(&conv, pass, target).map(|_| 0),
-        Kernel::Linear(linear, pass) => Dense::choose(&linear, pass, target).map(|_| 0),
+        Kernel::Linear(linear, pass) => match Dense::choose(&linear, pass, target) {
+            Some(_) => Some(0),
+            None => Wide::choose(&linear, pass, target).map(|wide| wide.scratch_bytes()),
+        },
         _ => None,
     }
 }
