@@ -164,3 +164,15 @@ on_each_device!(
     mistakes_are_refused_at_once_and_planned,
     an_ignored_label_is_still_out_of_range_for_its_other_uses,
 );
+
+#[test]
+fn targets_of_bytes_are_refused_however_the_data_was_made() -> Result<()> {
+    let inputs = Values::from(vec![0.5f32; 4]).with_shape([4, 1]);
+    let data = Dataset::from_columns([inputs], [Values::from(vec![1u8; 4]).with_shape([4, 1])])?;
+    let model = Model::new(Linear::new(1, 1));
+    let trainer = || Trainer::new(&model, sgd()).loss(Loss::bce_with_logits());
+    assert_refused(trainer().plan(&data), ErrorKind::Shape, &["not u8"]);
+    assert_refused(trainer().fit(&data, 1), ErrorKind::Shape, &["not u8"]);
+    assert_refused(Predictor::new(&model).evaluate(&data), ErrorKind::Shape, &["not u8"]);
+    Ok(())
+}

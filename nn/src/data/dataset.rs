@@ -47,7 +47,8 @@ impl Dataset {
     /// Training data from memory. The first axis of both counts the samples. Targets of `u32` are class labels, and
     /// targets of `f32`, in any shape, are for regression or binary cross-entropy.
     pub fn new(inputs: impl Into<Values>, targets: impl Into<Values>) -> Result<Self> {
-        Self::from_columns([inputs.into()], [targets.into()])?.with_usual_targets()
+        let data = Self::from_columns([inputs.into()], [targets.into()])?;
+        data.check_target_type().map(|()| data)
     }
 
     /// Data from memory with any number of inputs and targets, each of its own shape and type, for a loop over
@@ -62,7 +63,8 @@ impl Dataset {
 
     /// Training data that is read as it is needed.
     pub fn from_source(source: impl Source) -> Result<Self> {
-        Self::from_splits(source::split(Arc::new(source))?, None, None)?.with_usual_targets()
+        let data = Self::from_splits(source::split(Arc::new(source))?, None, None)?;
+        data.check_target_type().map(|()| data)
     }
 
     /// Without `names`, the classes are the numbers up to the largest label.
@@ -116,10 +118,11 @@ impl Dataset {
         Self { is_table: true, ..self }
     }
 
-    fn with_usual_targets(self) -> Result<Self> {
+    /// Bytes are read as pixels, so a label or a mask of 1 would become 1/255.
+    fn check_target_type(&self) -> Result<()> {
         let are_bytes = self.train.targets().is_some_and(|targets| targets.dtype == DType::U8);
         ensure!(!are_bytes, Shape, "targets must be u32 class labels or f32 values, not u8");
-        Ok(self)
+        Ok(())
     }
 
     /// Refuses what only a step of the user's own can take.
@@ -134,7 +137,7 @@ impl Dataset {
         let fits = inputs == 1 && (targets == 1 || targets == 0 && !needs_target);
         let advice = "run a `Step` of your own on its `batches`";
         ensure!(fits, Invalid, "{wanted}, but the data has {inputs} and {targets}; {advice}");
-        Ok(())
+        self.check_target_type()
     }
 
     /// Puts `earlier` notes before its own. Those that both splits gave rise to are said once.
