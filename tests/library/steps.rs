@@ -149,6 +149,23 @@ fn inputs_that_do_not_suit_are_refused_and_change_nothing(device: Device) -> Res
     Ok(())
 }
 
+fn an_index_into_the_batch_is_held_to_that_batch(device: Device) -> Result<()> {
+    let shapes = InputShapes::new().floats([4]).indices([4]).or_batch_size(2);
+    let mut step =
+        Step::builder().device(device).build(shapes, |inputs| Ok([inputs[0].index_select(0, &inputs[1])?]))?;
+    let mut shuffled = |order: &[u32]| {
+        let shape = [order.len()];
+        let values = Tensor::new(&[10.0, 11.0, 12.0, 13.0][..order.len()], &shape, device)?;
+        step.run(&[values, Tensor::from_indices(order, &shape, device)?])?;
+        step.results()?[0].to_vec()
+    };
+    assert_eq!(shuffled(&[3, 2, 0, 1])?, [13.0, 12.0, 10.0, 11.0]);
+    assert_eq!(shuffled(&[1, 0])?, [11.0, 10.0]);
+    assert_refused(shuffled(&[2, 0]), ErrorKind::Data, &["input 1", "2 places"]);
+    assert_refused(shuffled(&[0, 1, 2, 4]), ErrorKind::Data, &["input 1", "4 places"]);
+    Ok(())
+}
+
 #[test]
 fn the_models_of_a_step_have_rows_of_their_own() -> Result<()> {
     let [first, second, third] = [(); 3].map(|()| Model::new(Sequential::new().push(Linear::new(2, 2))));
@@ -233,6 +250,7 @@ on_each_device!(
     each_run_draws_anew_and_reads_its_numbers_anew,
     assignments_happen_all_at_once,
     inputs_that_do_not_suit_are_refused_and_change_nothing,
+    an_index_into_the_batch_is_held_to_that_batch,
     a_model_is_trained_as_a_part_and_left_alone_as_a_teacher,
     a_predictor_serves_any_number_of_samples,
 );

@@ -86,14 +86,15 @@ impl Lowered {
     /// The limits of each cell: of all its elements, or for one that is gathered from, of one sample in its stored
     /// order. An index out of range among the constants is an error. This visits every index of a batch, so it is for
     /// plans that will run.
-    pub fn index_limits(&self) -> Result<Vec<IndexLimits>> {
+    pub fn index_limits(&self, will_run: impl Fn(usize) -> bool) -> Result<Vec<IndexLimits>> {
         let mut limits = HashMap::<usize, IndexLimits>::new();
         let start = |slot: Slot| slot.offset / DType::U32.size();
         for (buffer, range) in &self.required {
             limits.entry(*buffer).or_default().hold(0..self.buffers[*buffer].bytes / DType::U32.size(), range);
         }
         let copy = Formula::of(Function::Copy);
-        for task in self.programs.iter().flatten().rev() {
+        let programs = self.programs.iter().enumerate().filter(|&(program, _)| will_run(program));
+        for task in programs.flat_map(|(_, tasks)| tasks).rev() {
             if let (Some((limit, reason)), &[_, Some(indices)]) = (limit_of_task(task), &task.inputs[..]) {
                 let places = start(indices)..start(indices) + indices.bytes / DType::U32.size();
                 limits

@@ -21,7 +21,7 @@ use crate::differentiate::differentiate;
 use crate::graph::{Graph, Layer, Role};
 pub use crate::lower::IndexLimits;
 use crate::lower::{Lowered, Task, lower};
-use crate::record::{Recorded, Ties};
+use crate::record::{Program, Recorded, Ties};
 use crate::{Device, Precision, Result, rewrite};
 
 /// How far a plan goes to save memory.
@@ -121,9 +121,9 @@ impl Plan {
         self.program_bytes.iter().copied().max().unwrap_or(self.lasting_bytes)
     }
 
-    /// For each cell, how large the labels and token ids in it may be.
-    pub fn index_limits(&self) -> Result<Vec<IndexLimits>> {
-        self.lowered.index_limits()
+    /// For each cell, how large the labels and token ids in it may be in the programs that will run on them.
+    pub fn index_limits(&self, will_run: impl Fn(Program) -> bool) -> Result<Vec<IndexLimits>> {
+        self.lowered.index_limits(|program| will_run(Program(program)))
     }
 
     /// A switch that the recorded code looked at, and that has been moved since.

@@ -42,6 +42,7 @@ mod shapes;
 mod state;
 pub(crate) mod work;
 
+use std::collections::HashMap;
 use std::fmt;
 
 use tare_core::plan::MemoryReport;
@@ -88,10 +89,13 @@ pub struct Step {
     seed: u64,
     checking: bool,
     steps: usize,
-    /// From the first run on: the memory, and a guard for each input.
-    open: Option<(Session, Vec<Guard>)>,
+    /// From the first run on: the memory, and the guards.
+    open: Option<(Session, Guards)>,
     last: Option<LastRun>,
 }
+
+/// For each batch size, a guard for each input. An index into the batch itself has another limit at each size.
+type Guards = HashMap<usize, Vec<Guard>>;
 
 struct LastRun {
     batch: usize,
@@ -143,7 +147,7 @@ impl Step {
         let runs = ports.programs.runs(&samples, Stream::Draws.key(self.seed, self.steps), 1.0);
         let parts =
             runs.iter().map(|(row, _)| part_of(inputs, &self.shapes, row.samples)).collect::<Result<Vec<_>>>()?;
-        for (input, (tensor, guard)) in inputs.iter().zip(guards).enumerate() {
+        for (input, (tensor, guard)) in inputs.iter().zip(guards.get_mut(&batch).into_iter().flatten()).enumerate() {
             let rows = self.shapes.has_rows(input).then(|| ports.programs.largest());
             guard.check(tensor, rows).map_err(|error| error.context(format!("input {input}")))?;
         }
@@ -193,11 +197,17 @@ impl Step {
         Ok(results)
     }
 
-    fn take_memory(&self) -> Result<(Session, Vec<Guard>)> {
+    fn take_memory(&self) -> Result<(Session, Guards)> {
         let plan = &self.planned.plan;
         describe::no_room(plan, self.device, self.shapes.batch(), |_| String::new())?;
-        let limits = plan.index_limits()?;
-        let guards = self.planned.ports.inputs.iter().map(|&cell| Guard::new(limits[cell].clone())).collect();
+        let ports = &self.planned.ports;
+        let mut guards = Guards::new();
+        for batch in self.shapes.sizes() {
+            let samples: Vec<_> = (0..batch as u32).collect();
+            let runs = ports.programs.runs(&samples, [0; 2], 1.0);
+            let limits = plan.index_limits(|program| runs.iter().any(|(row, _)| row.program == program))?;
+            guards.insert(batch, ports.inputs.iter().map(|&cell| Guard::new(limits[cell].clone())).collect());
+        }
         Ok((Session::open(plan.clone(), self.checking)?, guards))
     }
 }

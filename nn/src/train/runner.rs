@@ -40,7 +40,7 @@ impl Runner {
     pub fn open(job: &Job, planned: Planned<Ports>, [train, test]: [Option<&Split>; 2]) -> Result<Self> {
         let Planned { plan, ports, choice } = planned;
         job.check_room(&plan)?;
-        let of_cells = plan.index_limits()?;
+        let of_cells = plan.index_limits(|_| true)?;
         let of_side = |side: &Side| side.columns.iter().map(|&cell| of_cells[cell].clone()).collect::<Vec<_>>();
         let limits = [of_side(&ports.train), of_side(&ports.test)];
         for (limits, split) in limits.iter().zip([train, test]) {
