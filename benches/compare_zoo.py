@@ -9,13 +9,15 @@ import json
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 Row = dict[str, Any]
+Peaks = dict[tuple[str, str], int]
 COLUMNS = ["Model", "Batch", "Precision", "tare, ms", "PyTorch, ms", "Its mode", "Speed-up", "tare, MiB",
-           "PyTorch, MiB", "tare's kernels", "tare's first step, s"]
+           "compile, MiB", "tare's kernels", "tare's first step, s"]
 
 
 def results(command: list[str]) -> list[Row]:
@@ -41,12 +43,16 @@ def peer(models: str, device: str, precisions: str, modes: str, batch: list[str]
     return [sys.executable, str(HERE / "peers/zoo.py"), models, device, precisions, modes, *batch]
 
 
-def fill_compile_cache(models: list[str], device: str, precisions: str, batch: list[str]) -> None:
-    """torch.compile takes most of the time and little of the card, so its cache is filled in parallel first."""
+def compiled_peaks(models: list[str], device: str, precisions: str, batch: list[str]) -> Peaks:
+    """torch.compile's allocated peak, from a process for each case, since PyTorch holds on to earlier cases' memory.
+
+    Compiling takes most of the time and little of the card, so these run in parallel. That fills its cache too.
+    """
     commands = [peer(model, device, precision, "compile", batch) for model in models
                 for precision in precisions.split(",")]
-    for process in [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]:
-        process.wait()
+    with ThreadPoolExecutor(len(commands)) as pool:
+        return {(row["model"], row["precision"]): row["allocated_mib"] for rows in pool.map(results, commands)
+                for row in rows}
 
 
 def fastest(ours: Row, theirs: list[Row]) -> Row:
@@ -61,8 +67,8 @@ def milliseconds(row: Row) -> str:
     return f"{row['step_ms']:.3g}" if row["step_ms"] < 100 else f"{row['step_ms']:.0f}"
 
 
-def print_table(ours: list[Row], theirs: list[Row]) -> None:
-    table = [COLUMNS, ["---"] * len(COLUMNS)]
+def print_table(ours: list[Row], theirs: list[Row], peaks: Peaks) -> None:
+    table: list[list[Any]] = [COLUMNS, ["---"] * len(COLUMNS)]
     speed_ups: dict[str, list[float]] = {}
     for row in ours:
         rival = fastest(row, theirs)
@@ -70,7 +76,7 @@ def print_table(ours: list[Row], theirs: list[Row]) -> None:
         speed_ups.setdefault(row["precision"], []).append(speed_up)
         case = [row["model"], row["batch"], row["precision"]]
         times = [milliseconds(row), milliseconds(rival), rival["mode"], f"{speed_up:.2f}"]
-        memory = [round(row["planned_mib"]), rival.get("allocated_mib", "")]
+        memory = [round(row["planned_mib"]), peaks.get((row["model"], row["precision"]), "")]
         table.append([*case, *times, *memory, row["kernels"], f"{row['first_step_s']:.2f}"])
     print("\n".join(f"| {' | '.join(map(str, cells))} |" for cells in table), end="\n\n")
     for precision, ratios in speed_ups.items():
@@ -95,9 +101,9 @@ def main() -> None:
     program = str(options.zoo.resolve()) if options.zoo else built_program()
     ours = results([program, "time", options.models, options.device, precisions, *batch])
     models = list(dict.fromkeys(row["model"] for row in ours))
-    if on_gpu and "compile" in rivals.split(","):
-        fill_compile_cache(models, options.device, precisions, batch)
-    print_table(ours, results(peer(",".join(models), options.device, precisions, rivals, batch)))
+    compiles = on_gpu and "compile" in rivals.split(",")
+    peaks = compiled_peaks(models, options.device, precisions, batch) if compiles else {}
+    print_table(ours, results(peer(",".join(models), options.device, precisions, rivals, batch)), peaks)
 
 
 if __name__ == "__main__":

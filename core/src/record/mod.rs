@@ -24,7 +24,7 @@ use crate::{DType, Device, Error, Result, ambient, ensure, error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Program(pub(crate) usize);
 
-/// Which run a [`Number`] is wanted for.
+/// Which run a number from the host is wanted for.
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
     /// The steps that are prepared before it, but have not started.
