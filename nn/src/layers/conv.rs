@@ -2,7 +2,7 @@
 
 use tare_core::{ConvOptions, Padding, Param, PoolOptions, Result, Size2d, Tensor, ensure};
 
-use super::weighted::{on_device_of, starting_values, weight_and_bias};
+use super::weighted::{check_groups, filter_options, on_device_of, starting_values, weight_and_bias};
 
 /// What `work` makes of sequences `[N, C, L]`, given them as images.
 fn as_images(x: &Tensor, work: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
@@ -48,25 +48,11 @@ impl Conv1d {
         Self { options: self.options.dilation([1, dilation]), ..self }
     }
 
-    /// The number of independent sets of channels.
-    #[must_use]
-    pub fn groups(self, groups: usize) -> Self {
-        let mut shape = self.weight.shape().to_vec();
-        shape[1] = self.in_channels / groups.max(1);
-        let (weight, bias) = weight_and_bias(&shape, self.bias.is_some());
-        Self { weight, bias, options: self.options.groups(groups), ..self }
-    }
-
-    /// Whether it has a bias.
-    #[must_use]
-    pub fn bias(self, bias: bool) -> Self {
-        Self { bias: weight_and_bias(self.weight.shape(), bias).1, ..self }
-    }
+    filter_options!();
 }
 
 layer!(Conv1d, "conv1d", [weight, bias], |Self { weight, bias, in_channels, options }, x| {
-    let divides = in_channels.is_multiple_of(options.groups);
-    ensure!(divides, Invalid, "{in_channels} input channels do not divide into {} groups", options.groups);
+    check_groups(*in_channels, "input", options)?;
     let mut options = *options;
     if let Padding::Each(pair) = options.padding {
         ensure!(pair[0] == pair[1], Invalid, "its padding is one number, not {pair:?}; `Tensor::pad` takes two");
@@ -173,7 +159,6 @@ impl ConvTranspose2d {
 
 layer!(ConvTranspose2d, "conv_transpose2d", [weight, bias], |this, x| {
     let Self { weight, bias, out_channels, options, output_padding } = this;
-    let divides = out_channels.is_multiple_of(options.groups);
-    ensure!(divides, Invalid, "{out_channels} output channels do not divide into {} groups", options.groups);
+    check_groups(*out_channels, "output", options)?;
     x.conv_transpose2d(&weight.on(x.device())?, on_device_of(x, bias)?.as_ref(), *options, *output_padding)
 });

@@ -17,6 +17,33 @@ pub(super) fn on_device_of(x: &Tensor, bias: &Option<Param>) -> Result<Option<Te
     bias.as_ref().map(|bias| bias.on(x.device())).transpose()
 }
 
+pub(super) fn check_groups(channels: usize, side: &str, options: &ConvOptions) -> Result<()> {
+    let groups = options.groups;
+    ensure!(channels.is_multiple_of(groups), Invalid, "{channels} {side} channels do not divide into {groups} groups");
+    Ok(())
+}
+
+/// The options that change a convolution's parameters, whatever its number of axes.
+macro_rules! filter_options {
+    () => {
+        /// The number of independent sets of channels.
+        #[must_use]
+        pub fn groups(self, groups: usize) -> Self {
+            let mut shape = self.weight.shape().to_vec();
+            shape[1] = self.in_channels / groups.max(1);
+            let (weight, bias) = weight_and_bias(&shape, self.bias.is_some());
+            Self { weight, bias, options: self.options.groups(groups), ..self }
+        }
+
+        /// Whether it has a bias.
+        #[must_use]
+        pub fn bias(self, bias: bool) -> Self {
+            Self { bias: weight_and_bias(self.weight.shape(), bias).1, ..self }
+        }
+    };
+}
+pub(super) use filter_options;
+
 /// A dense layer over the last axis. Like every layer, it shares its parameters with its clones.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -92,25 +119,11 @@ impl Conv2d {
         Self { options: self.options.dilation(dilation), ..self }
     }
 
-    /// The number of independent sets of channels.
-    #[must_use]
-    pub fn groups(self, groups: usize) -> Self {
-        let mut shape = self.weight.shape().to_vec();
-        shape[1] = self.in_channels / groups.max(1);
-        let (weight, bias) = weight_and_bias(&shape, self.bias.is_some());
-        Self { weight, bias, options: self.options.groups(groups), ..self }
-    }
-
-    /// Whether it has a bias.
-    #[must_use]
-    pub fn bias(self, bias: bool) -> Self {
-        Self { bias: weight_and_bias(self.weight.shape(), bias).1, ..self }
-    }
+    filter_options!();
 }
 
 layer!(Conv2d, "conv2d", [weight, bias], |Self { weight, bias, in_channels, options }, x| {
-    let divides = in_channels.is_multiple_of(options.groups);
-    ensure!(divides, Invalid, "{in_channels} input channels do not divide into {} groups", options.groups);
+    check_groups(*in_channels, "input", options)?;
     x.conv2d(&weight.on(x.device())?, on_device_of(x, bias)?.as_ref(), *options)
 });
 
