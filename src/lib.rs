@@ -22,6 +22,7 @@
 //! |---|---|
 //! | Build a model | [`Sequential`], or [`Module`] for a struct of your own; [`Architecture`] for a model file |
 //! | Train it | [`Trainer`]; [`Step`] for a loop of your own; or [`Tensor::backward`] and [`Optimizer::step`], with no plan |
+//! | Train on several devices | [`Ranks`], [`Trainer::distributed`], [`StepBuilder::distributed`] |
 //! | Read data | [`Dataset`], [`Loader`], [`Source`] |
 //! | See its memory | [`Trainer::plan`], [`MemoryReport`], [`Device::memory`] |
 //! | Use it | [`Predictor`], [`Model::save`], [`Model::load`] |
@@ -31,7 +32,7 @@
 pub use tare_core::plan::{LayerMemory, Measured, MemoryReport, MemoryRow, Moment};
 pub use tare_core::{
     AttentionOptions, Bytes, ConvOptions, DType, Device, Error, ErrorKind, Init, LayerUse, MemoryUse, PadMode, Padding,
-    Param, PoolOptions, Precision, Result, Size2d, Tensor, is_training, manual_seed, no_grad, with_precision,
+    Param, PoolOptions, Precision, Ranks, Result, Size2d, Tensor, is_training, manual_seed, no_grad, with_precision,
 };
 pub use tare_nn::data::{Batch, Batches, Dataset, Description, Inputs, LoadProgress, Loader, Mnist, Source, Values};
 pub use tare_nn::files::{Architecture, export_onnx};
@@ -50,8 +51,8 @@ pub mod prelude {
         Adam, AdamW, Architecture, AttentionOptions, AvgPool1d, AvgPool2d, BatchNorm, Bytes, Conv1d, Conv2d,
         ConvTranspose2d, Dataset, Device, Dropout, Embedding, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, GroupNorm, Gru,
         Init, LayerNorm, LeakyRelu, Linear, Loss, Lstm, MaxPool1d, MaxPool2d, Mnist, Model, Module, MultiheadAttention,
-        PadMode, Padding, Param, Precision, Predictor, Relu, RmsNorm, Schedule, Sequential, Sgd, Sigmoid, Silu, Step,
-        Tanh, Tensor, Trainer, Upsample, Values, no_grad, parts,
+        PadMode, Padding, Param, Precision, Predictor, Ranks, Relu, RmsNorm, Schedule, Sequential, Sgd, Sigmoid, Silu,
+        Step, Tanh, Tensor, Trainer, Upsample, Values, no_grad, parts,
     };
 }
 
@@ -59,6 +60,7 @@ pub mod prelude {
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/steps.md")]
+#[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/adding-an-operation.md")]
 #[doc = include_str!("../docs/onnx.md")]

@@ -44,6 +44,7 @@ mod session;
 
 pub use ambient::lock;
 pub use bytes::Bytes;
+pub use device::ranks::{self, Ranks};
 pub use device::{Device, LayerUse, MemoryUse, cache_dir, diagnosis};
 pub use error::{Error, ErrorKind, Result};
 pub use identity::Identity;

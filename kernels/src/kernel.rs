@@ -89,6 +89,8 @@ pub enum Kernel {
     Gather(Gather),
     /// `-> &mut table, control`: copies out the current row's [`Control`](crate::Control) and numbers, and moves to the next row.
     NextRow(Table),
+    /// `x -> x`, at one address: this many `f32`, added up over the ranks. The device layer has MPI or NCCL do it.
+    AllReduce(usize),
 }
 
 impl Kernel {

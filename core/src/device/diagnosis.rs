@@ -19,6 +19,10 @@ pub struct Findings {
     pub cublas: Result<LibraryFound>,
     /// NVRTC, likewise.
     pub nvrtc: Result<LibraryFound>,
+    /// MPI and NCCL, which only training on several devices needs.
+    pub mpi: Result<LibraryFound>,
+    /// As `mpi`.
+    pub nccl: Result<LibraryFound>,
     /// Where compiled kernels are kept; `None` if the user has no cache folder.
     pub kernel_cache: Option<PathBuf>,
 }
@@ -34,7 +38,7 @@ pub struct CardFound {
     pub total_bytes: usize,
 }
 
-/// One of NVIDIA's libraries.
+/// A library that is loaded at run time.
 #[derive(Clone, Debug)]
 pub struct LibraryFound {
     /// The file.
@@ -52,6 +56,8 @@ pub fn examine() -> Findings {
         cards,
         cublas: cuda::describe_blas(newest),
         nvrtc: cuda::describe_nvrtc(newest),
+        mpi: super::ranks::describe_mpi(),
+        nccl: cuda::describe_nccl(newest),
         kernel_cache: cuda::kernel_cache(),
     }
 }

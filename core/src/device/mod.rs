@@ -11,6 +11,7 @@ mod host;
 mod memory;
 mod order;
 mod pool;
+pub mod ranks;
 mod transfer;
 mod work;
 

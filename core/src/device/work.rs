@@ -1,10 +1,12 @@
 //! Running kernels: one at a time, or recorded once and replayed.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use tare_kernels::{Kernel, Processor, Target, cpu};
 
 use super::cuda::Graph;
+use super::ranks::{Group, waiting};
 use super::{Device, host};
 use crate::{Result, error};
 
@@ -21,7 +23,11 @@ pub(crate) struct Call {
 }
 
 /// Calls that are ready to be replayed. Their memory must be live at each launch.
-pub(crate) struct Recording(Replay);
+pub(crate) struct Recording {
+    replay: Replay,
+    /// If there are sums over the ranks. It is dropped after the graph.
+    group: Option<Arc<Group>>,
+}
 
 enum Replay {
     Cpu(Vec<Call>, Target),
@@ -31,9 +37,24 @@ enum Replay {
 impl Recording {
     /// On a GPU this does not wait for the work.
     pub(crate) fn launch(&self) -> Result<()> {
-        match &self.0 {
-            Replay::Cpu(calls, target) => run_on_cpu(calls, target),
-            Replay::Cuda(graph) => graph.launch(),
+        match (&self.replay, &self.group) {
+            (Replay::Cpu(calls, target), None) => run_on_cpu(calls, target),
+            (Replay::Cpu(calls, target), Some(group)) => {
+                calls.chunk_by(|a, b| !is_sum(a) && !is_sum(b)).try_for_each(|calls| {
+                    let Kernel::AllReduce(len) = calls[0].kernel else { return run_on_cpu(calls, target) };
+                    // SAFETY: the argument is of that many floats, in live memory that nothing else is using.
+                    group.sum(unsafe {
+                        std::slice::from_raw_parts_mut(host::pointer(calls[0].arguments[0]).cast(), len)
+                    })
+                })
+            }
+            (Replay::Cuda(graph), None) => graph.launch(),
+            (Replay::Cuda(graph), Some(group)) => {
+                // A card cannot be called back from a sum that another will never start.
+                group.roll_call("a step", 0)?;
+                let _waiting = waiting();
+                graph.launch()
+            }
         }
     }
 }
@@ -47,21 +68,33 @@ impl Device {
     /// Loads all that these kernels need, so that the driver has taken its share before a plan takes its arena. Each
     /// comes with its number of arguments, absent ones included.
     pub(crate) fn prepare(self, kernels: &[(&Kernel, usize)], target: &Target) -> Result<()> {
-        self.gpu()?.map_or(Ok(()), |gpu| gpu.prepare(kernels, target))
+        let Some(gpu) = self.gpu()? else { return Ok(()) };
+        gpu.prepare(kernels, target)?;
+        if kernels.iter().any(|(kernel, _)| matches!(kernel, Kernel::AllReduce(_))) {
+            gpu.start_nccl(&*Group::current()?)?;
+        }
+        Ok(())
     }
 
     /// On a GPU, calls whose memory does not conflict become parallel branches of one graph.
     pub(crate) fn record(
         self,
-        calls: Vec<Call>,
+        mut calls: Vec<Call>,
         target: &Target,
         blas_workspace: Option<Range<u64>>,
     ) -> Result<Recording> {
-        Ok(Recording(match self.gpu()? {
-            Some(gpu) => Replay::Cuda(gpu.record(&calls, target, blas_workspace)?),
-            None => Replay::Cpu(calls, *target),
-        }))
+        let group = calls.iter().any(is_sum).then(Group::current).transpose()?;
+        let Some(gpu) = self.gpu()? else { return Ok(Recording { replay: Replay::Cpu(calls, *target), group }) };
+        // All ranks must run their sums in one order, so each claims the same byte, which is nobody's.
+        calls.iter_mut().filter(|call| is_sum(call)).for_each(|call| call.writes.push(0..1));
+        // NCCL may connect the cards as it is captured.
+        let _waiting = group.as_ref().map(|group| group.roll_call("a recording", 0).map(|_| waiting())).transpose()?;
+        Ok(Recording { replay: Replay::Cuda(gpu.record(&calls, target, blas_workspace)?), group })
     }
+}
+
+fn is_sum(call: &Call) -> bool {
+    matches!(call.kernel, Kernel::AllReduce(_))
 }
 
 fn run_on_cpu(calls: &[Call], target: &Target) -> Result<()> {

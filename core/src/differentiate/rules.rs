@@ -82,6 +82,7 @@ fn of_input<B: Builder>(b: &mut B, op: &Op, saved: &Saved<B::Value>, dy: &B::Val
             b.one(Op::Permute(inverse), &[dy], shape)
         }
         Op::Expand => b.sum_to(dy, shape),
+        Op::AllReduce => b.one(Op::AllReduce, &[dy], shape),
         Op::Map(function) => {
             let spread = of_argument(b, *function, saved, dy, input)?;
             b.sum_to(&spread, shape)

@@ -112,6 +112,9 @@ pub enum Op {
     Keep(CellId),
     /// `x, share ->`: adds `x * share` to the cell.
     Accumulate(CellId),
+    /// `parts... -> sums...`: each added up over the ranks. One that is held in a cell for gradients is replaced there.
+    /// Only a single part may have a gradient.
+    AllReduce,
     /// `loss, logits?, labels? ->`: adds a batch of `rows` samples to three totals.
     Tally {
         /// Where the totals are.
@@ -232,7 +235,7 @@ impl Op {
 
     /// Whether it must run even if nothing uses a result of it.
     pub fn has_effect(&self) -> bool {
-        matches!(self, Self::Accumulate(_) | Self::Tally { .. })
+        matches!(self, Self::Accumulate(_) | Self::AllReduce | Self::Tally { .. })
     }
 
     /// Whether a gradient flows through it.

@@ -8,6 +8,7 @@ mod elements;
 mod indices;
 mod layers;
 mod program;
+mod sums;
 mod sweeps;
 mod tasks;
 mod writes;

@@ -179,6 +179,7 @@ impl Planner<'_> {
                 let sum = self.cell(cell, inputs[0].shape())?;
                 return write(self, add_share(), &[&sum, inputs[0], inputs[1]], &sum).map(|()| Vec::new());
             }
+            Op::AllReduce => return self.all_reduce(inputs),
             Op::Tally { cell, place, rows } => return self.tally(cell, place, rows, inputs).map(|()| Vec::new()),
             Op::Require(ref range) => {
                 let labels = copy(self, inputs[0], &row_major(inputs[0].shape().len()), DType::U32)?;

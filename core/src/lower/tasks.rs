@@ -113,12 +113,13 @@ impl Lowered {
         self.buffers[self.home(buffer)].role.persists()
     }
 
-    /// Removes the tasks that nothing lasting depends on.
+    /// Removes the tasks that nothing lasting depends on, and that no other rank waits for.
     pub fn prune(&self, tasks: &mut Vec<Task>) {
         let mut needed = vec![false; self.buffers.len()];
         tasks.reverse();
         tasks.retain(|task| {
-            let keep = task.writes().any(|buffer| needed[buffer] || self.persists(buffer));
+            let keep = matches!(task.kernel, Kernel::AllReduce(_))
+                || task.writes().any(|buffer| needed[buffer] || self.persists(buffer));
             task.reads().for_each(|buffer| needed[buffer] |= keep);
             keep
         });

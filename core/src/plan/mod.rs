@@ -8,6 +8,7 @@ mod recompute;
 mod report;
 mod table;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use tare_kernels::{ALIGNMENT, Kernel, Target};
@@ -21,7 +22,7 @@ use crate::differentiate::differentiate;
 use crate::graph::{Graph, Layer, Role};
 pub use crate::lower::IndexLimits;
 use crate::lower::{Lowered, Task, lower};
-use crate::record::{Program, Recorded, Ties};
+use crate::record::{Program, Recorded, Ties, Timing};
 use crate::{Device, Precision, Result, rewrite};
 
 /// How far a plan goes to save memory.
@@ -124,6 +125,19 @@ impl Plan {
     /// For each cell, how large the labels and token ids in it may be in the programs that will run on them.
     pub fn index_limits(&self, will_run: impl Fn(Program) -> bool) -> Result<Vec<IndexLimits>> {
         self.lowered.index_limits(|program| will_run(Program(program)))
+    }
+
+    /// A number that changes with the kernels, their constants and the memory, for ranks to compare.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.lowered.programs.iter().flatten().for_each(|task| task.kernel.hash(&mut hasher));
+        (&self.lowered.constants, &self.offsets).hash(&mut hasher);
+        hasher.finish()
+    }
+
+    /// What the host would give the programs now: learning rates, and whatever else changes between runs.
+    pub fn numbers(&self) -> Vec<f32> {
+        self.ties.feeds.iter().flat_map(|feed| &feed.numbers).map(|number| number(Timing::NOW)).collect()
     }
 
     /// A switch that the recorded code looked at, and that has been moved since.

@@ -8,7 +8,7 @@ pub struct MemoryReport {
     pub arguments: Vec<(String, String)>,
     /// The samples in a step.
     pub batch_size: usize,
-    /// The samples that are worked on at once; less than `batch_size` only to meet a budget.
+    /// The samples that are worked on at once; less than `batch_size` only among ranks, or to meet a budget.
     pub micro_batch_size: usize,
     /// In a plan with a budget, the largest batch that fits it without micro-batches. A run does not look for it.
     pub largest_batch_size: Option<usize>,

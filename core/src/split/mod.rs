@@ -1,9 +1,10 @@
-//! Splitting a step into micro-batches.
+//! Splitting a step into micro-batches, and in `ranks`, among processes.
 //!
 //! A step can be split if all that it takes from the batch as a whole is means over samples that never meet. Each
 //! micro-batch then adds its share of those means, gradients among them, and a second program does the rest once.
 //! A weighted mean also needs its divisor first, so the micro-batches then begin with a round that only adds that up.
 
+mod ranks;
 mod samples;
 
 use std::collections::{BTreeSet, HashMap};
@@ -13,6 +14,7 @@ use tare_kernels::{Binary, Control, Function};
 use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Phase, Role, Site, ValueId};
 use crate::record::{Feed, Program, Recorded};
 use crate::{Real, Result, ensure};
+pub use ranks::Shareable;
 use samples::{Followed, Samples, same_formula};
 
 const BY_SIZE: &str = "the model or the loss depends on the batch size";
@@ -31,6 +33,8 @@ pub struct Splittable {
 pub struct Split {
     /// For each micro-batch's program, the one that goes through its samples first; none without a weighted mean.
     pub preludes: Vec<Program>,
+    /// What adds up the preludes of all ranks, if there are any.
+    pub interlude: Option<Program>,
     /// What ends the step.
     pub ending: Program,
 }
@@ -65,8 +69,9 @@ impl Splittable {
         matches!(self.samples[self.graph.writes[write].1], Samples::Along(_))
     }
 
-    /// Turns programs of this step, each recorded for the given number of samples, into micro-batches.
-    pub fn split(&self, recorded: &mut Recorded, programs: &[(usize, Program)]) -> Result<Split> {
+    /// Turns programs of this step, each recorded for the given number of samples, into micro-batches. If it
+    /// `is_shared`, other ranks run the rest of them.
+    pub fn split(&self, recorded: &mut Recorded, programs: &[(usize, Program)], is_shared: bool) -> Result<Split> {
         for &(size, program) in programs {
             ensure!(self.agrees(recorded.graph(program), size), Budget, "the batch cannot be split: {BY_SIZE}");
         }
@@ -86,7 +91,14 @@ impl Splittable {
             recorded.trace.programs[program.0] = adding_up(reading(part, &early), &late);
             recorded.ties.feeds[program.0] = feed;
         }
-        Ok(Split { preludes, ending: recorded.add_program(self.ending(graph, &sums), feed) })
+        let summing = |graph, sums: &[(ValueId, CellId)]| {
+            let summed: Vec<_> = sums.iter().filter(|_| is_shared).map(|&(_, cell)| cell).collect();
+            ranks::summing(graph, &summed, &recorded.trace.cells)
+        };
+        let interlude = Some(summing(Graph::default(), &early)).filter(|graph| !graph.nodes.is_empty());
+        let ending = summing(self.ending(graph, &sums), &late);
+        let interlude = interlude.map(|graph| recorded.add_program(graph, Feed::default()));
+        Ok(Split { preludes, interlude, ending: recorded.add_program(ending, feed) })
     }
 
     /// Whether a graph that is recorded for `size` samples is this step.
@@ -125,18 +137,9 @@ impl Splittable {
     fn for_part(&self, mut graph: Graph, size: usize) -> Graph {
         graph.writes.retain(|&(_, value)| matches!(self.samples[value], Samples::Along(_)));
         let mut place = 0;
-        graph.rebuilt(|graph, mut node| {
+        graph.rebuilt(|graph, node| {
             let samples = node.outputs.first().map(|&output| self.samples[output]);
-            if let (Op::Draw(draw) | Op::Dropout(draw, _), Some(Samples::Along(0))) = (&mut node.op, samples) {
-                draw.sample_len = graph.form(node.outputs[0]).count() / size;
-            }
-            if samples == Some(Samples::Total(place)) {
-                let sum = graph.add_one(node.op, node.inputs, graph.form(node.outputs[0]).clone(), &node.site);
-                graph.values[sum].tracked = graph.values[node.outputs[0]].tracked;
-                node.op = Op::Map(Function::Binary(Binary::Div));
-                node.inputs = vec![sum, share(graph, &node.site)];
-            }
-            graph.push(node);
+            as_part(graph, node, samples, place, size);
             place += 1;
             None
         })
@@ -152,6 +155,20 @@ impl Splittable {
         }
         graph.pruned()
     }
+}
+
+/// Adds the node at `place`, whose result has these `samples`, as it is for `size` of a batch's samples.
+fn as_part(graph: &mut Graph, mut node: Node, samples: Option<Samples>, place: usize, size: usize) {
+    if let (Op::Draw(draw) | Op::Dropout(draw, _), Some(Samples::Along(0))) = (&mut node.op, samples) {
+        draw.sample_len = graph.form(node.outputs[0]).count() / size;
+    }
+    if samples == Some(Samples::Total(place)) {
+        let sum = graph.add_one(node.op, node.inputs, graph.form(node.outputs[0]).clone(), &node.site);
+        graph.values[sum].tracked = graph.values[node.outputs[0]].tracked;
+        node.op = Op::Map(Function::Binary(Binary::Div));
+        node.inputs = vec![sum, share(graph, &node.site)];
+    }
+    graph.push(node);
 }
 
 fn share(graph: &mut Graph, site: &Site) -> ValueId {

@@ -40,18 +40,17 @@ pub(super) struct Followed {
 /// The place of a node that couples samples.
 type Outcome = Result<Samples, usize>;
 
-struct Follower<'a> {
+pub(super) struct Follower<'a> {
     graph: &'a Graph,
     batch: usize,
     /// The same step for fewer samples. A tensor that is made to fit the batch shows by having shrunk there.
     smaller: Option<&'a Graph>,
-    samples: Vec<Samples>,
+    pub samples: Vec<Samples>,
 }
 
 /// What each value has to do with the batch, or else what couples its samples.
 pub(super) fn follow(graph: &Graph, cells: &[Cell], batch: usize, smaller: Option<&Graph>) -> Result<Followed, String> {
-    let smaller = smaller.filter(|smaller| is_aligned(graph, smaller));
-    let mut follower = Follower { graph, batch, smaller, samples: vec![Samples::Free; graph.values.len()] };
+    let mut follower = Follower::new(graph, batch, smaller);
     let mut from_data = vec![false; graph.values.len()];
     let mut from_model = from_data.clone();
     let mut divisors = Vec::new();
@@ -72,18 +71,23 @@ pub(super) fn follow(graph: &Graph, cells: &[Cell], batch: usize, smaller: Optio
             from_model[output] = has_model;
         }
     }
+    check_writes(graph, cells, &follower.samples)?;
+    Ok(Followed { samples: follower.samples, divisors })
+}
+
+pub(super) fn check_writes(graph: &Graph, cells: &[Cell], samples: &[Samples]) -> Result<(), String> {
     for &(cell, value) in &graph.writes {
-        match follower.samples[value] {
+        match samples[value] {
             Samples::Along(axis) if axis > 0 || cells[cell].role != Role::Input => {
                 return Err(format!("what is written to {} couples the samples of a batch", cells[cell].owner));
             }
             _ => {}
         }
     }
-    Ok(Followed { samples: follower.samples, divisors })
+    Ok(())
 }
 
-fn coupling(node: &Node) -> String {
+pub(super) fn coupling(node: &Node) -> String {
     match node.op {
         Op::Backward | Op::Tally { .. } => {
             "a loss that is not a mean over the batch couples the samples of a batch".into()
@@ -92,8 +96,13 @@ fn coupling(node: &Node) -> String {
     }
 }
 
-impl Follower<'_> {
-    fn through(&self, place: usize, node: &Node) -> Outcome {
+impl<'a> Follower<'a> {
+    pub fn new(graph: &'a Graph, batch: usize, smaller: Option<&'a Graph>) -> Self {
+        let smaller = smaller.filter(|smaller| is_aligned(graph, smaller));
+        Self { graph, batch, smaller, samples: vec![Samples::Free; graph.values.len()] }
+    }
+
+    pub fn through(&self, place: usize, node: &Node) -> Outcome {
         let inputs: Vec<_> = node.inputs.iter().map(|&input| self.samples[input]).collect();
         let after =
             inputs.iter().find_map(|samples| if let Samples::After(cause) = samples { Some(*cause) } else { None });
@@ -256,7 +265,9 @@ pub(super) fn same_formula(whole: &Graph, batch: usize, samples: &[Samples], par
         // Separate recordings number their cells differently.
         let names_a_cell =
             matches!(ours.op, Op::Read(_) | Op::Input(_) | Op::Gather(_) | Op::Keep(_) | Op::Tally { .. });
-        !live || (names_a_cell || ours.op == theirs.op) && ours.outputs.iter().take(1).all(same_shape)
+        // Batch norm's running variance is unbiased for the samples that it has seen.
+        let is_running = ours.inputs.iter().any(|&input| whole.maker(input).op == Op::Moments);
+        !live || (names_a_cell || is_running || ours.op == theirs.op) && ours.outputs.iter().take(1).all(same_shape)
     };
     is_aligned(whole, part) && whole.nodes.iter().zip(&part.nodes).zip(whole.live()).all(is_same)
 }

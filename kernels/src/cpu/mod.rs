@@ -224,6 +224,7 @@ impl<'a> Arguments<'a> {
                         _ => step::gather(team, gather, self.input(0, reach), |bits: f32| bits, inputs, batch),
                     }
                 }
+                Kernel::AllReduce(_) => unreachable!("a sum over the ranks is the device layer's to run"),
                 Kernel::NextRow(table) => {
                     let row = step::current_row(table, self.0[0].cast());
                     self.output(1, table.head_words()).copy_from_slice(&row[..table.head_words()]);

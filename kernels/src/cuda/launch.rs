@@ -91,6 +91,13 @@ pub enum Launch {
     Grid(Grid),
     /// A cuBLAS product.
     Gemm(Gemm),
+    /// NCCL's sum over the ranks, in place.
+    AllReduce {
+        /// Where the `f32` are.
+        address: u64,
+        /// Their number.
+        len: usize,
+    },
 }
 
 /// A kernel as one card runs it.

@@ -102,6 +102,7 @@ fn general(kernel: &Kernel, target: &Target, card: &Card, arguments: &[u64], scr
         Kernel::Take(take) => take::forward(&take, arguments),
         Kernel::TakeGradient(take) => return take::gradient(&take, arguments),
         Kernel::Gather(gather) => step::gather(&gather, arguments),
+        Kernel::AllReduce(len) => Launch::AllReduce { address: at(0), len },
         Kernel::NextRow(table) => step::next_row(table, arguments),
     };
     vec![launch]

@@ -55,12 +55,12 @@ pub(crate) trait Budgeted: Work {
             }
         }
         let coupling = self.splittable().as_ref().err();
-        let micro_batch = if coupling.is_some() { self.batch() } else { 1 };
+        let micro_batch = if coupling.is_some() { self.part() } else { 1 };
         for tile_bytes in [SMALL_TILE, SMALLEST_TILE] {
             let smallest = Choice { micro_batch, ..self.lean(tile_bytes) };
             if attempt(smallest)?.is_some() {
-                let split = |parts: usize| Choice { micro_batch: self.batch().div_ceil(parts), ..smallest };
-                let too_few = last_true(0, self.batch() / micro_batch, |parts| !self.fits(split(parts), budget));
+                let split = |parts: usize| Choice { micro_batch: self.part().div_ceil(parts), ..smallest };
+                let too_few = last_true(0, self.part() / micro_batch, |parts| !self.fits(split(parts), budget));
                 return Ok(self.spend_the_rest(self.place(split(too_few + 1))?, budget));
             }
             if (coupling.is_some() || tile_bytes == SMALLEST_TILE)
@@ -88,7 +88,7 @@ pub(crate) trait Budgeted: Work {
 
     /// The least that the whole batch takes without recomputation.
     fn lean(&self, tile_bytes: usize) -> Choice {
-        Choice { strategy: Strategy::Tight, tile_bytes, resident: self.must_stay_resident(), micro_batch: self.batch() }
+        Choice { strategy: Strategy::Tight, tile_bytes, resident: self.must_stay_resident(), micro_batch: self.part() }
     }
 
     fn fits(&self, choice: Choice, limit: usize) -> bool {

@@ -1,8 +1,8 @@
 //! The options of a planned step.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
-use tare_core::{Device, Result, Tensor};
+use tare_core::{Device, Ranks, Result, Tensor, ensure};
 
 use super::budget::Budgeted;
 use super::closure::Closure;
@@ -26,6 +26,13 @@ impl StepBuilder {
         Self { seed, ..self }
     }
 
+    /// Shares each batch among these ranks. Each gives [`Step::run`] the same, whole batch, works on its own part, and
+    /// has the results of the whole. Unless it is given a device, each takes [its own](Ranks::own).
+    pub fn distributed(mut self, ranks: &Ranks) -> Self {
+        self.options.ranks = ranks.clone();
+        self
+    }
+
     /// As [`Step::new`].
     pub fn build<Results: IntoIterator<Item = Tensor>>(
         self,
@@ -34,9 +41,18 @@ impl StepBuilder {
     ) -> Result<Step> {
         let shapes = inputs.into();
         shapes.check()?;
-        let device = self.options.device.or(shapes.device).unwrap_or_else(Device::auto);
+        let can_deal = self.options.ranks.count() == 1 || shapes.has_rows(0);
+        ensure!(can_deal, Invalid, "ranks cannot share this step: its first input must have a row for each sample");
+        let device = self.options.device_or(|| shapes.device.unwrap_or_else(Device::auto))?;
         let body = RefCell::new(|inputs: &[Tensor]| Ok(step(inputs)?.into_iter().collect()));
-        let work = Closure { options: &self.options, device, shapes, body: &body, splitting: Splitting::new() };
+        let work = Closure {
+            options: &self.options,
+            device,
+            shapes,
+            body: &body,
+            splitting: Splitting::new(),
+            sharing: OnceCell::new(),
+        };
         let planned = work.plan()?;
         let report = describe::report(&work, &planned, &[("a step on", list(&work.shapes.forms))]);
         Ok(Step {
@@ -45,10 +61,10 @@ impl StepBuilder {
             device,
             report,
             seed: self.seed,
-            checking: self.options.checking,
             steps: 0,
             open: None,
             last: None,
+            options: self.options.clone(),
         })
     }
 

@@ -1,6 +1,6 @@
 //! A user's closure as work to plan.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 
 use tare_core::graph::{CellId, Form};
@@ -9,6 +9,7 @@ use tare_core::trace::{self, Recorded};
 use tare_core::{Device, Result, Tensor, ensure};
 
 use super::shapes::{InputShapes, form};
+use super::sharing::Sharing;
 use super::work::{Choice, PlanOptions, Programs, Splitting, Work, record};
 
 pub(super) type Body<'a> = dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + 'a;
@@ -19,6 +20,7 @@ pub(super) struct Closure<'a> {
     pub shapes: InputShapes,
     pub body: &'a RefCell<Body<'a>>,
     pub splitting: Splitting,
+    pub sharing: OnceCell<Sharing>,
 }
 
 #[derive(Default)]
@@ -27,7 +29,7 @@ pub(super) struct Ports {
     pub results: Vec<CellId>,
     /// The results' forms, by the number of samples that a program takes.
     pub result_forms: HashMap<usize, Vec<Form>>,
-    /// For each result, whether it comes in pieces, one from each micro-batch.
+    /// For each result, whether it comes in pieces, one from each micro-batch of each rank.
     pub in_pieces: Vec<bool>,
     pub programs: Programs,
     pub used: Vec<Used>,
@@ -75,7 +77,7 @@ impl Work for Closure<'_> {
 
     fn with_batch(&self, batch: usize) -> Self {
         let shapes = InputShapes { forms: self.shapes.at(batch), ..InputShapes::new() };
-        Self { shapes, splitting: Splitting::new(), ..*self }
+        Self { shapes, splitting: Splitting::new(), sharing: OnceCell::new(), ..*self }
     }
 
     fn largest_useful_batch(&self) -> usize {
@@ -86,18 +88,29 @@ impl Work for Closure<'_> {
         &self.splitting
     }
 
+    fn sharing(&self) -> Option<&Sharing> {
+        let ranks = &self.options.ranks;
+        let look = || Sharing::new(ranks, self.batch(), |size| self.record_one(size));
+        (ranks.count() > 1).then(|| self.sharing.get_or_init(look))
+    }
+
+    fn lens(&self) -> Vec<usize> {
+        self.shapes.sizes()
+    }
+
     fn record(&self, choice: Choice) -> Result<(Recorded, Ports)> {
-        let (mut recorded, mut ports) = record(self.device, || self.declare(choice.micro_batch, &self.shapes.sizes()))?;
+        let sizes = self.dealing().parts(&self.lens());
+        let (mut recorded, mut ports) = record(self.device, || self.declare(choice.micro_batch, &sizes))?;
         ports.used = param::used_by(&recorded).collect();
         let does_something = !ports.results.is_empty() || ports.used.iter().any(|used| used.is_written);
         ensure!(does_something, Invalid, "the step does nothing: it returns no result and changes no parameter");
-        ports.in_pieces = vec![false; ports.results.len()];
-        if choice.micro_batch < self.batch() {
-            ports.programs.split(self.splittable(), &mut recorded)?;
-            // The results are a program's first writes.
-            let by_sample = |result| self.splittable().as_ref().is_ok_and(|step| step.writes_by_sample(result));
-            ports.in_pieces = (0..ports.results.len()).map(by_sample).collect();
-        }
+        self.divide(&mut ports.programs, choice, &mut recorded)?;
+        // The results are a program's first writes.
+        let by_sample = |result| match choice.micro_batch < self.part() {
+            true => self.splittable().as_ref().is_ok_and(|step| step.writes_by_sample(result)),
+            false => self.sharing().and_then(|it| it.step.as_ref().ok()).is_some_and(|it| it.writes_by_sample(result)),
+        };
+        ports.in_pieces = (0..ports.results.len()).map(by_sample).collect();
         Ok((recorded, ports))
     }
 

@@ -22,6 +22,14 @@ pub(crate) fn report<W: Work>(work: &W, planned: &Planned<W::Ports>, arguments: 
     report.arguments = arguments.iter().chain(&shared).map(|(name, value)| (name.to_string(), value.clone())).collect();
     report.notes =
         savings(work, planned.choice).iter().map(|saving| format!("To meet the budget, {saving}.")).collect();
+    if let Some(sharing) = work.sharing() {
+        let ranks = sharing.dealing.ranks;
+        report.arguments.push(("ranks".into(), ranks.to_string()));
+        let part = work.part();
+        report
+            .notes
+            .push(format!("This memory is that of each of {ranks} ranks, which take up to {part} samples of a batch."));
+    }
     report
 }
 
@@ -46,8 +54,9 @@ fn savings(work: &impl Work, choice: Choice) -> Vec<String> {
     if resident != fastest.resident {
         savings.push("the data is streamed rather than kept on the device".into());
     }
-    if let parts @ 2.. = work.batch().div_ceil(micro_batch) {
-        savings.push(format!("each batch runs as {parts} micro-batches of up to {micro_batch} samples"));
+    if let parts @ 2.. = work.part().div_ceil(micro_batch) {
+        let whose = if work.sharing().is_some() { "rank's part of a " } else { "" };
+        savings.push(format!("each {whose}batch runs as {parts} micro-batches of up to {micro_batch} samples"));
     }
     if let Strategy::Recompute(_) = strategy {
         let coupling = work.splittable().as_ref().err();

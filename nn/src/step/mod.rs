@@ -39,6 +39,7 @@ pub(crate) mod describe;
 mod guard;
 mod scalar;
 mod shapes;
+pub(crate) mod sharing;
 mod state;
 pub(crate) mod work;
 
@@ -46,14 +47,14 @@ use std::collections::HashMap;
 use std::fmt;
 
 use tare_core::plan::MemoryReport;
-use tare_core::{Augment, DType, Device, Result, Session, Tensor, ensure, error, trace};
+use tare_core::{Augment, DType, Device, Result, Session, Tensor, ensure, error, ranks, trace};
 
 pub use builder::StepBuilder;
 use closure::Ports;
 use guard::Guard;
 pub use scalar::Scalar;
 pub use shapes::InputShapes;
-use work::{Planned, Stage, Stream};
+use work::{PlanOptions, Planned, Stage, Stream};
 
 /// Any loop body, planned: its memory is known beforehand and taken once, and on a GPU it is one CUDA graph.
 ///
@@ -87,7 +88,7 @@ pub struct Step {
     device: Device,
     report: MemoryReport,
     seed: u64,
-    checking: bool,
+    options: PlanOptions,
     steps: usize,
     /// From the first run on: the memory, and the guards.
     open: Option<(Session, Guards)>,
@@ -140,6 +141,7 @@ impl Step {
         if let Some(what) = self.planned.plan.broken_assumption() {
             return Err(error!(Invalid, "{what} has changed since the step was planned; change it back, or plan anew"));
         }
+        self.agree_on_run(inputs, batch)?;
         let open = self.open.take().map_or_else(|| self.take_memory(), Ok)?;
         let (session, guards) = self.open.insert(open);
         let ports = &self.planned.ports;
@@ -159,15 +161,19 @@ impl Step {
             session.enqueue(&[row], |_, sample| (sample, Augment::default()))?;
             if stage == Stage::Last {
                 session.run_on_parameters(row.program)?;
-                continue;
+            } else {
+                session.load_parameters()?;
+                session.run(row.program)?;
             }
-            session.load_parameters()?;
-            session.run(row.program)?;
-            for (result, form) in ports.result_forms[&row.samples.len()].iter().enumerate() {
-                if ports.in_pieces[result] && stage == Stage::MicroBatch {
-                    gathered[result].extend(session.read::<u32>(ports.results[result], form.count())?);
-                }
+            let forms = ports.result_forms.get(&row.samples.len());
+            let forms = forms.filter(|_| stage != Stage::Prelude && row.control.share > 0.0).into_iter().flatten();
+            for (result, form) in forms.enumerate().filter(|&(result, _)| ports.in_pieces[result]) {
+                gathered[result].extend(session.read::<u32>(ports.results[result], form.count())?);
             }
+        }
+        // Now rather than in `results`, which one rank may call alone.
+        for (bits, _) in gathered.iter_mut().zip(&ports.in_pieces).filter(|(_, in_pieces)| **in_pieces) {
+            *bits = ranks::gather(&self.options.ranks, std::mem::take(bits))?.concat();
         }
         self.last = Some(LastRun { batch, gathered });
         self.steps += 1;
@@ -179,7 +185,7 @@ impl Step {
         let ran = self.open.as_ref().zip(self.last.as_ref());
         let ((session, _), last) = ran.ok_or_else(|| error!(Invalid, "the step has no results until it has run"))?;
         let ports = &self.planned.ports;
-        let size = last.batch.min(ports.programs.largest());
+        let size = if ports.result_forms.contains_key(&last.batch) { last.batch } else { ports.programs.largest() };
         let mut results = Vec::new();
         for (result, form) in ports.result_forms[&size].iter().enumerate() {
             let mut shape = form.shape.clone();
@@ -197,6 +203,30 @@ impl Step {
         Ok(results)
     }
 
+    /// Refuses ranks that are not about to do the same. What is slow to compare is compared at the first run alone.
+    fn agree_on_run(&self, inputs: &[Tensor], batch: usize) -> Result<()> {
+        if self.options.ranks.count() == 1 {
+            return Ok(());
+        }
+        let Planned { plan, ports, .. } = &self.planned;
+        let mut facts = vec![
+            ("the batch size", batch.to_string()),
+            ("the seed", self.seed.to_string()),
+            ("the number of runs", self.steps.to_string()),
+            ("a learning rate or a `Scalar`", sharing::checksum([Ok(plan.numbers())])?),
+        ];
+        if self.last.is_none() {
+            self.options.agree_on(self.device, plan)?;
+            let numbers = |input: &Tensor| match input.dtype() {
+                DType::U32 => input.to_indices().map(bytemuck::cast_vec),
+                _ => input.to_vec(),
+            };
+            facts.push(("the weights", sharing::checksum(ports.used.iter().map(|used| used.parameter.to_vec()))?));
+            facts.push(("the inputs, which must be the whole batch", sharing::checksum(inputs.iter().map(numbers))?));
+        }
+        ranks::agree(&self.options.ranks, &facts)
+    }
+
     fn take_memory(&self) -> Result<(Session, Guards)> {
         let plan = &self.planned.plan;
         describe::no_room(plan, self.device, self.shapes.batch(), |_| String::new())?;
@@ -208,7 +238,7 @@ impl Step {
             let limits = plan.index_limits(|program| runs.iter().any(|(row, _)| row.program == program))?;
             guards.insert(batch, ports.inputs.iter().map(|&cell| Guard::new(limits[cell].clone())).collect());
         }
-        Ok((Session::open(plan.clone(), self.checking)?, guards))
+        Ok((Session::open(plan.clone(), self.options.checking)?, guards))
     }
 }
 

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use tare_core::plan::{Plan, Settings, Strategy};
 use tare_core::split::Splittable;
 use tare_core::trace::{self, Program, Recorded, Timing};
-use tare_core::{Bytes, Control, Device, Precision, Result, Row, random_bits};
+use tare_core::{Bytes, Control, Device, Precision, Ranks, Result, Row, error, random_bits, ranks};
 
+use super::sharing::{Dealing, Sharing, digest};
 use crate::places::numbering_models;
 
 #[derive(Clone, Debug, Default)]
@@ -16,9 +17,31 @@ pub(crate) struct PlanOptions {
     pub precision: Precision,
     pub budget: Option<Bytes>,
     pub im2col: bool,
+    pub ranks: Ranks,
     /// For tests: guarded buffers, and a graph that is not rewritten.
     pub checking: bool,
     pub plain: bool,
+}
+
+impl PlanOptions {
+    /// The device that was asked for, or else this rank's of the `usual` kind.
+    pub fn device_or(&self, usual: impl FnOnce() -> Device) -> Result<Device> {
+        self.device.map_or_else(|| self.ranks.own(usual()), Ok)
+    }
+
+    /// Refuses ranks whose plans differ.
+    pub fn agree_on(&self, device: Device, plan: &Plan) -> Result<()> {
+        if self.ranks.count() == 1 {
+            return Ok(());
+        }
+        let facts = [
+            ("the device", if device.is_cuda() { "cuda".into() } else { format!("{device:?}") }),
+            ("the precision", self.precision.to_string()),
+            ("the budget", self.budget.map_or("none".into(), |budget| budget.to_string())),
+            ("the planned step (the model, what is frozen, the loss or the optimizer)", digest(plan.digest())),
+        ];
+        ranks::agree(&self.ranks, &facts)
+    }
 }
 
 /// What the planner is free to choose.
@@ -49,7 +72,7 @@ pub(crate) trait Work: Sized {
 
     fn device(&self) -> Device;
 
-    /// The samples in a step.
+    /// The samples in a step, on all ranks together.
     fn batch(&self) -> usize;
 
     /// The same work with batches of this size, or as near as it allows.
@@ -58,6 +81,12 @@ pub(crate) trait Work: Sized {
     fn largest_useful_batch(&self) -> usize;
 
     fn splitting(&self) -> &Splitting;
+
+    /// Nothing, for a process that is alone.
+    fn sharing(&self) -> Option<&Sharing>;
+
+    /// The samples in each size of step. A 0 counts for nothing.
+    fn lens(&self) -> Vec<usize>;
 
     /// All the programs of a run.
     fn record(&self, choice: Choice) -> Result<(Recorded, Self::Ports)>;
@@ -79,12 +108,34 @@ pub(crate) trait Work: Sized {
         1
     }
 
+    fn dealing(&self) -> Dealing {
+        self.sharing().map_or_else(Dealing::default, |sharing| sharing.dealing)
+    }
+
+    /// The most samples that one rank has in a step.
+    fn part(&self) -> usize {
+        self.sharing().and_then(|it| it.dealing.parts(&self.lens()).into_iter().max()).unwrap_or(self.batch())
+    }
+
+    /// Makes micro-batches of the step's programs if `choice` has them, and a rank's part if there are ranks.
+    fn divide(&self, programs: &mut Programs, choice: Choice, recorded: &mut Recorded) -> Result<()> {
+        programs.dealing = self.dealing();
+        if choice.micro_batch < self.part() {
+            return programs.split(self.splittable(), recorded);
+        }
+        if let Some(Sharing { dealing, step }) = self.sharing() {
+            let step = step.as_ref().map_err(|why| error!(Invalid, "ranks cannot share this step: {why}"))?;
+            programs.idle = step.share(recorded, &programs.by_size, dealing.leaves_idle(&self.lens()))?;
+        }
+        Ok(())
+    }
+
     /// The choice when memory is no object.
     fn fastest(&self) -> Choice {
         // Products through cuBLAS take turns with its workspace, so keeping their tiles apart would gain nothing.
         let strategy = if self.options().im2col { Strategy::Tight } else { Strategy::Fastest };
         let tile_bytes = Settings::default().tile_bytes;
-        Choice { strategy, tile_bytes, resident: self.is_resident(), micro_batch: self.batch() }
+        Choice { strategy, tile_bytes, resident: self.is_resident(), micro_batch: self.part() }
     }
 
     fn place(&self, choice: Choice) -> Result<Planned<Self::Ports>> {
@@ -125,8 +176,13 @@ pub(crate) struct Programs {
     by_size: Vec<(usize, Program)>,
     /// For each of them, what must see all of the batch first, if anything must.
     preludes: Vec<Program>,
+    /// What adds up the preludes of all ranks.
+    interlude: Option<Program>,
     /// What ends a step that is split into micro-batches.
     ending: Option<Program>,
+    dealing: Dealing,
+    /// What a rank without samples runs in place of the smallest, if the step is not split.
+    idle: Option<Program>,
 }
 
 impl Programs {
@@ -150,9 +206,10 @@ impl Programs {
 
     /// Makes micro-batches of them.
     pub fn split(&mut self, step: &Result<Splittable, String>, recorded: &mut Recorded) -> Result<()> {
-        let splittable = step.as_ref().map_err(|why| tare_core::error!(Budget, "the batch cannot be split: {why}"))?;
-        let split = splittable.split(recorded, &self.by_size)?;
+        let splittable = step.as_ref().map_err(|why| error!(Budget, "the batch cannot be split: {why}"))?;
+        let split = splittable.split(recorded, &self.by_size, self.dealing.ranks > 1)?;
         self.preludes = split.preludes;
+        self.interlude = split.interlude;
         self.ending = Some(split.ending);
         Ok(())
     }
@@ -172,21 +229,25 @@ impl Programs {
         self.by_size[self.place_for(samples)].0
     }
 
-    /// The runs that make one step on `samples`.
+    /// This rank's runs of one step on `samples`.
     pub fn runs<'a>(&self, samples: &'a [u32], key: [u32; 2], rate_factor: f64) -> Vec<(Row<'a>, Stage)> {
         let timing = Timing { steps_ahead: 0, rate_factor };
         let mut preludes = Vec::new();
         let mut runs = Vec::new();
-        for (index, part) in samples.chunks(self.largest()).enumerate() {
+        let own = self.dealing.own(samples.len());
+        for (index, part) in samples[own.clone()].chunks(self.largest()).enumerate() {
             let share = part.len() as f32 / samples.len() as f32;
-            let control = Control { key, first_sample: (index * self.largest()) as u32, share };
+            let control = Control { key, first_sample: (own.start + index * self.largest()) as u32, share };
             let place = self.place_for(part.len());
             let row = Row { program: self.by_size[place].1, control, timing, samples: part };
             preludes.extend(self.preludes.get(place).map(|&program| (Row { program, ..row }, Stage::Prelude)));
             runs.push((row, if self.ending.is_some() { Stage::MicroBatch } else { Stage::Last }));
         }
         let control = Control { key, ..Control::default() };
-        runs.extend(self.ending.map(|program| (Row { program, control, timing, samples: &[] }, Stage::Last)));
+        let row = |program, len: usize| Row { program, control, timing, samples: &samples[..len] };
+        preludes.extend(self.interlude.map(|program| (row(program, 0), Stage::Prelude)));
+        runs.extend(self.ending.map(|program| (row(program, 0), Stage::Last)));
+        runs.extend(self.idle.filter(|_| own.is_empty()).map(|program| (row(program, self.room_for(1)), Stage::Last)));
         [preludes, runs].concat()
     }
 

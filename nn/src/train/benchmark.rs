@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use tare_core::Result;
 use tare_core::plan::MemoryReport;
+use tare_core::{Result, ranks};
 
 use super::Trainer;
 use super::runner::Runner;
@@ -68,6 +68,7 @@ impl Inspect for Trainer<'_> {
         let first_step = seconds_a_step(1).map(|_| Instant::now())?;
         seconds_a_step(2)?;
         let count = ((BLOCK_SECONDS / seconds_a_step(2)?) as usize).min(self.max_steps / BLOCKS).max(1);
+        let count = ranks::largest(self.ranks(), "the length of a block", count as i64)? as usize;
         let mut times = (0..BLOCKS).map(|_| seconds_a_step(count)).collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
         describe::measure(&runner.session, &mut report);

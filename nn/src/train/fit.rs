@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tare_core::plan::MemoryReport;
-use tare_core::{Augment, Bytes, Error, ErrorKind, Param, Result, Session, ensure, error, lock, param, random_bits};
+use tare_core::{
+    Augment, Bytes, Error, ErrorKind, Param, Ranks, Result, Session, ensure, error, lock, param, random_bits, ranks,
+};
 
 use super::job::{Job, Training};
 use super::runner::{Runner, Turn};
@@ -21,6 +23,11 @@ use crate::step::work::Stream;
 
 /// The time between looks at the running totals.
 const POLL: Duration = Duration::from_millis(100);
+
+/// What a rank wants after a step. The largest counts for all.
+const GO_ON: i64 = 0;
+const LOOK: i64 = 1;
+const STOP: i64 = 2;
 
 /// A call to `fit` that is under way.
 struct Fit<'t, 'a> {
@@ -55,13 +62,18 @@ impl Trainer<'_> {
         let planned = job.plan()?;
         let mut report = job.report(&planned);
         report.notes.extend_from_slice(data.notes());
+        report.notes.extend(self.note_on_being_alone());
         let state = self.starting_state(train.len(), job.batch)?;
+        self.agree_on_run(data, epochs, &state)?;
         self.selection.check(data.test_len(), &state)?;
         let runner = Runner::open(&job, planned, [Some(train), test])?;
         self.restore(&state, &mut optimizer.borrow_mut())?;
         self.model.record(data)?;
 
         let callbacks = &mut *lock(&self.callbacks);
+        if !self.ranks().is_first() {
+            *callbacks = Callbacks { epoch: callbacks.epoch.take(), ..Callbacks::default() };
+        }
         callbacks.start.iter_mut().for_each(|callback| callback(&report));
         let batch = job.batch;
         let epoch_len = job.epoch_len();
@@ -102,7 +114,10 @@ impl Trainer<'_> {
         frozen.try_for_each(|parameter| parameter.set(parameter.to_vec()?))?;
         let model = self.model.clone();
         let (test, test_outputs) = evaluation.map_or((None, None), |(metrics, outputs)| (Some(metrics), outputs));
-        Ok(Trained { model, report, state: fit.state, test, test_outputs, interrupted, options: self.options.clone() })
+        let mut options = self.options.clone();
+        options.plan.device = Some(fit.job.device);
+        options.plan.ranks = Ranks::default();
+        Ok(Trained { model, report, state: fit.state, test, test_outputs, interrupted, options })
     }
 
     /// The state to resume, if it suits this run, or else a fresh one.
@@ -184,7 +199,7 @@ type Evaluation = (Metrics, Option<tare_core::Tensor>);
 impl Fit<'_, '_> {
     /// Whether the stop flag ended them, and the last evaluation if it kept its outputs.
     fn epochs(&mut self, train: &Split, test: Option<&Split>) -> Result<(bool, Option<Evaluation>)> {
-        let stop_is_raised = || self.trainer.stop.load(Ordering::Relaxed);
+        let ranks = self.trainer.ranks();
         self.take_in_changes(train, test)?;
         if self.state.steps >= self.progress.steps || self.trainer.selection.has_stalled(&self.state) {
             return self.checkpoint(true).map(|()| (false, None));
@@ -193,7 +208,7 @@ impl Fit<'_, '_> {
             let good_steps = self.state.steps;
             let (epoch, evaluation) = self.epoch(train, test).map_err(|error| explain(error, good_steps))?;
             let is_done = self.state.steps == self.progress.steps;
-            let interrupted = !is_done && (!epoch.complete || stop_is_raised());
+            let interrupted = !is_done && (!epoch.complete || ranks.any(self.trainer.stop.load(Ordering::Relaxed))?);
             self.state.history.retain(|earlier| earlier.complete);
             self.state.history.push(epoch.clone());
             if self.trainer.selection.keeps_this_epoch(&mut self.state) {
@@ -202,7 +217,7 @@ impl Fit<'_, '_> {
             self.checkpoint(false)?;
             let is_over = is_done || interrupted || self.trainer.selection.has_stalled(&self.state);
             let callback = self.callbacks.epoch.as_mut().filter(|_| is_done || epoch.complete);
-            if callback.is_some_and(|callback| callback(&epoch).is_break()) || is_over {
+            if ranks.any(callback.is_some_and(|callback| callback(&epoch).is_break()))? || is_over {
                 if self.callbacks.checkpoint.is_none() {
                     self.snapshot()?;
                 }
@@ -218,9 +233,12 @@ impl Fit<'_, '_> {
 
     /// Follows what a callback has done: new weights are copied in, and freezing or a new mode takes a new plan.
     fn take_in_changes(&mut self, train: &Split, test: Option<&Split>) -> Result<()> {
+        let ranks = self.trainer.ranks();
         let session = &mut self.runner().session;
         session.load_parameters()?;
-        let Some(change) = session.plan().broken_assumption().map(str::to_owned) else { return Ok(()) };
+        let change = session.plan().broken_assumption().map(str::to_owned);
+        ranks::agree(ranks, &[("what has been changed", change.clone().unwrap_or("nothing".into()))])?;
+        let Some(change) = change else { return Ok(()) };
         session.store_parameters(param::is_state)?;
         self.report = self.finished_report();
         self.runner = None;
@@ -301,6 +319,7 @@ impl Fit<'_, '_> {
         let ports = self.runner().ports.clone();
         let Self { trainer, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress, .. } = self;
         let runner = runner.as_mut().expect(OPEN);
+        trainer.agree_on_epoch(runner.session.plan(), &factors)?;
         let order = trainer.order(split.len(), index);
         let batches = order[..*epoch_len].chunks(*batch).skip(state.steps % *epoch_steps);
         let steps = batches
@@ -318,18 +337,28 @@ impl Fit<'_, '_> {
             callbacks.progress.iter_mut().filter(|_| seen > 0).for_each(|callback| callback(&now));
             Ok(metrics)
         };
-        runner.set_totals(Totals::saved_in(state)?)?;
+        let ranks = trainer.ranks();
+        let mut latest = if ranks.is_first() { Totals::saved_in(state)? } else { Totals::default() };
+        runner.set_totals(latest)?;
         // Each poll brings what the one before asked for, so the epoch's first is stale.
         let (mut polled, mut is_stale) = (Instant::now(), true);
         runner.train(split, steps, trainer.augmentation(index), |session: &mut Session| {
             state.steps += 1;
-            if polled.elapsed() >= POLL {
+            let own = match trainer.stop.load(Ordering::Relaxed) {
+                true => STOP,
+                false if polled.elapsed() >= POLL => LOOK,
+                false => GO_ON,
+            };
+            let decision = ranks::largest(ranks, "the end of a step", own)?;
+            if decision == LOOK {
                 polled = Instant::now();
-                if let Some(totals) = session.poll(ports.totals)?.filter(|_| !std::mem::take(&mut is_stale)) {
-                    tell(totals.into())?;
+                let fresh = session.poll(ports.totals)?.filter(|_| !std::mem::take(&mut is_stale));
+                if ranks.any(fresh.is_some())? {
+                    latest = fresh.map_or(latest, Totals::from);
+                    tell(latest.of_all(ranks)?)?;
                 }
             }
-            Ok(!trainer.stop.load(Ordering::Relaxed))
+            Ok(decision != STOP)
         })?;
         let totals = runner.totals()?;
         let metrics = tell(totals)?;

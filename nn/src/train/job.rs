@@ -10,6 +10,7 @@ use tare_core::{DType, Device, Error, Result, Tensor, charge_to, ensure, no_grad
 
 use super::totals::{self, Scoring, Totals};
 use crate::data::{Column, Split};
+use crate::step::sharing::Sharing;
 use crate::step::work::{Choice, PlanOptions, Programs, Splitting, Work, record, try_splitting};
 use crate::{Loss, Model, Optimizer};
 
@@ -50,6 +51,8 @@ pub(super) struct Job<'a> {
     pub host_bytes: usize,
     splitting: Splitting,
     test_splitting: Splitting,
+    /// Absent for a process that is alone, and for a step that is recorded to be looked at.
+    sharing: Option<OnceCell<Sharing>>,
     leftover: OnceCell<Option<Error>>,
 }
 
@@ -97,7 +100,7 @@ impl<'a> Job<'a> {
         let job = Self {
             model,
             options,
-            device: options.plan.device.unwrap_or_else(Device::auto),
+            device: options.plan.device_or(Device::auto)?,
             form,
             training,
             test_len,
@@ -106,6 +109,7 @@ impl<'a> Job<'a> {
             host_bytes: 0,
             splitting: Splitting::new(),
             test_splitting: Splitting::new(),
+            sharing: (options.plan.ranks.count() > 1).then(OnceCell::new),
             leftover: OnceCell::new(),
         };
         Ok(job.with_batch(options.batch_size))
@@ -113,7 +117,13 @@ impl<'a> Job<'a> {
 
     /// A copy that has found nothing out yet.
     pub fn anew(&self) -> Self {
-        Self { splitting: Splitting::new(), test_splitting: Splitting::new(), leftover: OnceCell::new(), ..*self }
+        Self {
+            splitting: Splitting::new(),
+            test_splitting: Splitting::new(),
+            sharing: self.sharing.as_ref().map(|_| OnceCell::new()),
+            leftover: OnceCell::new(),
+            ..*self
+        }
     }
 
     pub fn is_benchmark(&self) -> bool {
@@ -163,13 +173,12 @@ impl<'a> Job<'a> {
         })
     }
 
-    fn declare(&self, choice: Choice, epoch_len: usize, splits_test: bool) -> Result<Ports> {
+    fn declare(&self, choice: Choice, lens: &[usize], splits_test: bool) -> Result<Ports> {
         let micro = choice.micro_batch;
         let mut ports = Ports { split_test_batch: splits_test.then_some(self.batch), ..self.cells(choice)? };
         if let Some(training) = self.training {
-            let lens = [self.batch, epoch_len % self.batch];
             ports.train.programs =
-                Programs::record(self.batch, micro, &lens, |size| self.train(training, &mut ports, size))?;
+                Programs::record(self.batch, micro, lens, |size| self.train(training, &mut ports, size))?;
         }
         let powers_of_two = (0..=micro.ilog2()).map(|power| 1 << power);
         let lens = match splits_test {
@@ -299,14 +308,22 @@ impl Work for Job<'_> {
         &self.splitting
     }
 
+    fn sharing(&self) -> Option<&Sharing> {
+        let look = || Sharing::new(&self.options.plan.ranks, self.batch, |size| self.record_one(size));
+        self.sharing.as_ref().map(|sharing| sharing.get_or_init(look))
+    }
+
+    fn lens(&self) -> Vec<usize> {
+        vec![self.batch, self.epoch_len() % self.batch]
+    }
+
     fn record(&self, choice: Choice) -> Result<(Recorded, Ports)> {
-        let epoch_len = self.epoch_len();
+        let lens = self.dealing().parts(&self.lens());
         let test_to_split = self.test_to_split(choice);
-        let (mut recorded, mut ports) =
-            record(self.device, || self.declare(choice, epoch_len, test_to_split.is_some()))?;
+        let (mut recorded, mut ports) = record(self.device, || self.declare(choice, &lens, test_to_split.is_some()))?;
         self.check_listed(&recorded)?;
-        if self.training.is_some() && choice.micro_batch < self.batch {
-            ports.train.programs.split(self.splittable(), &mut recorded)?;
+        if self.training.is_some() {
+            self.divide(&mut ports.train.programs, choice, &mut recorded)?;
         }
         if let Some(step) = test_to_split {
             ports.test.programs.split(step, &mut recorded)?;
@@ -321,7 +338,7 @@ impl Work for Job<'_> {
     fn record_one(&self, batch: usize) -> Result<Recorded> {
         let training = self.training.map(|training| Training { len: batch, ..training });
         let test_len = if training.is_some() { 0 } else { batch };
-        let job = Self { training, test_len, any_len: false, batch, ..self.anew() };
+        let job = Self { training, test_len, any_len: false, batch, sharing: None, ..self.anew() };
         Ok(job.record(job.fastest())?.0)
     }
 

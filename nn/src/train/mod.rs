@@ -34,6 +34,7 @@ mod predictor;
 mod records;
 mod runner;
 mod survey;
+mod together;
 mod totals;
 mod trainer;
 

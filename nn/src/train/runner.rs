@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tare_core::plan::IndexLimits;
-use tare_core::{Augment, Device, Result, Row, Session, Tensor, error, param};
+use tare_core::{Augment, Device, Ranks, Result, Row, Session, Tensor, error, param, ranks};
 
 use super::Metrics;
 use super::job::{Job, Ports, Side};
 use super::totals::Totals;
 use crate::data::Split;
 use crate::step::budget::Budgeted;
+use crate::step::sharing::Dealing;
 use crate::step::work::{Planned, Stage, Stream};
 
 /// Resident data goes to the device in pieces of about this size.
@@ -23,6 +24,7 @@ pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32], usize) -> Result<bool>;
 pub(super) struct Runner {
     pub session: Session,
     pub ports: Arc<Ports>,
+    ranks: Ranks,
     resident: bool,
     /// What each column of the data to evaluate must keep to.
     limits: Vec<IndexLimits>,
@@ -39,6 +41,7 @@ impl Runner {
     /// Checks the data and the device's room, and only then takes the plan's memory.
     pub fn open(job: &Job, planned: Planned<Ports>, [train, test]: [Option<&Split>; 2]) -> Result<Self> {
         let Planned { plan, ports, choice } = planned;
+        job.options.plan.agree_on(job.device, &plan)?;
         job.check_room(&plan)?;
         let of_cells = plan.index_limits(|_| true)?;
         let of_side = |side: &Side| side.columns.iter().map(|&cell| of_cells[cell].clone()).collect::<Vec<_>>();
@@ -52,7 +55,13 @@ impl Runner {
         for (split, side) in [(train, &ports.train), (test, &ports.test)] {
             split.filter(|_| choice.resident).map_or(Ok(()), |split| upload(&mut session, split, side))?;
         }
-        Ok(Self { session, ports: Arc::new(ports), resident: choice.resident, limits })
+        Ok(Self {
+            session,
+            ports: Arc::new(ports),
+            ranks: job.options.plan.ranks.clone(),
+            resident: choice.resident,
+            limits,
+        })
     }
 
     /// Checks other data than it was opened with.
@@ -89,11 +98,13 @@ impl Runner {
             Ok(true)
         };
         let metrics = self.stream(split, Some(&mut keep))?;
+        let outputs = ranks::gather(&self.ranks, outputs)?.concat();
         let shape = [&[split.len()], &sample[..]].concat();
         Ok((metrics, Some(Tensor::new(&outputs, &shape, Device::cpu())?)))
     }
 
-    /// Runs the model over a split, and hands each batch's outputs to `sink` for as long as that wants more.
+    /// Runs the model over a split, and hands each batch's outputs to `sink` for as long as that wants more. Each
+    /// rank takes a stretch of the batches.
     pub fn stream(&mut self, split: &Split, mut sink: Option<Sink>) -> Result<Metrics> {
         let ports = &*self.ports.clone();
         let programs = &ports.test.programs;
@@ -103,7 +114,9 @@ impl Runner {
         let filled = split.len() + if rest == 0 { 0 } else { programs.room_for(rest) - rest };
         let indices: Vec<_> = (0..filled).map(|place| place.min(split.len() - 1) as u32).collect();
         let keys = (0..).map(|number| Stream::Draws.key(0, number));
-        let runs = indices.chunks(batch).zip(keys).flat_map(|(samples, key)| programs.runs(samples, key, 1.0));
+        let own = Dealing::of(&self.ranks).own(filled.div_ceil(batch));
+        let batches = indices.chunks(batch).zip(keys).take(own.end).skip(own.start);
+        let runs = batches.flat_map(|(samples, key)| programs.runs(samples, key, 1.0));
         self.set_totals(Totals::default())?;
         let mut left = split.len();
         let hand_over = |session: &mut Session, stage, samples: usize| {
@@ -117,9 +130,9 @@ impl Runner {
         Ok(self.totals()?.metrics(ports.scoring))
     }
 
-    /// Waits for the runs so far.
+    /// Waits for the runs so far, on all ranks.
     pub fn totals(&self) -> Result<Totals> {
-        self.session.read(self.ports.totals, Totals::LEN).map(Totals::from)
+        Totals::from(self.session.read(self.ports.totals, Totals::LEN)?).of_all(&self.ranks)
     }
 
     pub fn set_totals(&mut self, totals: Totals) -> Result<()> {

@@ -27,7 +27,7 @@ impl Job<'_> {
         let mut report = self.report(&self.plan()?);
         let Some(Bytes(budget)) = self.options.plan.budget else { return Ok(report) };
         let is_coupled = self.splittable().is_err();
-        let is_split = report.micro_batch_size < report.batch_size;
+        let is_split = report.micro_batch_size < self.part();
         report.largest_batch_size = self.largest_whole_batch(budget, is_coupled);
         let two = self.with_batch(2);
         let splits =

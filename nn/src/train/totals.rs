@@ -1,7 +1,7 @@
 //! The sums that a run keeps on the device, and the metrics that they give.
 
 use tare_core::graph::CellId;
-use tare_core::{ClassOptions, DType, Result, Tensor, WeightedMean, trace};
+use tare_core::{ClassOptions, DType, Ranks, Result, Tensor, WeightedMean, ranks, trace};
 
 use super::{Metrics, TrainingState};
 
@@ -65,6 +65,12 @@ impl Totals {
 
     pub fn declare() -> Result<CellId> {
         trace::totals(Self::LEN / WIDTH)
+    }
+
+    /// Those of all ranks together, which all find to the same bits.
+    pub fn of_all(self, ranks: &Ranks) -> Result<Self> {
+        let all = ranks::gather(ranks, self.0.to_vec())?;
+        Ok(Self(std::array::from_fn(|place| all.iter().map(|totals| totals[place]).sum())))
     }
 
     pub fn metrics(&self, scoring: Scoring) -> Metrics {

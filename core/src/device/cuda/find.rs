@@ -1,4 +1,4 @@
-//! Finds cuBLAS and NVRTC by looking at file names: nothing is loaded or run until it is needed.
+//! Finds cuBLAS, NVRTC and NCCL by looking at file names: nothing is loaded or run until it is needed.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -23,13 +23,15 @@ pub struct Wanted {
 
 pub const CUBLAS: Wanted = Wanted { title: "cuBLAS", stem: "cublas", sister: "cublasLt", package: "cublas" };
 pub const NVRTC: Wanted = Wanted { title: "NVRTC", stem: "nvrtc", sister: "nvrtc-builtins", package: "cuda-nvrtc" };
+/// Its files are all numbered 2, whichever CUDA they are for.
+pub const NCCL: Wanted = Wanted { title: "NCCL", stem: "nccl", sister: "", package: "nccl" };
 
 impl Wanted {
     /// The files that can be used: newest major version first, then in the order of the folders. There is at least one.
     pub fn candidates(&self, newest_major: u32) -> Result<Vec<(PathBuf, u32)>> {
         let found = folders().iter().flat_map(|folder| versions_in(folder, self.stem));
-        let (mut fit, unfit): (Vec<_>, Vec<_>) =
-            found.partition(|file| (OLDEST_MAJOR..=newest_major).contains(&file.1));
+        let majors = if self.stem == NCCL.stem { 2..=2 } else { OLDEST_MAJOR..=newest_major };
+        let (mut fit, unfit): (Vec<_>, Vec<_>) = found.partition(|file| majors.contains(&file.1));
         fit.sort_by_key(|(_, major)| Reverse(*major));
         let problem = match (unfit.first(), only_folder()) {
             _ if !fit.is_empty() => return Ok(fit),
@@ -70,6 +72,11 @@ impl Wanted {
 
     fn remedy(&self, newest_major: u32) -> String {
         let (major, pin) = if newest_major > 12 { (13, "==13.*") } else { (12, "-cu12") };
+        if self.stem == NCCL.stem {
+            return format!(
+                "run `pip install nvidia-nccl-cu{major}`, or put it on the library path, or in TARE_CUDA_LIBS if that is set"
+            );
+        }
         let command = format!("pip install \"nvidia-{}{pin}\"", self.package);
         format!("run `{command}`, install the CUDA {major} toolkit, or name its folder in TARE_CUDA_LIBS")
     }
@@ -77,7 +84,7 @@ impl Wanted {
 
 /// Loads a library for good: unloading one of NVIDIA's would run its teardown.
 pub fn open(path: &Path) -> Result<&'static Library, libloading::Error> {
-    // SAFETY: the file bears the name of one of NVIDIA's libraries, whose initialisers have no preconditions.
+    // SAFETY: the file bears the name of MPI or one of NVIDIA's libraries, whose initialisers have no preconditions.
     Ok(Box::leak(Box::new(unsafe { Library::new(path) }?)))
 }
 
@@ -134,7 +141,7 @@ fn usual_folders() -> Vec<PathBuf> {
     // The loader's cache holds whole paths, each ended by a zero.
     let cache = std::fs::read("/etc/ld.so.cache").unwrap_or_default();
     let paths = cache.split(|&byte| byte == 0).filter_map(|path| str::from_utf8(path).ok());
-    let ours = paths.filter(|path| path.contains("/libcublas.so") || path.contains("/libnvrtc.so"));
+    let ours = paths.filter(|path| ["/libcublas.so", "/libnvrtc.so", "/libnccl.so"].iter().any(|it| path.contains(it)));
     folders.extend(ours.filter_map(|path| Some(Path::new(path).parent()?.to_owned())));
     folders.extend(within("/usr/local/cuda".into()));
     folders.extend(children("/usr/local".as_ref(), "cuda-").chain(["/opt/cuda".into()]).flat_map(within));
@@ -151,8 +158,8 @@ fn usual_folders() -> Vec<PathBuf> {
     let sites = libraries.flat_map(|library| ["site-packages", "dist-packages"].map(|site| library.join(site)));
     for nvidia in list("PYTHONPATH").into_iter().chain(sites).map(|site| site.join("nvidia")) {
         // `cu13` holds all of CUDA 13; CUDA 12 has `cublas` and `cuda_nvrtc`.
-        folders
-            .extend(children(&nvidia, "cu").flat_map(|package| ["lib", "bin/x86_64", "bin"].map(|f| package.join(f))));
+        let packages = children(&nvidia, "cu").chain([nvidia.join("nccl")]);
+        folders.extend(packages.flat_map(|package| ["lib", "bin/x86_64", "bin"].map(|f| package.join(f))));
     }
     let mut seen = HashSet::new();
     folders.retain(|folder| folder.is_absolute() && folder.canonicalize().is_ok_and(|real| seen.insert(real)));

@@ -9,6 +9,7 @@ use cudarc::driver::sys::{CUcontext, CUstream, CUstream_flags};
 use super::api::{Driver, Failure, output};
 use super::launch::Loaded;
 use super::{Identity, exiting, identify, watch_for_exit};
+use crate::device::ranks::waiting;
 use crate::device::{Device, lock};
 use crate::{Bytes, Error, ErrorKind, Result, ensure, error};
 
@@ -20,11 +21,18 @@ pub enum Account {
     Kernels,
     Graphs,
     Rounding,
+    Nccl,
 }
 
 /// Free memory cannot be read before there is a context, so the first line is all that was in use just after.
-const ACCOUNTS: [&str; 5] =
-    ["context, and other programs", "cuBLAS handle and kernels", "tare's kernels", "graphs", "allocation rounding"];
+const ACCOUNTS: [&str; 6] = [
+    "context, and other programs",
+    "cuBLAS handle and kernels",
+    "tare's kernels",
+    "graphs",
+    "allocation rounding",
+    "NCCL",
+];
 
 /// Cards stay open until they are shut down; nothing closes them at exit.
 static OPEN: Mutex<BTreeMap<usize, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
@@ -129,6 +137,7 @@ impl Gpu {
     }
 
     fn wait(&self) -> Result<()> {
+        let _waiting = waiting();
         // SAFETY: the stream lives as long as `self`, and is never captured.
         Ok(unsafe { self.driver.cuStreamSynchronize(self.stream) }?)
     }
@@ -178,7 +187,8 @@ impl Gpu {
 
     /// What the driver has taken outside the pool. The context need not be current.
     pub fn accounts(&self) -> Vec<(&'static str, usize)> {
-        ACCOUNTS.into_iter().zip(lock(&self.accounts).map(|bytes| bytes.max(0) as usize)).collect()
+        let all = ACCOUNTS.into_iter().zip(lock(&self.accounts).map(|bytes| bytes.max(0) as usize));
+        all.filter(|&(name, bytes)| bytes > 0 || name != ACCOUNTS[Account::Nccl as usize]).collect()
     }
 
     /// Runs `work` under the lock; if the card is full, releases the pool's cache and runs it again.
@@ -221,11 +231,13 @@ impl Gpu {
     }
 
     pub fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let _waiting = waiting();
         // SAFETY: the driver has read memory that is not pinned by the time it returns.
         Ok(unsafe { self.driver.cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), self.stream) }?)
     }
 
     pub fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let _waiting = waiting();
         // SAFETY: the copy is over before the borrow is.
         unsafe { self.driver.cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), self.stream) }?;
         self.synchronize()

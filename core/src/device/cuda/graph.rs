@@ -108,6 +108,8 @@ impl Gpu {
             launches.iter().try_for_each(|launch| self.issue(loaded, launch, stream, workspace))?;
             self.last_nodes().map(|nodes| ends.push(nodes))
         });
+        // The streams that NCCL has forked must lead into the one that ends the capture.
+        let captured = captured.and_then(|()| self.continue_from(ends.concat()));
         // SAFETY: a capture must be ended even if it failed.
         let graph = output(|graph| unsafe { driver.cuStreamEndCapture(stream, graph) });
         let outcome = captured.and_then(|()| finish(graph?));

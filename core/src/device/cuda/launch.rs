@@ -17,6 +17,7 @@ use tare_kernels::cuda::{Gemm, Grid, Launch, Module, lower};
 use super::api::{Blas, Driver, Failure, output};
 use super::compile::{cubins, digest};
 use super::gpu::{Account, Gpu};
+use super::nccl::Communicator;
 use super::watch_for_exit;
 use crate::device::{BLAS_WORKSPACE, Call, lock};
 use crate::{Error, Result, error};
@@ -35,6 +36,7 @@ pub struct Loaded {
     /// Each with the dynamic shared memory that it has been allowed.
     functions: HashMap<(ModuleKey, &'static str), (CUfunction, u32)>,
     blas: Option<(&'static Blas, cublasHandle_t)>,
+    pub(super) communicator: Option<Communicator>,
     /// A digest of each function and each kind of product that has run at once.
     launched: HashSet<u64>,
 }
@@ -75,6 +77,7 @@ impl Gpu {
                 Launch::Gemm(Gemm { batch, size, matrices: [a, b, _], accumulate, tf32, dtypes }) => {
                     (Account::Blas, digest((batch, size, a.transposed, b.transposed, accumulate, tf32, dtypes)))
                 }
+                Launch::AllReduce { .. } => (Account::Nccl, 0),
             };
             self.with_room("to launch a kernel", |loaded| {
                 let issue = || self.issue(loaded, launch, self.stream, workspace.as_ref());
@@ -167,6 +170,10 @@ impl Gpu {
             }
             (Launch::Gemm(gemm), Some(((blas, handle), workspace))) => multiply(blas, handle, gemm, stream, workspace),
             (Launch::Gemm(_), None) => Err(error!(Invalid, "a matrix product was recorded with no cuBLAS workspace")),
+            (&Launch::AllReduce { address, len }, _) => {
+                let communicator = loaded.communicator.as_ref();
+                communicator.ok_or_else(|| error!(Invalid, "NCCL has not been started"))?.sum(address, len, stream)
+            }
         }
     }
 

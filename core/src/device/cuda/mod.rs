@@ -2,10 +2,11 @@
 
 mod api;
 mod compile;
-mod find;
+pub mod find;
 mod gpu;
 mod graph;
 mod launch;
+mod nccl;
 mod pinned;
 
 use std::ffi::{CStr, c_int};
@@ -21,6 +22,7 @@ use api::{Blas, Driver, output};
 pub use compile::{cache_dir, compile, describe_nvrtc, kernel_cache};
 pub use gpu::Gpu;
 pub use graph::Graph;
+pub use nccl::describe_nccl;
 pub use pinned::Pinned;
 
 const OLDEST_MAJOR: u32 = 12;

@@ -9,6 +9,7 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult};
 use super::api::output;
 use super::gpu::{Account, Gpu};
 use crate::device::lock;
+use crate::device::ranks::waiting;
 use crate::{Bytes, Error, Result};
 
 /// A pinned buffer, whose contents can be reached only while no copy is using them.
@@ -42,6 +43,7 @@ impl Pinned {
     /// The contents, once the last copy is over.
     pub fn wait(&mut self) -> Result<&mut [u8]> {
         self.gpu.bind()?;
+        let _waiting = waiting();
         // SAFETY: the event is ours; once it has passed, nothing else uses the buffer until `self` is borrowed again.
         unsafe {
             self.gpu.driver.cuEventSynchronize(self.copied)?;

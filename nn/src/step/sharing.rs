@@ -1,0 +1,103 @@
+//! How ranks share a batch, and what they compare before they do.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+use tare_core::split::Shareable;
+use tare_core::trace::Recorded;
+use tare_core::{Ranks, Result};
+
+/// Which of a batch's samples each rank takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Dealing {
+    rank: usize,
+    pub ranks: usize,
+    /// The fewest samples that the step can run on. Rather than get fewer, a rank gets none.
+    least: usize,
+}
+
+impl Default for Dealing {
+    fn default() -> Self {
+        Self { rank: 0, ranks: 1, least: 1 }
+    }
+}
+
+impl Dealing {
+    pub fn of(ranks: &Ranks) -> Self {
+        Self { rank: ranks.rank(), ranks: ranks.count(), least: 1 }
+    }
+
+    /// This rank's stretch of `len` samples. The first ranks take what does not divide.
+    pub fn own(self, len: usize) -> Range<usize> {
+        let busy = self.busy(len);
+        let start = |rank: usize| rank.min(busy) * (len / busy) + rank.min(len % busy);
+        start(self.rank)..start(self.rank + 1)
+    }
+
+    /// The lengths of the ranks' stretches, for batches of each of `lens`.
+    pub fn parts(self, lens: &[usize]) -> Vec<usize> {
+        lens.iter().flat_map(|&len| [len.div_ceil(self.busy(len)), len / self.busy(len)]).collect()
+    }
+
+    /// Whether a batch of one of `lens` leaves a rank with nothing.
+    pub fn leaves_idle(self, lens: &[usize]) -> bool {
+        lens.iter().any(|&len| len > 0 && self.busy(len) < self.ranks)
+    }
+
+    fn busy(self, len: usize) -> usize {
+        (len / self.least).clamp(1, self.ranks)
+    }
+}
+
+/// What has been found out about sharing a step.
+pub(crate) struct Sharing {
+    pub dealing: Dealing,
+    /// The error is why it cannot be shared.
+    pub step: Result<Shareable, String>,
+}
+
+impl Sharing {
+    /// Looks at the step that `record` gives for each number of samples.
+    pub fn new(ranks: &Ranks, batch: usize, record: impl Fn(usize) -> Result<Recorded>) -> Self {
+        // Batch norm may not take a single sample.
+        let least = if record(1).is_ok() { 1 } else { 2 };
+        let batch = batch.max(4);
+        let look = || {
+            let [whole, half] = [batch, batch / 2].map(|size| {
+                record(size).map_err(|error| format!("it must take the batch size from its inputs, but {error}"))
+            });
+            Shareable::new(&whole?, batch, &half?, batch / 2)
+        };
+        Self { dealing: Dealing { least, ..Dealing::of(ranks) }, step: look() }
+    }
+}
+
+/// Numbers, as something short for ranks to compare.
+pub(crate) fn checksum(lists: impl IntoIterator<Item = Result<Vec<f32>>>) -> Result<String> {
+    let mut hasher = DefaultHasher::new();
+    for list in lists {
+        bytemuck::cast_slice::<f32, u8>(&list?).hash(&mut hasher);
+    }
+    Ok(digest(hasher.finish()))
+}
+
+pub(crate) fn digest(hash: u64) -> String {
+    format!("checksum {hash:016x}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_sample_goes_to_one_rank_in_a_planned_size() {
+        for (ranks, least, len) in (1..6).flat_map(|r| (1..3).flat_map(move |l| (l..20).map(move |n| (r, l, n)))) {
+            let dealing = Dealing { rank: 0, ranks, least };
+            let stretches: Vec<_> = (0..ranks).map(|rank| Dealing { rank, ..dealing }.own(len)).collect();
+            assert!(stretches.iter().cloned().flatten().eq(0..len));
+            let is_planned = |own: &Range<usize>| own.len() >= least && dealing.parts(&[len]).contains(&own.len());
+            assert_eq!(stretches.iter().all(is_planned), !dealing.leaves_idle(&[len]));
+            assert!(stretches.iter().all(|own| own.is_empty() || is_planned(own)));
+        }
+    }
+}
