@@ -23,15 +23,18 @@ pub fn run(json: bool) -> Outcome {
         format!("cuda:{number} is {name}, capability {}.{}, {}", capability / 10, capability % 10, Bytes(*total_bytes))
     };
     let library = |library: LibraryFound| format!("version {}, {}", library.version, library.path.display());
+    let optional = |error: tare::Error| error.context("only for --distributed");
     let homeless = || tare_core::error!(Io, "there is no cache folder; set TARE_CACHE_DIR to one");
     let choice = why_cpu().map_or_else(|| Device::auto().to_string(), |_| "cpu".into());
-    let checks: [(&str, Result<String>); 8] = [
+    let checks: [(&str, Result<String>); 10] = [
         ("tare", Ok(env!("CARGO_PKG_VERSION").into())),
         ("CPU", Ok(processor)),
         ("driver", found.driver.map(|version| format!("supports CUDA {version}"))),
         ("GPU", found.cards.map(|cards| cards.iter().enumerate().map(card).collect::<Vec<_>>().join("; "))),
         ("cuBLAS", found.cublas.map(library)),
         ("NVRTC", found.nvrtc.map(library)),
+        ("MPI", found.mpi.map(|mpi| format!("{}, {}", mpi.version, mpi.path.display())).map_err(optional)),
+        ("NCCL", found.nccl.map(library).map_err(optional)),
         ("cache", tare_core::cache_dir().map(|folder| folder.display().to_string()).ok_or_else(homeless)),
         ("auto", Ok(format!("--device auto chooses {choice}"))),
     ];

@@ -30,6 +30,8 @@ const METRICS: &str = "metrics.jsonl";
 const OPTIONS_KEY: &str = "tare.options";
 const ORIGIN_KEY: &str = "tare.origin";
 const DATA_KEY: &str = "tare.data";
+/// Absent after a run of one process.
+const RANKS_KEY: &str = "tare.ranks";
 
 /// The weights that a user means by a file or by a run folder.
 pub fn weights_at(path: &Path) -> PathBuf {
@@ -109,15 +111,16 @@ pub struct Stored {
     pub architecture: Architecture,
     pub origin: Origin,
     pub state: TrainingState,
+    pub ranks: usize,
     data: Identity,
 }
 
 impl Stored {
-    /// Takes over the run in the folder `out`.
-    pub fn read(out: &Path) -> Result<(Folder, Self)> {
+    /// Reads the run in the folder `out`, and takes that over if this process `is_to_write`.
+    pub fn read(out: &Path, is_to_write: bool) -> Result<(Option<Folder>, Self)> {
         let path = out.join(STATE);
         ensure!(path.exists(), Io, "cannot resume: there is no {}", path.display());
-        let folder = Folder::named(out, true)?;
+        let folder = is_to_write.then(|| Folder::named(out, true)).transpose()?;
         let stored = Self::parse(Archive::read(&path)?).map_err(|error| error.context(path.display()))?;
         Ok((folder, stored))
     }
@@ -129,6 +132,7 @@ impl Stored {
             architecture: rebuild(&archive)?.ok_or_else(foreign)?,
             origin: archive.get(ORIGIN_KEY)?.unwrap_or(Origin { splits_by_row: true, ..Origin::default() }),
             data: archive.get(DATA_KEY)?.ok_or_else(foreign)?,
+            ranks: archive.get(RANKS_KEY)?.unwrap_or(1),
             state: read_state(archive)?,
         })
     }
@@ -172,12 +176,16 @@ impl Saver {
         architecture: &Architecture,
         origin: &Origin,
         data: &Dataset,
+        ranks: usize,
     ) -> Result<Self> {
         let mut constants = Archive::default();
         describe(architecture, &mut constants)?;
         constants.set(OPTIONS_KEY, recipe.clone().canonical());
         constants.set(ORIGIN_KEY, origin);
         constants.set(DATA_KEY, identity(data));
+        if ranks > 1 {
+            constants.set(RANKS_KEY, ranks);
+        }
         let (sender, queue) = sync_channel(2);
         let folder = folder.path.clone();
         Ok(Self { constants, writer: Some((sender, std::thread::spawn(move || write_newest(&folder, &queue)))) })

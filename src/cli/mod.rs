@@ -15,6 +15,7 @@ mod recipe;
 mod report;
 mod setup;
 mod start;
+mod together;
 mod train;
 mod trained;
 
@@ -22,6 +23,8 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tare::Ranks;
+use tare_core::ranks;
 
 /// Trains small neural networks, and knows their memory to the byte before they run.
 #[derive(Parser)]
@@ -78,21 +81,37 @@ const INTERRUPTED: u8 = 130;
 pub fn run(started: Instant) -> ExitCode {
     let matches = Cli::command().get_matches();
     let Cli { command, json } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let given = matches.subcommand().map_or(&matches, |(_, given)| given);
+    let is_distributed = matches!(given.try_get_one("distributed"), Ok(Some(&true)));
+    let ranks = match if is_distributed { Ranks::join() } else { Ok(Ranks::default()) } {
+        Ok(ranks) => ranks,
+        Err(error) => return conclude(Err(error.into()), &Ranks::default()),
+    };
+    output::set_silent(!ranks.is_first());
     let outcome = match command {
         Command::Plan(plan) => plan.run(json),
-        Command::Train(train) => train.run(matches.subcommand().map_or(&matches, |(_, given)| given), json),
-        Command::Bench(bench) => bench.run(started, json),
+        Command::Train(train) => train.run(given, &ranks, json),
+        Command::Bench(bench) => bench.run(started, &ranks, json),
         Command::Predict(predict) => predict.run(json),
         Command::Evaluate(evaluate) => evaluate.run(json),
         Command::Export(export) => export.run(json),
         Command::Doctor => doctor::run(json),
     };
+    conclude(outcome, &ranks)
+}
+
+fn conclude(outcome: Outcome, ranks: &Ranks) -> ExitCode {
     let (status, message) = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Interrupted) => return INTERRUPTED.into(),
-        Err(Failure::WrongCall(message)) => (2, message),
-        Err(Failure::Failed(message)) => (1, message),
+        Ok(()) => (0, None),
+        Err(Failure::Interrupted) => (INTERRUPTED, None),
+        Err(Failure::WrongCall(message)) => (2, Some(message)),
+        Err(Failure::Failed(message)) => (1, Some(message)),
     };
-    output::note(format!("error: {message}"));
+    let is_to_tell = ranks::leave(ranks, message.is_some());
+    if let Some(message) = message.filter(|_| is_to_tell) {
+        output::set_silent(false);
+        let place = if ranks.is_first() { String::new() } else { format!(" on rank {}", ranks.rank()) };
+        output::note(format!("error{place}: {message}"));
+    }
     status.into()
 }

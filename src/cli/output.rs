@@ -2,12 +2,27 @@
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write, stderr, stdout};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tare::{Error, MemoryReport, Result};
 use tare_core::plan::side_by_side;
 
+static IS_SILENT: AtomicBool = AtomicBool::new(false);
+
+/// Only the first of several ranks prints.
+pub fn set_silent(is_silent: bool) {
+    IS_SILENT.store(is_silent, Ordering::Relaxed);
+}
+
+pub fn is_silent() -> bool {
+    IS_SILENT.load(Ordering::Relaxed)
+}
+
 /// Prints a line of results, and returns whether anyone still reads them.
 pub fn say(line: impl Display) -> Result<bool> {
+    if is_silent() {
+        return Ok(false);
+    }
     match writeln!(stdout(), "{line}") {
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::io("standard output", cause)),
         written => Ok(written.is_ok()),
@@ -16,7 +31,7 @@ pub fn say(line: impl Display) -> Result<bool> {
 
 pub fn note(text: impl Display) {
     let lines: String = text.to_string().lines().map(|line| printable(line) + "\n").collect();
-    let _ = stderr().write_all(lines.as_bytes());
+    let _ = (!is_silent()).then(|| stderr().write_all(lines.as_bytes()));
 }
 
 /// Names come from files, and must not steer the terminal or break a line.

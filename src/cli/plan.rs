@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use clap::Args;
 use serde_json::{Value, json};
-use tare::{MemoryReport, MemoryRow};
+use tare::{MemoryReport, MemoryRow, Ranks};
 use tare_nn::Inspect;
 
 use super::options::{Course, Data, Hardware, Learning, count};
 use super::output::{memory_table, note, say};
 use super::recipe::Recipe;
 use super::start::{self, Choice};
+use super::together::Together;
 use super::{Outcome, memory, report};
 
 #[derive(Args)]
@@ -22,6 +23,9 @@ pub struct Plan {
     /// Plan `tare train` on the bundled MNIST sample. With no data at all, the plan is that of `tare bench`
     #[arg(long, conflicts_with_all = ["data", "download"])]
     sample: bool,
+    /// Give the memory of each of this many ranks under --distributed. This needs no MPI
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count)]
+    ranks: usize,
     /// Also write the plan as a web page, with charts
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -37,7 +41,7 @@ pub struct Plan {
 
 impl Plan {
     /// The plans of `tare train`.
-    fn of_training(&self) -> Outcome<(Vec<MemoryReport>, Learning)> {
+    fn of_training(&self, ranks: &Ranks) -> Outcome<(Vec<MemoryReport>, Learning)> {
         self.learning.clone().settle(false)?;
         let choice = Choice::new(&self.learning, &self.course)?;
         let device = self.hardware.choose()?;
@@ -57,13 +61,16 @@ impl Plan {
         let model = recipe.data.standardized(model, &data, &origin)?;
         note(data.summary(&model)?);
         let plan = |&batch_size: &usize| {
-            Recipe { batch_size, ..recipe.clone() }.trainer(&model, architecture.outputs()?, device, &data)?.plan(&data)
+            Recipe { batch_size, ..recipe.clone() }
+                .trainer(&model, architecture.outputs()?, device, &data)?
+                .distributed(ranks)
+                .plan(&data)
         };
         Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, recipe.learning))
     }
 
     /// The plans of `tare bench`.
-    fn of_timing(&self) -> Outcome<(Vec<MemoryReport>, Learning)> {
+    fn of_timing(&self, ranks: &Ranks) -> Outcome<(Vec<MemoryReport>, Learning)> {
         let mut learning = self.learning.clone();
         learning.settle(true)?;
         let architecture = start::architecture(learning.name())?;
@@ -72,6 +79,7 @@ impl Plan {
         let plan = |&batch_size: &usize| {
             learning
                 .trainer(&model, &self.hardware, device, batch_size)
+                .distributed(ranks)
                 .plan_benchmark(architecture.input_shape(), architecture.outputs()?)
         };
         Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, learning))
@@ -79,7 +87,8 @@ impl Plan {
 
     pub fn run(self, json: bool) -> Outcome {
         let has_data = self.sample || self.data.download || self.data.data.is_some();
-        let (reports, learning) = if has_data { self.of_training()? } else { self.of_timing()? };
+        let ranks = &Ranks::for_planning(self.ranks)?;
+        let (reports, learning) = if has_data { self.of_training(ranks)? } else { self.of_timing(ranks)? };
         let reports: Vec<_> = reports.into_iter().map(|report| learning.label(report)).collect();
         if !has_data && !json {
             note("With no data, this is the plan of `tare bench`. For that of `tare train`, add --data or --sample");
@@ -148,19 +157,21 @@ pub struct Bench {
     #[arg(long, value_name = "N", value_parser = count)]
     steps: Option<usize>,
     #[command(flatten)]
+    together: Together,
+    #[command(flatten)]
     learning: Learning,
     #[command(flatten)]
     hardware: Hardware,
 }
 
 impl Bench {
-    pub fn run(mut self, started: Instant, json: bool) -> Outcome {
+    pub fn run(mut self, started: Instant, ranks: &Ranks, json: bool) -> Outcome {
         self.learning.settle(true)?;
         let architecture = start::architecture(self.learning.name())?;
         let model = self.learning.build(&architecture)?;
-        let device = self.hardware.choose()?;
+        let device = self.together.device(&self.hardware, ranks)?;
         let trainer = self.learning.trainer(&model, &self.hardware, device, self.batch_size);
-        let trainer = trainer.max_steps(self.steps.unwrap_or(usize::MAX));
+        let trainer = trainer.max_steps(self.steps.unwrap_or(usize::MAX)).distributed(ranks);
         let timed = trainer.benchmark(architecture.input_shape(), architecture.outputs()?)?;
         let step_ms = timed.step_ms;
         let first_step_s = (timed.first_step - started).as_secs_f64();
@@ -171,6 +182,7 @@ impl Bench {
                 "model": self.learning.name(),
                 "device": device.to_string(),
                 "precision": self.hardware.arithmetic(device).to_string(),
+                "ranks": ranks.count(),
                 "step_ms": step_ms,
                 "samples_per_second": rate,
                 "first_step_s": first_step_s,
@@ -180,7 +192,7 @@ impl Bench {
             say(memory_table(&[self.learning.label(timed.report)]))?;
             say(format!(
                 "\nMedian step: {step_ms:.3} ms, or {rate:.0} samples a second, on {}",
-                self.hardware.describe(device)
+                self.hardware.describe(device, ranks)
             ))?;
             say(format!("First step:  {first_step_s:.2} s after the program started"))?;
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tare::{Bytes, LoadProgress};
 
-use super::output::note;
+use super::output::{is_silent, note};
 
 /// Work that is shorter than this shows no plain line at all.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ impl Status {
 
     pub fn show(&self, task: String, done: u64, total: u64, details: String) {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if stderr().is_terminal() && !ProgressDrawTarget::stderr().is_hidden() {
+        if stderr().is_terminal() && !is_silent() && !ProgressDrawTarget::stderr().is_hidden() {
             // Two lines, so that it all fits in 80 columns.
             let style = || ProgressStyle::with_template("{prefix} {wide_bar:.cyan/dim} {percent:>3}%\n{wide_msg}");
             let style = || style().unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("━╸─");

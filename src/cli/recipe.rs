@@ -41,7 +41,11 @@ impl Recipe {
 
     /// The options that a run has `stored`, with those from the command line that may differ. The caller compares the
     /// model and the data by their contents, so that their files may move.
-    pub fn resumed(self, given: &ArgMatches, mut stored: Self) -> Outcome<Self> {
+    pub fn resumed(self, given: &ArgMatches, mut stored: Self, has_other_ranks: bool) -> Outcome<Self> {
+        if has_other_ranks {
+            // The bits will differ anyway, and the cores are shared out anew.
+            stored.hardware.threads = self.hardware.threads;
+        }
         let is_given = |name: &str| given.value_source(name) == Some(ValueSource::CommandLine);
         let mut old = json!(stored);
         let new = json!(self.clone().canonical());

@@ -2,7 +2,7 @@
 
 use tare::{
     Adam, AdamW, Architecture, Bytes, CrossEntropy, Dataset, Device, Loader, MemoryReport, Model, Param, Predictor,
-    Result, Sgd, Trainer,
+    Ranks, Result, Sgd, Trainer,
 };
 
 use super::options::*;
@@ -43,8 +43,9 @@ impl Hardware {
         if device.is_cuda() { self.precision() } else { tare::Precision::F32 }
     }
 
-    pub fn describe(&self, device: Device) -> String {
-        format!("{device:?} at {}", self.arithmetic(device))
+    pub fn describe(&self, device: Device, ranks: &Ranks) -> String {
+        let others = (ranks.count() > 1).then(|| format!("{} ranks, each like ", ranks.count())).unwrap_or_default();
+        format!("{others}{device:?} at {}", self.arithmetic(device))
     }
 
     pub fn precision(&self) -> tare::Precision {

@@ -1,11 +1,11 @@
 //! `tare train`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args};
 use serde_json::json;
-use tare::{Architecture, Dataset, Device, ErrorKind, Evaluation, Loader, Model, Trained, TrainingState};
+use tare::{Architecture, Dataset, Device, ErrorKind, Evaluation, Loader, Model, Ranks, Trained, TrainingState};
 
 use super::evaluate::{by_class, by_class_json, one_answer};
 use super::folder::{Folder, MODEL, REPORT, Saver, Stored};
@@ -15,7 +15,8 @@ use super::plan::with_memory;
 use super::progress::Status;
 use super::recipe::Recipe;
 use super::start::{self, Choice, Origin};
-use super::{Failure, Outcome, doctor, report};
+use super::together::{self, Together};
+use super::{Failure, Outcome, report};
 
 /// The classes whose accuracy a run prints as it ends.
 const SHOWN_CLASSES: usize = 12;
@@ -32,12 +33,15 @@ pub struct Train {
     #[arg(long, requires = "out", conflicts_with = "resume")]
     overwrite: bool,
     #[command(flatten)]
+    together: Together,
+    #[command(flatten)]
     recipe: Recipe,
 }
 
 /// A run that is about to start or to go on.
 struct Run {
-    folder: Folder,
+    /// Only the first rank has one.
+    folder: Option<Folder>,
     recipe: Recipe,
     architecture: Architecture,
     origin: Origin,
@@ -47,21 +51,26 @@ struct Run {
 }
 
 impl Train {
-    pub fn run(self, given: &ArgMatches, json: bool) -> Outcome {
-        let run = match self.out {
-            Some(out) if self.resume => Run::resume(out, self.recipe, given)?,
-            out => Run::start(out, self.overwrite, self.recipe)?,
+    pub fn run(self, given: &ArgMatches, ranks: &Ranks, json: bool) -> Outcome {
+        together::agree_on_options(ranks, &self.recipe, self.resume)?;
+        let Self { out, together, recipe, .. } = self;
+        let run = match out {
+            Some(out) if self.resume => Run::resume(out, recipe, given, together, ranks)?,
+            out => Run::start(out, self.overwrite, recipe, together, ranks)?,
         };
-        run.train(json)
+        run.train(ranks, json)
     }
 }
 
 /// Opens the device and reads the data at the same time: on a GPU, each can take as long as the training.
-fn open(recipe: &Recipe, loader: Loader) -> Outcome<(Device, Dataset)> {
+fn open(recipe: &mut Recipe, loader: Loader, together: Together, ranks: &Ranks) -> Outcome<(Device, Dataset)> {
     let source = recipe.data.clone();
     let seed = recipe.learning.seed;
     let reader = std::thread::spawn(move || source.open(loader, seed, false));
-    let device = recipe.hardware.choose()?;
+    let device = together.device(&recipe.hardware, ranks)?;
+    // The same bits come only from the same device and thread count, so what was chosen is stored.
+    recipe.hardware.device = device.to_string();
+    recipe.hardware.threads.get_or_insert(tare_core::ranks::threads(ranks) as u16);
     device.open()?;
     let data = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     data.notes().iter().for_each(note);
@@ -69,26 +78,31 @@ fn open(recipe: &Recipe, loader: Loader) -> Outcome<(Device, Dataset)> {
 }
 
 impl Run {
-    fn start(out: Option<PathBuf>, overwrite: bool, mut recipe: Recipe) -> Outcome<Self> {
+    fn start(
+        out: Option<PathBuf>,
+        overwrite: bool,
+        mut recipe: Recipe,
+        together: Together,
+        ranks: &Ranks,
+    ) -> Outcome<Self> {
         // A wrong call is told before any data is read, though the defaults wait for the data.
         recipe.learning.clone().settle(false)?;
         let choice = Choice::new(&recipe.learning, &recipe.course)?;
-        let named = out.map(|out| Folder::named(&out, overwrite)).transpose()?;
-        let (device, data) = open(&recipe, choice.loader())?;
+        let named = out.filter(|_| ranks.is_first()).map(|out| Folder::named(&out, overwrite)).transpose()?;
+        let (device, data) = open(&mut recipe, choice.loader(), together, ranks)?;
         let (architecture, origin) = choice.fit(&data, &mut recipe)?;
-        let folder = named.map_or_else(|| Folder::numbered(recipe.learning.name()), Ok)?;
-        // The same bits come only from the same device and thread count, so what was chosen is stored.
-        recipe.hardware.device = device.to_string();
-        recipe.hardware.threads.get_or_insert(doctor::cores());
+        let folder = || named.map_or_else(|| Folder::numbered(recipe.learning.name()), Ok);
+        let folder = ranks.is_first().then(folder).transpose()?;
         Ok(Self { folder, recipe, architecture, origin, device, data, earlier: None })
     }
 
-    fn resume(out: PathBuf, asked: Recipe, given: &ArgMatches) -> Outcome<Self> {
-        let (folder, stored) = Stored::read(&out)?;
+    fn resume(out: PathBuf, asked: Recipe, given: &ArgMatches, together: Together, ranks: &Ranks) -> Outcome<Self> {
+        let (folder, stored) = Stored::read(&out, ranks.is_first())?;
         let is_given = |name: &str| given.value_source(name) == Some(ValueSource::CommandLine);
         let other_model = asked.learning.model.clone();
-        let mut recipe = asked.resumed(given, stored.recipe.clone())?;
-        let (device, data) = open(&recipe, stored.origin.loader(stored.architecture.input_shape()))?;
+        let mut recipe = asked.resumed(given, stored.recipe.clone(), stored.ranks != ranks.count())?;
+        let loader = stored.origin.loader(stored.architecture.input_shape());
+        let (device, data) = open(&mut recipe, loader, together, ranks)?;
         if !stored.began_with(&data) {
             let failure = if is_given("data") || is_given("test_data") { Failure::WrongCall } else { Failure::Failed };
             return Err(failure(
@@ -122,30 +136,36 @@ impl Run {
         Ok(self.recipe.data.standardized(model, &self.data, &self.origin)?)
     }
 
-    fn train(mut self, json: bool) -> Outcome {
+    fn train(mut self, ranks: &Ranks, json: bool) -> Outcome {
         let source = match &self.recipe.data.data {
             Some(path) => path.display().to_string(),
             None => if self.recipe.data.download { "MNIST" } else { "the bundled MNIST sample" }.into(),
         };
         let title = format!("{} on {source}", self.recipe.learning.name());
         let model = self.model()?;
-        let summary = self.data.summary(&model)?;
         let status = Status::new();
-        let mut trainer = self.recipe.trainer(&model, self.architecture.outputs()?, self.device, &self.data)?;
+        let trainer = self.recipe.trainer(&model, self.architecture.outputs()?, self.device, &self.data)?;
+        let mut trainer = trainer.distributed(ranks);
         let resumed_at = self.earlier.as_ref().map(TrainingState::steps);
-        let mut saver = Saver::start(&self.folder, &self.recipe, &self.architecture, &self.origin, &self.data)?;
+        if let Some(state) = self.earlier.take() {
+            trainer = trainer.resume(state);
+        }
         let epochs = self.recipe.course.epochs.unwrap_or_default();
+        let Some(folder) = &self.folder else {
+            let trained = trainer.stop_flag(stop_on_signals()).fit(&self.data, epochs)?;
+            return if trained.interrupted { Err(Failure::Interrupted) } else { Ok(()) };
+        };
+        let summary = self.data.summary(&model)?;
+        let mut saver =
+            Saver::start(folder, &self.recipe, &self.architecture, &self.origin, &self.data, ranks.count())?;
         let narrator = Narrator {
             opening: format!("Training {title}: {}\n{summary}", report::counts(&self.data)),
-            place: self.recipe.hardware.describe(self.device),
+            place: self.recipe.hardware.describe(self.device, ranks),
             // A table's epochs are many and brief.
             epochs_a_line: if self.data.is_table() { (epochs / 10).max(1) } else { 1 },
             status: &status,
             json,
         };
-        if let Some(state) = self.earlier.take() {
-            trainer = trainer.resume(state);
-        }
         let trainer = narrator.follow(trainer).stop_flag(stop_on_signals());
         let trained = trainer.on_checkpoint(|state| saver.save(&model, state)).fit(&self.data, epochs);
         status.clear();
@@ -158,14 +178,14 @@ impl Run {
         let has_checkpoint = saver.finish()? || resumed_at.is_some();
         let (page, trained, evaluation) = finished.map_err(|error| match error.kind() {
             ErrorKind::Diverged if has_checkpoint => {
-                Failure::Failed(format!("{error}\nThe last good checkpoint is kept in {}", self.folder.path.display()))
+                Failure::Failed(format!("{error}\nThe last good checkpoint is kept in {}", folder.path.display()))
             }
             ErrorKind::Diverged => Failure::Failed(format!("{error}\nNo epoch had ended, so no file was written")),
             _ => error.into(),
         })?;
         self.explain_ending(&trained, resumed_at);
-        report::write_page(&self.folder.path.join(REPORT), &title, &page)?;
-        self.conclude(&trained, evaluation.as_ref(), json)
+        report::write_page(&folder.path.join(REPORT), &title, &page)?;
+        self.conclude(&trained, evaluation.as_ref(), &folder.path, ranks, json)
     }
 
     fn explain_ending(&self, trained: &Trained, resumed_at: Option<usize>) {
@@ -182,8 +202,14 @@ impl Run {
         }
     }
 
-    fn conclude(&self, trained: &Trained, evaluation: Option<&Evaluation>, json: bool) -> Outcome {
-        let folder = &self.folder.path;
+    fn conclude(
+        &self,
+        trained: &Trained,
+        evaluation: Option<&Evaluation>,
+        folder: &Path,
+        ranks: &Ranks,
+        json: bool,
+    ) -> Outcome {
         let steps = trained.steps();
         let accuracy = trained.test.and_then(|test| test.accuracy);
         evaluation.and_then(one_answer).into_iter().for_each(note);
@@ -198,6 +224,7 @@ impl Run {
                 "by_class": evaluation.map(by_class_json),
                 "best_epoch": trained.state.best_epoch().map(|epoch| epoch.number),
                 "device": self.device.to_string(),
+                "ranks": ranks.count(),
                 "interrupted": trained.interrupted,
                 "out": folder.to_string_lossy(),
             });
@@ -212,8 +239,12 @@ impl Run {
             ))?;
         }
         if trained.interrupted {
+            let command = match ranks.count() {
+                1 => "tare train".into(),
+                count => format!("mpirun -n {count} tare train --distributed"),
+            };
             note(format!(
-                "Stopped and saved after step {steps}. To go on: tare train --resume --out {}",
+                "Stopped and saved after step {steps}. To go on: {command} --resume --out {}",
                 folder.display()
             ));
             return Err(Failure::Interrupted);
