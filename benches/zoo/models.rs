@@ -89,4 +89,21 @@ mod tests {
         assert_eq!(counts, [1_199_882, 1_148_874, 6_573_130, 272_474, 11_181_642, 300_474, 826_433, 946_625, 949_002]);
         Ok(())
     }
+
+    #[test]
+    fn ranks_can_share_each_model() -> Result<()> {
+        for entry in ZOO {
+            let model = (entry.build)();
+            let [x, y] = entry.batch(5)?;
+            let mut optimizer = Sgd::new(0.01);
+            let builder = Step::builder().device(Device::cuda(0)).distributed(&Ranks::for_planning(2)?);
+            let step = builder.build(&[&x, &y.reshape(&[5, y.count() / 5])?], |batch| {
+                let labels =
+                    batch[1].reshape(&[&[batch[1].count() * y.shape()[0] / y.count()], &y.shape()[1..]].concat())?;
+                optimizer.minimize(&model.forward(&batch[0])?.cross_entropy(&labels, 0.0)?, &model).map(|()| [])
+            });
+            assert_eq!(step.map_err(|error| error.context(entry.name))?.report().micro_batch_size, 3);
+        }
+        Ok(())
+    }
 }

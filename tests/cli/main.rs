@@ -2,6 +2,7 @@
 
 mod commands;
 mod files;
+mod ranks;
 mod runs;
 mod workflow;
 
