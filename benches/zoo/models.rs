@@ -97,10 +97,10 @@ mod tests {
             let [x, y] = entry.batch(5)?;
             let mut optimizer = Sgd::new(0.01);
             let builder = Step::builder().device(Device::cuda(0)).distributed(&Ranks::for_planning(2)?);
-            let step = builder.build(&[&x, &y.reshape(&[5, y.count() / 5])?], |batch| {
-                let labels =
-                    batch[1].reshape(&[&[batch[1].count() * y.shape()[0] / y.count()], &y.shape()[1..]].concat())?;
-                optimizer.minimize(&model.forward(&batch[0])?.cross_entropy(&labels, 0.0)?, &model).map(|()| [])
+            // Only an input with a row for each sample is shared out.
+            let y = if matches!(entry.task, Task::NextCharacter) { y.reshape(&[5, PLACES])? } else { y };
+            let step = builder.build(&[x, y], |batch| {
+                optimizer.minimize(&model.forward(&batch[0])?.cross_entropy(&batch[1], 0.0)?, &model).map(|()| [])
             });
             assert_eq!(step.map_err(|error| error.context(entry.name))?.report().micro_batch_size, 3);
         }

@@ -44,7 +44,7 @@ impl Hardware {
     }
 
     pub fn describe(&self, device: Device, ranks: &Ranks) -> String {
-        let others = (ranks.count() > 1).then(|| format!("{} ranks, each like ", ranks.count())).unwrap_or_default();
+        let others = if ranks.count() > 1 { format!("{} ranks, each like ", ranks.count()) } else { String::new() };
         format!("{others}{device:?} at {}", self.arithmetic(device))
     }
 
