@@ -63,8 +63,8 @@ impl Nccl {
         }
         // SAFETY: any status has a string, which lives for ever.
         let cause = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        let hint = if status == INVALID_USAGE { "Each rank needs a card of its own; " } else { "" };
-        Err(error!(Device, "NCCL failed: {cause}. {hint}NCCL_DEBUG=WARN shows its reasons"))
+        let hint = if status == INVALID_USAGE { ". Each rank needs a card of its own" } else { "" };
+        Err(error!(Device, "NCCL failed: {cause}{hint}"))
     }
 }
 
