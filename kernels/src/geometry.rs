@@ -34,6 +34,15 @@ pub struct Window {
 }
 
 impl Window {
+    /// One tap on an image of one pixel.
+    pub(crate) const POINT: Self =
+        Self { input: [1; 2], output: [1; 2], size: [1; 2], stride: [1; 2], padding: [0; 2], dilation: [1; 2] };
+
+    /// Whether a pixel may lie under several positions of a pooling window.
+    pub(crate) fn overlaps(&self) -> bool {
+        (0..2).any(|axis| self.size[axis] > self.stride[axis])
+    }
+
     /// The number of taps.
     pub fn taps(&self) -> usize {
         self.size[0] * self.size[1]
@@ -90,6 +99,17 @@ impl Conv {
         self.window.output.map(|size| if self.pool { size / 2 } else { size })
     }
 
+    /// The same work on one-pixel images, if each output pixel depends on the input pixel at its place alone.
+    pub(crate) fn flattened(self) -> Self {
+        let Window { input, output, size, stride, padding, .. } = self.window;
+        let is_pointwise = (size, stride, padding, output) == ([1; 2], [1; 2], [0; 2], input) && !self.pool;
+        if is_pointwise {
+            Self { batch: product([self.batch, input[0], input[1]]), window: Window::POINT, ..self }
+        } else {
+            self
+        }
+    }
+
     /// The number of weights behind one output value.
     pub fn patch_len(&self) -> usize {
         self.in_channels / self.groups * self.window.taps()
@@ -115,6 +135,12 @@ pub struct Linear {
 }
 
 impl Linear {
+    /// A linear layer is a convolution of one-pixel images.
+    pub(crate) fn as_conv(self) -> Conv {
+        let Self { rows: batch, inputs: in_channels, outputs: out_channels, bias, relu, dtype } = self;
+        Conv { batch, in_channels, out_channels, groups: 1, window: Window::POINT, bias, relu, pool: false, dtype }
+    }
+
     /// The product that a pass comes to.
     pub(crate) fn as_matmul(self, pass: Pass) -> Matmul {
         let Self { rows, inputs, outputs, .. } = self;

@@ -1,8 +1,10 @@
 //! The closed set of kernels: the whole interface between tensors and the two back ends.
 
+use std::sync::Arc;
+
 use crate::{
-    Attention, Conv, DType, Expression, Gather, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Sweep, Table, Take,
-    Target, cpu, cuda,
+    Attention, Conv, DType, Expression, Gather, Joined, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Sweep,
+    Table, Take, Target, cpu, cuda,
 };
 
 /// One piece of work. Each variant lists its arguments as `inputs -> outputs`; they are passed in that order, with a
@@ -91,6 +93,8 @@ pub enum Kernel {
     NextRow(Table),
     /// `x -> x`, at one address: this many `f32`, added up over the ranks. The device layer has MPI or NCCL do it.
     AllReduce(usize),
+    /// `feed's inputs..., inputs... -> outputs..., mean?, variance?`. The input that is fed is absent.
+    Joined(Arc<Joined>),
 }
 
 impl Kernel {
@@ -111,13 +115,31 @@ impl Kernel {
                 (0..formula.inputs).filter(|&input| is_whole && operands[input] == *written).collect()
             }
             Self::Normalize(_) | Self::NormInputGradient(_) => vec![0],
+            Self::Joined(joined) => {
+                let inputs = joined.main.overwritable_inputs(output);
+                inputs.into_iter().map(|input| joined.feed_inputs() + input).collect()
+            }
             _ => Vec::new(),
         }
     }
 
     /// Whether some card runs this kernel through cuBLAS.
     pub fn multiplies_matrices(&self) -> bool {
-        matches!(self, Self::Matmul(_) | Self::Linear(..) | Self::Conv(..))
+        matches!(self.main(), Self::Matmul(_) | Self::Linear(..) | Self::Conv(..))
+    }
+}
+
+impl Linear {
+    /// The convolution to run in its place, if that is faster. Over many rows it pays to pack the weights, which also
+    /// rounds them to `bf16`; only for very large ones in `f32` is cuBLAS faster.
+    pub fn faster_as_conv(&self, pass: Pass, target: &Target) -> Option<Conv> {
+        const MANY_ROWS: usize = 2048;
+        const MANY_WEIGHTS: usize = 1 << 20;
+        let weights = self.inputs.saturating_mul(self.outputs);
+        let is_tall = self.rows >= MANY_ROWS && (self.dtype == DType::Bf16 || weights <= MANY_WEIGHTS);
+        let is_large = self.dtype == DType::Bf16 && weights.saturating_mul(self.rows) > 1 << 28;
+        let pays = target.processor == Processor::Cuda && target.uses_tensor_cores() && (is_tall || is_large);
+        Some(self.as_conv()).filter(|conv| pays && cuda::is_fast(conv, pass, target))
     }
 }
 

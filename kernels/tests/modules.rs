@@ -39,8 +39,10 @@ fn sizes_constants_and_addresses_compile_nothing() {
         })
     };
     let small = modules(&column_sums(100, 64, 1.0), &[512, 1024]);
+    assert_eq!(modules(&column_sums(90, 500, 0.5), &[516, 2052]), small);
     let large = modules(&column_sums(9000, 500, 0.5), &[516, 2052]);
-    assert_eq!(large, [small[0].clone(), small[0].clone()]);
+    assert_eq!(modules(&column_sums(70_000, 64, 1.0), &[512, 1024]), large);
+    assert_eq!([small.len(), large.len()], [1, 2]);
 }
 
 #[test]

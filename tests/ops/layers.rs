@@ -194,6 +194,7 @@ fn conv_of_many_channels(device: Device) {
         conv([2, 40, 12, 9], 24, [5, 1, 0], &[]),
         conv([3, 64, 15, 13], 128, [3, 2, 1], &[]).unbiased(),
         conv([3, 64, 9, 7], 136, [1, 2, 0], &[]).unbiased(),
+        conv([3, 21, 9, 7], 65, [3, 2, 1], &[]),
         conv([7, 136, 5, 5], 64, [1, 1, 0], &[Relu]),
         conv([1, 8, 17, 19], 8, [7, 1, 3], &[Pool]).unbiased(),
         conv([2, 128, 5, 4], 256, [3, 1, 1], &[Relu, Pool]),
@@ -229,6 +230,7 @@ fn linear(device: Device) {
         ([131, 5, 1], true, &[]),
         ([37, 33, 19], false, &[Relu]),
         ([2100, 12, 40], true, &[Relu]),
+        ([2051, 136, 65], true, &[]),
         // In each, one pass has a sum that is too long for the small layers' kernel.
         ([16391, 8, 24], true, &[]),
         ([5, 16392, 16], true, &[]),

@@ -30,6 +30,7 @@ fn layers(dtype: DType, target: &Target) -> Vec<(Kernel, usize)> {
         conv(20, [32, 64], window(15, 3, 1), true, dtype),
         conv(20, [24, 40], window(15, 5, 2), false, dtype),
         conv(20, [5, 7], window(9, 3, 1), true, dtype),
+        conv(64, [128, 136], window(14, 3, 1), false, dtype),
         Conv { groups: 16, ..conv(20, [16, 16], window(9, 3, 2), false, dtype) },
     ];
     let linear = Linear { rows: 100, inputs: 784, outputs: 10, bias: true, relu: true, dtype };
@@ -42,7 +43,23 @@ fn layers(dtype: DType, target: &Target) -> Vec<(Kernel, usize)> {
             kernels.extend((conv.packed_bytes(pass, target) > 0).then_some((Kernel::PackWeight(conv, pass), 2)));
         }
     }
-    kernels
+    let joined: Vec<_> = kernels.iter().flat_map(|(kernel, count)| joined(kernel, *count, target)).collect();
+    [kernels, joined].concat()
+}
+
+/// A convolution with a scaled input, and with the moments of its output where it has one.
+fn joined(kernel: &Kernel, count: usize, target: &Target) -> Option<(Kernel, usize)> {
+    let &Kernel::Conv(Conv { in_channels, out_channels: channels, dtype, .. }, pass) = kernel else { return None };
+    let whole = Operand { dtype, strides: vec![in_channels, 1] };
+    let feed = Kernel::Expression(Expression {
+        formula: Formula::of(Function::Binary(Binary::Mul)).into(),
+        shape: vec![9, in_channels],
+        folded: vec![false; 2],
+        operands: vec![whole.clone(), Operand { dtype: DType::F32, strides: vec![0, 1] }, whole],
+    });
+    let fed = kernel.fed_by(if pass == Pass::Forward { 0 } else { 2 }, &feed, target)?;
+    let norm = Norm { rows: 9, channels, epsilon: Real(0.0), relu: false, batch_statistics: true, dtype };
+    Some(fed.followed_by(&Kernel::Moments(norm), target).map_or((fed, count + 2), |both| (both, count + 4)))
 }
 
 /// A kernel of each other module, on `rows` rows of `width` values.
@@ -144,6 +161,23 @@ fn fast_paths_serve_the_cards_that_have_the_instructions() {
         let names: HashSet<_> = modules(&card).iter().map(|module| module.name).collect();
         for name in ["convolve.cu", "correlate.cu", "dense.cu"] {
             assert_eq!(names.contains(name), card.capability >= 80, "{name} on {card:?}");
+        }
+        assert_eq!(names.contains("correlate_groups.cu"), card.capability == 90, "{card:?}");
+    }
+}
+
+/// A kernel in a graph may start before those that it follows have ended.
+#[test]
+fn every_kernel_starts_by_waiting_for_its_turn() {
+    let modules = CARDS.iter().flat_map(modules).map(|module| (module.name, module.source));
+    for (name, source) in modules.collect::<BTreeSet<_>>() {
+        let lines: Vec<_> = source.lines().collect();
+        let starts_kernel =
+            |line: &str| ["KERNEL", "TILE_KERNEL", "ENTRY", "extern"].iter().any(|it| line.starts_with(it));
+        let kernels: Vec<_> = lines.windows(2).filter(|pair| starts_kernel(pair[0])).collect();
+        assert!(!kernels.is_empty(), "{name}");
+        for pair in kernels {
+            assert!(pair[1].trim() == "await_turn();" || source.contains("run_jobs<"), "{name}: {}", pair[0]);
         }
     }
 }

@@ -20,6 +20,7 @@ pub(crate) enum Argument {
 pub(crate) struct Composer {
     instructions: Vec<Instruction>,
     known: HashMap<Instruction, Register>,
+    coefficients: Vec<usize>,
 }
 
 impl Composer {
@@ -28,6 +29,7 @@ impl Composer {
         match op {
             Op::Softmax { .. } => 7,
             Op::Dropout(..) => 4,
+            Op::Standardize(_) => 6,
             _ => 1,
         }
     }
@@ -47,6 +49,9 @@ impl Composer {
                 let zero = self.push(Instruction::Apply(Function::Fill(Real(0.0)), Vec::new()));
                 self.push(Instruction::Apply(Function::Select, vec![kept, scaled, zero]))
             }
+            (Op::Standardize(epsilon), &[x, mean, variance, weight, bias]) => {
+                self.standardize(x, [mean, variance, weight, bias], *epsilon)
+            }
             (Op::Fold(fold, axes), &[x]) => {
                 let count: usize = axes.iter().map(|&axis| shape[axis]).product();
                 let reduction = match fold {
@@ -63,8 +68,22 @@ impl Composer {
         }
     }
 
-    pub fn finish(self, inputs: usize, results: Vec<Register>) -> Arc<Formula> {
-        Arc::new(Formula { inputs, instructions: self.instructions, results })
+    pub fn finish(self, inputs: usize, results: Vec<Register>, shape: &[usize], folded: &[usize]) -> Chain {
+        let formula = Arc::new(Formula { inputs, instructions: self.instructions, results });
+        Chain { formula, shape: shape.to_vec(), folded: folded.to_vec(), coefficients: self.coefficients }
+    }
+
+    fn standardize(&mut self, x: Argument, vectors: [Argument; 4], epsilon: Real) -> Register {
+        self.coefficients
+            .extend(vectors.iter().filter_map(|it| if let Argument::Input(at) = it { Some(at) } else { None }));
+        let x = self.value(x);
+        let [mean, variance, weight, bias] = vectors.map(|vector| self.value(vector));
+        let padded = self.unary(Unary::Affine(Real(1.0), epsilon), variance);
+        let inverse_deviation = self.unary(Unary::Pow(Real(-0.5)), padded);
+        let scale = self.binary(Binary::Mul, inverse_deviation, weight);
+        let centred = self.binary(Binary::Sub, x, mean);
+        let scaled = self.binary(Binary::Mul, centred, scale);
+        self.binary(Binary::Add, scaled, bias)
     }
 
     fn softmax(&mut self, x: Argument, log: bool) -> Register {
@@ -126,7 +145,6 @@ impl Chain {
         let mut composer = Composer::default();
         let arguments: Vec<_> = (0..inputs).map(Argument::Input).collect();
         let result = composer.add(op, &arguments, shape);
-        let folded = op.folded_axes().unwrap_or_default().to_vec();
-        Self { formula: composer.finish(inputs, vec![result]), shape: shape.to_vec(), folded }
+        composer.finish(inputs, vec![result], shape, op.folded_axes().unwrap_or_default())
     }
 }

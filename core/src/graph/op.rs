@@ -89,6 +89,8 @@ pub struct Chain {
     pub shape: Vec<usize>,
     /// The axes that its folds run along.
     pub folded: Vec<usize>,
+    /// The inputs that are a batch norm's vectors. Their precision does not raise that of a result.
+    pub coefficients: Vec<usize>,
 }
 
 /// One operation. Each lists its `inputs -> outputs`, where `?` marks a last one that may be absent. Images are
@@ -161,6 +163,9 @@ pub enum Op {
     Draw(Draw),
     /// `x, counter -> y`: `x` times the factor where the draw is 1, else 0.
     Dropout(Draw, Real),
+    /// `x, mean, variance, weight, bias -> y`, which all broadcast: what `Normalize` does to each element, with this
+    /// epsilon. Only the rewrites make it, after differentiation.
+    Standardize(Real),
     /// `x -> y`, which has 1 on these axes, given in rising order.
     Fold(Fold, Vec<usize>),
     /// `x -> y`.
@@ -170,7 +175,7 @@ pub enum Op {
         /// Whether to give their logarithms.
         log: bool,
     },
-    /// `inputs... -> results...`: what the rewrites make of the five operations above.
+    /// `inputs... -> results...`: what the rewrites make of the six operations above.
     Chain(Chain),
 
     /// `a, b -> product`, over the last two axes; earlier ones broadcast.
@@ -224,7 +229,7 @@ impl Op {
 
     /// Whether each element of its result comes from the inputs' elements at that place.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Map(_) | Self::Draw(_) | Self::Dropout(..))
+        matches!(self, Self::Map(_) | Self::Draw(_) | Self::Dropout(..) | Self::Standardize(_))
     }
 
     /// Whether it multiplies matrices.
@@ -268,7 +273,7 @@ impl Op {
             Self::Take(_) => "indexing".into(),
             Self::MaxPool(_) => "max_pool2d".into(),
             Self::AvgPool(_) => "avg_pool2d".into(),
-            Self::Moments | Self::Normalize(..) => "batch_norm".into(),
+            Self::Moments | Self::Normalize(..) | Self::Standardize(_) => "batch_norm".into(),
             Self::CrossEntropy(_) => "cross_entropy".into(),
             Self::Lookup => "embedding".into(),
             other => variant(format!("{other:?}")),

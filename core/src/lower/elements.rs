@@ -13,7 +13,7 @@ use crate::{DType, Result};
 pub(super) fn chain<M: Machine>(m: &mut M, chain: &Chain, inputs: &[&Held<M>], forms: &[Form]) -> Result<Vec<Held<M>>> {
     let is_whole = |input: &&&Held<M>| input.shape() == chain.shape && !input.layout.repeats();
     let order = inputs.iter().find(is_whole).map_or_else(|| row_major(chain.shape.len()), |it| it.layout.order());
-    let rounded = rounded_registers(&chain.formula, &inputs.iter().map(|input| input.dtype).collect::<Vec<_>>());
+    let rounded = rounded_registers(chain, &inputs.iter().map(|input| input.dtype).collect::<Vec<_>>());
     let mut outputs = Vec::new();
     for (form, &register) in forms.iter().zip(&chain.formula.results) {
         let dtype = if rounded[register] == Some(true) { DType::Bf16 } else { form.dtype };
@@ -24,10 +24,11 @@ pub(super) fn chain<M: Machine>(m: &mut M, chain: &Chain, inputs: &[&Held<M>], f
 }
 
 /// For each register, whether it comes from `Bf16` alone, and so may be stored as that; `None` for a constant.
-fn rounded_registers(formula: &Formula, inputs: &[DType]) -> Vec<Option<bool>> {
+fn rounded_registers(chain: &Chain, inputs: &[DType]) -> Vec<Option<bool>> {
     let mut rounded: Vec<Option<bool>> = Vec::new();
-    for instruction in &formula.instructions {
+    for instruction in &chain.formula.instructions {
         rounded.push(match instruction {
+            Instruction::Load(input) if chain.coefficients.contains(input) => None,
             Instruction::Load(input) => Some(inputs[*input] == DType::Bf16),
             Instruction::Draw(..) => None,
             Instruction::Fold(..) | Instruction::Apply(Function::Copy | Function::ToIndex, _) => Some(false),
@@ -73,7 +74,8 @@ pub(super) fn run<M: Machine>(
 
 /// Writes `formula` of `inputs`, which broadcast to the shape of `to`, into its elements.
 pub(super) fn write<M: Machine>(m: &mut M, formula: Formula, inputs: &[&Held<M>], to: &Held<M>) -> Result<()> {
-    let chain = Chain { formula: Arc::new(formula), shape: to.shape().to_vec(), folded: Vec::new() };
+    let chain =
+        Chain { formula: Arc::new(formula), shape: to.shape().to_vec(), folded: Vec::new(), coefficients: Vec::new() };
     run(m, &chain, &to.layout.order(), inputs, &[to])
 }
 

@@ -109,6 +109,9 @@ pub(super) fn linear<M: Machine>(m: &mut M, op: Dense, pass: Pass, inputs: &[&He
     let order = row_major(x.len());
     let arguments = layer_arguments(m, pass, inputs, &order)?;
     let outputs = layer_outputs(m, pass, forms, &order)?;
+    if let Some(conv) = linear.faster_as_conv(pass, &m.target()) {
+        return launch_conv(m, conv, pass, arguments, outputs);
+    }
     launch(m, Kernel::Linear(linear, pass), &arguments, outputs, 1 + usize::from(pass == Pass::WeightGradient))
 }
 
@@ -124,8 +127,18 @@ pub(super) fn conv<M: Machine>(
     let dtype = m.activation_dtype();
     let conv =
         Conv { batch: x[0], in_channels: x[1], out_channels: weight[0], groups, window, bias, relu, pool, dtype };
-    let mut arguments = layer_arguments(m, pass, inputs, &CHANNELS_LAST)?;
+    let arguments = layer_arguments(m, pass, inputs, &CHANNELS_LAST)?;
     let outputs = layer_outputs(m, pass, forms, &CHANNELS_LAST)?;
+    launch_conv(m, conv, pass, arguments, outputs)
+}
+
+fn launch_conv<M: Machine>(
+    m: &mut M,
+    conv: Conv,
+    pass: Pass,
+    mut arguments: Vec<Option<Held<M>>>,
+    outputs: Vec<Held<M>>,
+) -> Outputs<M> {
     if pass != Pass::WeightGradient {
         let weight = arguments[if pass == Pass::Forward { 1 } else { 2 }].clone();
         arguments.push(pack(m, conv, pass, weight.as_ref())?);

@@ -6,6 +6,7 @@
 mod attention;
 mod elements;
 mod indices;
+mod joins;
 mod layers;
 mod program;
 mod sums;
@@ -80,7 +81,7 @@ pub(crate) fn operation<M: Machine>(m: &mut M, op: &Op, inputs: &[&Held<M>], for
         Op::Cat(axis) => elements::cat(m, axis, inputs, shape)?,
         Op::Bundle => elements::bundle(m, inputs)?,
         Op::Chain(ref chain) => return elements::chain(m, chain, inputs, forms),
-        Op::Map(_) | Op::Draw(_) | Op::Dropout(..) | Op::Fold(..) | Op::Softmax { .. } => {
+        Op::Map(_) | Op::Draw(_) | Op::Dropout(..) | Op::Standardize(_) | Op::Fold(..) | Op::Softmax { .. } => {
             let span = if op.folded_axes().is_some() { inputs[0].shape() } else { shape };
             return elements::chain(m, &Chain::of(op, inputs.len(), span), inputs, forms);
         }

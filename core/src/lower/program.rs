@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tare_kernels::{ALIGNMENT, Gather, Kernel, Table, Target};
 
 use super::elements::{add_share, bundle, copy, dense_rows, write};
-use super::{Lowered, Machine, QUEUE, Slot, Task, WORKSPACE, operation, sweeps};
+use super::{Lowered, Machine, QUEUE, Slot, Task, WORKSPACE, joins, operation, sweeps};
 use crate::array::Array;
 use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Pass, Phase, Picking, Role, Site};
 use crate::layout::{CHANNELS_LAST, Layout, MAX_ELEMENTS, row_major};
@@ -151,7 +151,10 @@ impl Planner<'_> {
             }
         }
         let writes = graph.writes.iter().filter_map(|&(cell, value)| Some((cell, arrays[value].clone()?)));
-        self.write_cells(writes.collect())?;
+        let writes: Vec<_> = writes.collect();
+        let results = writes.iter().map(|(_, array)| array.memory).collect();
+        self.tasks = joins::join(&mut self.lowered, std::mem::take(&mut self.tasks), &results);
+        self.write_cells(writes)?;
         let mut tasks = std::mem::take(&mut self.tasks);
         self.lowered.prune(&mut tasks);
         self.lowered.programs.push(sweeps::join(&self.lowered, tasks));

@@ -90,7 +90,7 @@ fn is_whole(lowered: &Lowered, slot: Slot) -> bool {
 /// Whether the next tasks do not need this one's result.
 fn runs_aside(kernel: &Kernel) -> bool {
     matches!(
-        kernel,
+        kernel.main(),
         Kernel::Conv(_, Pass::WeightGradient) | Kernel::Linear(_, Pass::WeightGradient) | Kernel::Tally { .. }
     )
 }

@@ -157,7 +157,7 @@ fn power_32(x: f64) -> f64 {
 fn work(tasks: &[Task]) -> f64 {
     let product = |factors: &[usize]| factors.iter().map(|&factor| factor as f64).product::<f64>();
     let one = |task: &Task| {
-        let multiplications = match &task.kernel {
+        let multiplications = match task.kernel.main() {
             Kernel::Conv(conv, _) => {
                 product(&[conv.batch, conv.out_channels, conv.patch_len()]) * product(&conv.window.output)
             }

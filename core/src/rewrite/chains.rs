@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use tare_kernels::Formula;
 
 use super::simplify::filling;
-use crate::graph::{Argument, Chain, Composer, Fold, Graph, Node, Op, ValueId};
+use crate::graph::{Argument, Composer, Fold, Graph, Node, Op, ValueId};
 
 /// Up to this many elements, a launch costs more than computing a broadcast value once for each.
 const SMALL_CHAIN: usize = 1 << 16;
@@ -123,7 +123,9 @@ impl Group {
             let is_wide = span(node).shape == domain.shape;
             let own_axes = node.op.folded_axes();
             let returns = is_wide && follows_fold[index] || matches!(node.op, Op::Softmax { .. });
-            if returns && !may_return || own_axes.is_some() && (!is_wide || own_axes != folded) {
+            // A batch norm's runs are channels, which lie side by side: a few teams would be left with all the work.
+            let is_long = !may_return || matches!(node.op, Op::Standardize(_)) && domain.count() > SMALL_CHAIN / 4;
+            if returns && is_long || own_axes.is_some() && (!is_wide || own_axes != folded) {
                 return None;
             }
             follows_fold[index] |= own_axes.is_some();
@@ -163,8 +165,8 @@ fn chain(graph: &Graph, group: &Group) -> Node {
         let arguments: Vec<_> = node.inputs.iter().map(argument).collect();
         registers.insert(node.outputs[0], composer.add(&node.op, &arguments, &group.shape));
     }
-    let formula = composer.finish(group.inputs.len(), group.outputs.iter().map(|output| registers[output]).collect());
-    let chain = Chain { formula, shape: group.shape.clone(), folded: group.folded.clone().unwrap_or_default() };
+    let results = group.outputs.iter().map(|output| registers[output]).collect();
+    let chain = composer.finish(group.inputs.len(), results, &group.shape, group.folded.as_deref().unwrap_or_default());
     // The kernel goes by the name of the layer that holds its first result.
     let site = graph.maker(group.outputs[0]).site.clone();
     Node { op: Op::Chain(chain), inputs: group.inputs.clone(), outputs: group.outputs.clone(), site }

@@ -4,6 +4,7 @@
 mod attention;
 mod chains;
 mod known;
+mod norms;
 mod patterns;
 mod repeat;
 mod simplify;
@@ -17,11 +18,12 @@ pub fn before_gradients(graph: Graph, target: &Target) -> Graph {
     let all_f32 = target.precision != Precision::Bf16;
     let graph = simplify::drop_identities(graph, all_f32).pruned();
     let graph = if target.fast { attention::fuse(graph).pruned() } else { graph };
-    patterns::join(graph).pruned()
+    patterns::join(graph, norms::are_expanded(target)).pruned()
 }
 
 /// The rewrites of a graph that has its gradients.
-pub fn after_gradients(graph: Graph) -> Graph {
+pub fn after_gradients(graph: Graph, target: &Target) -> Graph {
+    let graph = if norms::are_expanded(target) { norms::expand(graph) } else { graph };
     let graph = simplify::simplify(graph).pruned();
     let graph = repeat::repeat_cheap_work(graph).pruned();
     accumulate_early(chains::join(graph).pruned())

@@ -13,16 +13,17 @@ struct Joined {
 
 const PATTERNS: [Pattern; 4] = [relu, pooling, bias, transposed_weight];
 
-pub(super) fn join(graph: Graph) -> Graph {
+/// A norm that `will_expand` takes its activation into a chain instead.
+pub(super) fn join(graph: Graph, will_expand: bool) -> Graph {
     let uses = graph.uses();
     graph.rebuilt(|graph, node| {
-        let joined = (0..node.inputs.len().min(2)).find_map(|fed| join_to_input(graph, &uses, &node, fed));
+        let joined = (0..node.inputs.len().min(2)).find_map(|fed| join_to_input(graph, &uses, &node, fed, will_expand));
         graph.push(joined.unwrap_or(node));
         None
     })
 }
 
-fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize) -> Option<Node> {
+fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize, will_expand: bool) -> Option<Node> {
     let between = last.inputs[fed];
     let result = *last.outputs.first()?;
     let first = graph.maker(between).clone();
@@ -30,7 +31,7 @@ fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize) -> 
     let is_cut = !graph.values[between].tracked && first.inputs.iter().any(|&input| graph.values[input].tracked);
     // A view costs nothing, however often it is used.
     let is_shared = uses[between] > 1 && !first.op.is_view();
-    if is_shared || is_cut || first.outputs[0] != between {
+    if is_shared || is_cut || first.outputs[0] != between || will_expand && matches!(first.op, Op::Normalize(..)) {
         return None;
     }
     let Joined { op, inputs } = PATTERNS.iter().find_map(|pattern| pattern(graph, last, &first, fed))?;

@@ -80,7 +80,10 @@ fn recipe_worth_using(graph: &Graph, value: ValueId, saved: &HashSet<ValueId>, i
     let follows_fold = recipe.reads.iter().any(|&read| matches!(graph.maker(read).op, Op::Fold(..)));
     let is_free = recipe.reads.len() <= MOST_READS && recipe.reads.iter().all(|read| saved.contains(read));
     let is_swap = !is_stored && matches!(recipe.reads[..], [read] if graph.form(read).count() <= count);
-    (!follows_fold && (is_free || is_swap)).then_some(recipe)
+    // A residual block's output would take a pass of its own over several tensors.
+    let has_norm = recipe.steps.iter().any(|&step| matches!(graph.maker(step).op, Op::Standardize(_)));
+    let ends_block = is_stored && has_norm && recipe.reads.len() > 1;
+    (!follows_fold && !ends_block && (is_free || is_swap)).then_some(recipe)
 }
 
 struct Search<'a> {

@@ -1,5 +1,6 @@
-//! Builds launches of the general kernels. The other half is `common.cuh`.
+//! Builds launches. The other half is `common.cuh`.
 
+use super::expression::Feed;
 use super::{Grid, Launch, Module};
 use crate::geometry::product;
 use crate::{DType, Window};
@@ -25,6 +26,11 @@ pub(super) fn round_up(size: usize, step: usize) -> usize {
 /// How many neighbours a thread can move at once in rows of this length.
 pub(super) fn vector_width(len: usize) -> usize {
     if len.is_multiple_of(4) { 4 } else { 1 }
+}
+
+/// The same, with 16 bytes of `bf16` where they fit.
+pub(super) fn widest_vector(len: usize, dtype: DType) -> usize {
+    if dtype == DType::Bf16 && len.is_multiple_of(8) { 8 } else { vector_width(len) }
 }
 
 /// The most elements that the input or the output of a window can span, padding included.
@@ -72,8 +78,21 @@ impl Call {
         self.with_line(format_args!("using {name} = {};", spelling(dtype)))
     }
 
+    /// A value that has wrapped below zero comes out negative.
     pub fn with_constant(self, name: &str, value: usize) -> Self {
-        self.with_line(format_args!("constexpr int {name} = {value};"))
+        self.with_line(format_args!("constexpr int {name} = {};", value as isize))
+    }
+
+    /// `names` are apart by spaces.
+    pub fn with<const N: usize>(self, names: &str, values: [usize; N]) -> Self {
+        names.split(' ').zip(values).fold(self, |call, (name, value)| call.with_constant(name, value))
+    }
+
+    /// For an argument that starts with a `Feed`.
+    pub fn fed(mut self, feed: Option<&Feed>) -> Self {
+        let Some(feed) = feed else { return self };
+        self.0.arguments.splice(..0, feed.words.iter().copied());
+        self.with_line(format_args!("{}", feed.definitions))
     }
 
     pub fn with_macro(self, name: &str, body: &str) -> Self {

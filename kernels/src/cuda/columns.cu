@@ -1,8 +1,8 @@
 // The input's side of a convolution by matrix products. A tile of columns is [rows, groups, pitch] in f32: a row for
 // each position, and in each group the taps in turn, each with its channels, then zeros up to a multiple of four.
-#include "common.cuh"
+#include "feed.cuh"
 
-struct Columns {
+struct Columns : Feed {
     Element* image;
     float* tile;
     Axis down, across;
@@ -14,6 +14,7 @@ struct Columns {
 
 // A thread writes four neighbours.
 KERNEL im2col(Columns a) {
+    await_turn();
     if (thread_index() >= a.count) return;
     Index image = thread_index() * 4, start = a.pitch.peel(image), group = a.groups.peel(image);
     image += a.first_row;
@@ -28,7 +29,9 @@ KERNEL im2col(Columns a) {
         Index y = a.down.pixel(down, tap_row), x = a.across.pixel(across, tap);
         if (!a.down.inside(y) || !a.across.inside(x)) continue;
         Index pixel = (image * a.down.input + y) * a.across.input + x;
-        Floats read = load(a.image + (pixel * a.groups + group) * a.group_channels + channel);
+        channel += group * a.group_channels;
+        auto stored = Stored<Element, DENSE>().read<V, true>(a.image, pixel * a.groups * a.group_channels + channel);
+        Values<V> read = a.feeder<V>(channel)(stored);
         UNROLLED(i, V) values[piece * V + i] = read[i];
     }
     store(a.tile + thread_index() * 4, values);
@@ -36,6 +39,7 @@ KERNEL im2col(Columns a) {
 
 // A thread sums all that the tile holds for V channels of one pixel.
 KERNEL col2im(Columns a) {
+    await_turn();
     if (thread_index() >= a.count) return;
     Index offset = a.first_pixel * a.groups * a.group_channels + thread_index() * V, image = offset;
     Index channel = a.group_channels.peel(image), group = a.groups.peel(image);
@@ -74,10 +78,12 @@ struct Filters {
 };
 
 KERNEL order_filters(Filters a) {
+    await_turn();
     if (thread_index() < a.count) a.ordered[thread_index()] = a.twin() ? *a.twin() : 0;
 }
 
 KERNEL sum_filters(Filters a) {
+    await_turn();
     if (thread_index() >= a.count || !a.twin()) return;
     float sum = 0;
 #pragma unroll 8

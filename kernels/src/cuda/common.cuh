@@ -5,6 +5,8 @@
 
 constexpr int THREADS = 256;
 constexpr u32 WHOLE_WARP = 0xffffffff;
+// The mask of a pooling window whose largest value ReLU set to zero.
+constexpr u8 BLOCKED = 4;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
@@ -55,7 +57,7 @@ struct Axis {
 __device__ Index thread_index() { return Index(blockIdx.x) * THREADS + Index(threadIdx.x); }
 __device__ float infinity() { return __uint_as_float(0x7f800000); }
 __device__ float not_a_number() { return __uint_as_float(0x7fc00000); }
-__device__ float relu(float x) { return x <= 0 ? 0 : x; }
+__device__ float relu(float x) { return maximum(x, 0); }
 
 // Whether `challenger` takes a maximum from the earlier `holder`.
 __device__ bool beats(float challenger, float holder) { return !(challenger <= holder) && holder == holder; }
@@ -73,7 +75,7 @@ struct Best {
 
 // Neighbours that move in one instruction.
 template <class T, int N = V>
-struct alignas(sizeof(T) * N) Pack {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T values[N];
     __device__ T& operator[](int i) { return values[i]; }
     __device__ const T& operator[](int i) const { return values[i]; }

@@ -7,24 +7,18 @@
 use std::ops::Range;
 
 use super::call::{Call, Source, addresses, round_up, source, vector_width, window_extent};
-use super::reduce::Folding;
+use super::expression::Feed;
+use super::norm::Columns;
+use super::path::{Operands, Path};
 use super::{Gemm, Launch, Matrix};
 use crate::geometry::product;
-use crate::{ALIGNMENT, Conv, DType, Linear, Pass, Target, Window};
+use crate::{ALIGNMENT, Conv, DType, Pass, Target, Window};
 
 const COLUMNS: Source = source!("columns.cu");
 const EPILOGUE: Source = source!("epilogue.cu");
 const FLOAT: usize = size_of::<f32>();
 /// Bounds on a tile's rows: fewer would be all launches, and more would not fit cuBLAS's `int`.
 const ROWS: Range<usize> = 16..1 << 30;
-const POINT: Window =
-    Window { input: [1; 2], output: [1; 2], size: [1; 2], stride: [1; 2], padding: [0; 2], dilation: [1; 2] };
-
-/// A linear layer is a convolution of one-pixel images.
-pub(super) fn as_conv(&Linear { rows, inputs, outputs, bias, relu, dtype }: &Linear) -> Conv {
-    let (in_channels, out_channels) = (inputs, outputs);
-    Conv { batch: rows, in_channels, out_channels, groups: 1, window: POINT, bias, relu, pool: false, dtype }
-}
 
 /// How one pass is cut into tiles.
 pub(super) struct Tiling {
@@ -43,13 +37,10 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(mut conv: Conv, pass: Pass, target: &Target) -> Self {
-        let Window { input, output, size, stride, padding, dilation } = conv.window;
-        if (size, stride, padding, output) == ([1; 2], [1; 2], [0; 2], input) && !conv.pool {
-            conv = Conv { batch: product([conv.batch, input[0], input[1]]), window: POINT, ..conv };
-        }
+    pub fn new(conv: Conv, pass: Pass, is_fed: bool, target: &Target) -> Self {
+        let Window { size, stride, dilation, .. } = conv.window;
         let (output, floats) = (conv.window.output, conv.dtype == DType::F32);
-        let own_columns = !(floats && conv.window == POINT);
+        let own_columns = is_fed || !floats || conv.window != Window::POINT;
         let own_products = !floats || conv.pool || (conv.relu && pass != Pass::Forward);
         let patch = product([conv.in_channels / conv.groups, size[0], size[1]]);
         let pitch = if own_columns { round_up(patch, 4) } else { patch };
@@ -86,46 +77,11 @@ impl Tiling {
         Self { conv, pass, tf32, pitch, total_rows, rows, copies, parts: parts.map(|part| round_up(part, ALIGNMENT)) }
     }
 
-    /// The bias gradient is summed before the first tile, in the same scratch.
-    pub fn scratch_bytes(&self) -> usize {
-        let tile = self.parts.into_iter().fold(0, usize::saturating_add);
-        tile.max(self.bias_scratch_bytes())
-    }
-
-    pub fn bias_scratch_bytes(&self) -> usize {
-        self.bias_folding().map_or(0, |folding| folding.scratch_bytes())
-    }
-
-    /// Only the bias gradient, of a layer with no mask.
-    pub fn lower_bias(&self, dy: u64, dbias: u64, scratch: u64) -> Vec<Launch> {
-        Tiles { tiling: self, x: 0, weight: 0, bias: dbias, y: dy, mask: 0, scratch, launches: Vec::new() }
-            .bias_gradient()
-    }
-
-    fn bias_folding(&self) -> Option<Folding> {
-        let [height, width] = self.conv.stored_output();
-        let shape = [1, product([self.conv.batch, height, width]), self.conv.out_channels];
-        (self.conv.bias && self.pass == Pass::WeightGradient).then(|| Folding::new(shape))
-    }
-
-    /// Takes the arguments of a [`Kernel::Conv`](crate::Kernel::Conv) or a [`Kernel::Linear`](crate::Kernel::Linear).
-    pub fn lower(&self, arguments: &[u64], scratch: u64) -> Vec<Launch> {
-        let [x, weight, bias, y, mask] = match (self.pass, arguments) {
-            (Pass::Forward, &[x, weight, bias, _, y, mask]) => [x, weight, bias, y, mask],
-            (Pass::Forward, _) => [arguments[0], arguments[1], arguments[2], arguments[3], 0],
-            (Pass::InputGradient, _) => [arguments[arguments.len() - 1], arguments[2], 0, arguments[0], arguments[1]],
-            (Pass::WeightGradient, _) => {
-                let [dy, mask, x, dweight, dbias] = addresses(arguments);
-                [x, dweight, dbias, dy, mask]
-            }
-        };
-        let mut tiles = Tiles { tiling: self, x, weight, bias, y, mask, scratch, launches: Vec::new() };
-        match self.pass {
-            Pass::Forward => tiles.forward(),
-            Pass::InputGradient => tiles.input_gradient(),
-            Pass::WeightGradient => tiles.weight_gradient(),
-        }
-        tiles.launches
+    fn bias_gradient(&self) -> Option<Columns> {
+        let Conv { batch, out_channels, bias, relu, pool, dtype, .. } = self.conv;
+        let shape = [product([batch, product(self.conv.stored_output())]), out_channels];
+        let mask = relu.then_some(if pool { DType::U8 } else { dtype });
+        (bias && self.pass == Pass::WeightGradient).then(|| Columns::of_bias(shape, dtype, mask))
     }
 
     fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
@@ -141,6 +97,34 @@ impl Tiling {
     }
 }
 
+impl Path for Tiling {
+    /// The bias gradient is summed before the first tile, in the same scratch.
+    fn scratch_bytes(&self) -> usize {
+        let tile = self.parts.into_iter().fold(0, usize::saturating_add);
+        tile.max(self.bias_gradient().map_or(0, |sums| sums.scratch_bytes()))
+    }
+
+    /// Takes the arguments of a [`Kernel::Conv`](crate::Kernel::Conv) or a [`Kernel::Linear`](crate::Kernel::Linear).
+    fn lower(&self, &Operands { arguments, scratch, feed, .. }: &Operands) -> Vec<Launch> {
+        let [x, weight, bias, y, mask] = match (self.pass, arguments) {
+            (Pass::Forward, &[x, weight, bias, _, y, mask]) => [x, weight, bias, y, mask],
+            (Pass::Forward, _) => [arguments[0], arguments[1], arguments[2], arguments[3], 0],
+            (Pass::InputGradient, _) => [arguments[arguments.len() - 1], arguments[2], 0, arguments[0], arguments[1]],
+            (Pass::WeightGradient, _) => {
+                let [dy, mask, x, dweight, dbias] = addresses(arguments);
+                [x, dweight, dbias, dy, mask]
+            }
+        };
+        let mut tiles = Tiles { tiling: self, x, weight, bias, y, mask, scratch, feed, launches: Vec::new() };
+        match self.pass {
+            Pass::Forward => tiles.forward(),
+            Pass::InputGradient => tiles.input_gradient(),
+            Pass::WeightGradient => tiles.weight_gradient(),
+        }
+        tiles.launches
+    }
+}
+
 /// The launches of one pass. Each address is that of the value or of its gradient, whichever the pass has.
 struct Tiles<'a> {
     tiling: &'a Tiling,
@@ -150,6 +134,7 @@ struct Tiles<'a> {
     y: u64,
     mask: u64,
     scratch: u64,
+    feed: Option<&'a Feed>,
     launches: Vec<Launch>,
 }
 
@@ -200,14 +185,11 @@ impl Tiles<'_> {
         }
     }
 
-    fn bias_gradient(&self) -> Vec<Launch> {
-        let launches = |folding: Folding| folding.launches(self.output_call("bias_gradient"), self.scratch);
-        self.tiling.bias_folding().map_or_else(Vec::new, launches)
-    }
-
     fn weight_gradient(&mut self) {
         let (&Tiling { conv, copies, pitch, .. }, [filters, patch]) = (self.tiling, self.group_size());
-        self.launches = self.bias_gradient();
+        if let Some(sums) = self.tiling.bias_gradient() {
+            self.launches = sums.lower(&[self.y, self.mask, self.bias], self.scratch);
+        }
         for rows in self.tiling.ranges() {
             self.im2col(&rows);
             self.expand(&rows);
@@ -282,7 +264,7 @@ impl Tiles<'_> {
         let Tiling { conv, pitch, .. } = *self.tiling;
         let Some(tile) = self.part(COLUMNS_PART) else { return };
         let channels = conv.in_channels / conv.groups;
-        let call = self.call(COLUMNS, entry, channels).pointers(&[self.x, tile]).window(&conv.window);
+        let call = self.call(COLUMNS, entry, channels).fed(self.feed).pointers(&[self.x, tile]).window(&conv.window);
         let call = call.divisors(&[conv.groups, channels, pitch]).divisors(&conv.stored_output());
         self.launches.push(call.sizes(&[conv.pool.into(), first_row, first_pixel]).each(threads));
     }
@@ -291,16 +273,11 @@ impl Tiles<'_> {
         self.move_columns("im2col", rows.start, 0, rows.len() * self.tiling.conv.groups * self.tiling.pitch / 4);
     }
 
-    fn output_call(&self, entry: &'static str) -> Call {
-        let conv = &self.tiling.conv;
-        let call = self.call(EPILOGUE, entry, conv.out_channels).pointers(&[self.y, self.mask, self.bias]);
-        call.sizes(&[conv.bias, conv.relu, conv.pool].map(usize::from))
-    }
-
     fn epilogue(&mut self, entry: &'static str, rows: &Range<usize>, written_rows: usize) {
-        let Conv { out_channels, window, pool, .. } = self.tiling.conv;
+        let Conv { out_channels, window, bias, relu, pool, .. } = self.tiling.conv;
         let by_window = pool && self.tiling.pass != Pass::InputGradient;
-        let call = self.output_call(entry).pointers(&[self.products(rows).address]);
+        let call = self.call(EPILOGUE, entry, out_channels).pointers(&[self.y, self.mask, self.bias]);
+        let call = call.sizes(&[bias, relu, pool].map(usize::from)).pointers(&[self.products(rows).address]);
         let call = call.divisors(&[out_channels]).divisors(&window.output).sizes(&[by_window.into(), rows.start]);
         self.launches.push(call.each(written_rows * out_channels / vector_width(out_channels)));
     }

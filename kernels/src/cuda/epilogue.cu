@@ -1,8 +1,6 @@
 // The output's side of a convolution by matrix products: bias, ReLU and pooling, and their gradients. A tile is
 // [rows, channels] in f32, with a row for each position before pooling.
-#include "reduce.cuh"
-
-constexpr u8 BLOCKED = 4;
+#include "common.cuh"
 
 struct Output {
     Element* y;
@@ -34,6 +32,7 @@ struct Tile : Output {
 
 // A thread makes V channels of one stored pixel. Without pooling, the tile may be the output itself.
 KERNEL finish(Tile a) {
+    await_turn();
     if (thread_index() >= a.count) return;
     Index pixel = thread_index() * V, channel = a.channels.peel(pixel);
     const float* products = a.tile + (pixel << 2 * a.pool) * a.channels + channel;
@@ -55,6 +54,7 @@ KERNEL finish(Tile a) {
 
 // A thread makes V channels of one row of the gradient before ReLU and pooling.
 KERNEL expand(Tile a) {
+    await_turn();
     if (thread_index() >= a.count) return;
     Index pixel = thread_index() * V, channel = a.channels.peel(pixel), corner = 0;
     pixel += a.first_row;
@@ -70,16 +70,4 @@ KERNEL expand(Tile a) {
     }
     auto passes = [&](u8 winner) { return winner == corner; };
     store(a.tile + thread_index() * V, dropped ? Floats{} : a.masked(pixel * a.channels + channel, passes));
-}
-
-struct BiasGradient : Output {
-    Folding folding;
-};
-
-KERNEL bias_gradient(BiasGradient a) {
-    auto read = [&](Index offset, Index, Total* totals) {
-        Floats dy = a.masked(offset, [](u8 winner) { return winner != BLOCKED; });
-        UNROLLED(i, V) totals[i] = {dy[i]};
-    };
-    fold<Total>(a.folding, [&](Index) { return read; }, [&](Index channel, Total sum) { a.bias[channel] = sum.value; });
 }

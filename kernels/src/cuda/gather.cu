@@ -12,6 +12,7 @@ struct Gather {
 };
 
 KERNEL gather(Gather a) {
+    await_turn();
     if (thread_index() >= a.count) return;
     Index slot = thread_index() * V, offset = a.sample_len.peel(slot);
     const u32* words = a.table + 1 + u64(a.table[0]) * a.row_words + a.head_words + 2 * slot;

@@ -12,6 +12,7 @@ struct Lookup {
 };
 
 KERNEL lookup(Lookup a) {
+    await_turn();
     Index pick = thread_index();
     if (pick >= a.count) return;
     Index column = a.row_pieces.peel(pick) * V;
@@ -25,6 +26,7 @@ KERNEL lookup(Lookup a) {
 // A block owns 32 packs of one entry. Its warps look through the indices in turn, 32 at a time. Each adds the rows that
 // it finds in their order, and then the warps' sums are added in theirs.
 KERNEL lookup_gradient(Lookup a) {
+    await_turn();
     __shared__ Floats sums[THREADS];
     Index entry = blockIdx.x, lane = threadIdx.x % 32;
     Index column = (a.row_pieces.peel(entry) * 32 + lane) * V;

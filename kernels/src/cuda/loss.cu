@@ -45,6 +45,7 @@ struct CrossEntropy : Rows {
 };
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) cross_entropy(CrossEntropy a) {
+    await_turn();
     float loss = 0, share = 1 / float(a.rows), spread = a.smoothing / float(a.classes), kept = 1 - a.smoothing;
     a.each([&](Index row, Index lane, bool real) {
         const Element* logits = a.logits + row * a.classes;
@@ -78,6 +79,7 @@ struct Tally : Rows {
 };
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) tally(Tally a) {
+    await_turn();
     // Read early, to wait for it and the logits at once.
     bool writer = a.totals && threadIdx.x < 3;
     double before = writer ? a.totals[threadIdx.x] : 0, loss = writer ? *a.loss : 0;

@@ -43,7 +43,7 @@ pub(super) fn cross_entropy(
     let mut launches = vec![call.pointers(&[losses, dlogits]).reals(&[smoothing.0]).blocks([blocks, 1], threads)];
     if blocks > 1 {
         // So few values are summed in one stage, with no scratch.
-        launches.extend(expression::lower(&sum(blocks), &[losses, loss], 0));
+        launches.extend(expression::lower(&sum(blocks), None, &[losses, loss], 0));
     }
     launches
 }

@@ -7,6 +7,7 @@ struct NextRow {
 };
 
 KERNEL next_row(NextRow a) {
+    await_turn();
     u32 row = a.table[0];
     const u32* words = a.table + 1 + u64(row) * a.row_words;
     for (Index word = threadIdx.x; word < a.head_words; word += THREADS) a.head[word] = words[word];

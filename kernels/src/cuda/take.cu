@@ -15,6 +15,7 @@ struct Take {
 
 // A thread for each result. It moves bits, so the values may be indices themselves.
 KERNEL take(Take a) {
+    await_turn();
     Index place = thread_index();
     if (place >= a.count) return;
     Index outer = place;
@@ -28,12 +29,14 @@ KERNEL take(Take a) {
 
 // Runs before `take_gradient`, with a thread for each element of the gradient.
 KERNEL take_clear(Take a) {
+    await_turn();
     Index place = thread_index();
     if (place < a.count) a.to[place] = 0;
 }
 
 // A thread owns one line along the axis, and adds its picks in their order.
 KERNEL take_gradient(Take a) {
+    await_turn();
     Index outer = thread_index();
     if (outer >= a.count) return;
     Index column = a.inner.peel(outer);

@@ -35,9 +35,11 @@ pub fn describe_nvrtc(newest_major: u32) -> Result<LibraryFound> {
     Ok(LibraryFound { path: path.clone(), version: format!("{major}.{minor}") })
 }
 
-fn options(capability: u32) -> [String; 2] {
+fn options(capability: u32) -> [String; 3] {
     // Hopper's own instructions need the suffix.
-    [format!("--gpu-architecture=sm_{capability}{}", if capability == 90 { "a" } else { "" }), "--std=c++17".into()]
+    let architecture = format!("--gpu-architecture=sm_{capability}{}", if capability == 90 { "a" } else { "" });
+    // NVRTC before 13.2 takes a generic lambda for host code, unless told otherwise.
+    [architecture, "--std=c++17".into(), "-default-device".into()]
 }
 
 pub fn compile(module: &Module, capability: u32, newest_major: u32) -> Result<Vec<u8>> {

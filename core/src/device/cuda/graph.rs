@@ -103,9 +103,15 @@ impl Gpu {
         // or those by which cuBLAS loads its kernels.
         unsafe { driver.cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED) }?;
         let mut ends: Vec<Vec<CUgraphNode>> = Vec::new();
+        let is_ours = |launch: &Launch| matches!(launch, Launch::Grid(_));
+        let ends_in_ours = |&step: &usize| steps[step].0.last().is_some_and(is_ours);
         let captured = steps.iter().try_for_each(|(launches, after)| {
             self.continue_from(after.iter().flat_map(|&step| ends[step].iter().copied()).collect())?;
-            launches.iter().try_for_each(|launch| self.issue(loaded, launch, stream, workspace))?;
+            let mut follows_ours = !after.is_empty() && after.iter().all(ends_in_ours);
+            for launch in *launches {
+                self.issue(loaded, launch, stream, workspace, follows_ours && self.identity.overlaps_launches)?;
+                follows_ours = is_ours(launch);
+            }
             self.last_nodes().map(|nodes| ends.push(nodes))
         });
         // The streams that NCCL has forked must lead into the one that ends the capture.

@@ -9,7 +9,10 @@ use std::sync::{Arc, LazyLock};
 use cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cudaDataType,
 };
-use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUlaunchConfig, CUmodule, CUstream};
+use cudarc::driver::sys::{
+    CUfunction, CUfunction_attribute, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig,
+    CUmodule, CUstream,
+};
 use tare_kernels::DType;
 use tare_kernels::Target;
 use tare_kernels::cuda::{Gemm, Grid, Launch, Module, lower};
@@ -80,7 +83,7 @@ impl Gpu {
                 Launch::AllReduce { .. } => (Account::Nccl, 0),
             };
             self.with_room("to launch a kernel", |loaded| {
-                let issue = || self.issue(loaded, launch, self.stream, workspace.as_ref());
+                let issue = || self.issue(loaded, launch, self.stream, workspace.as_ref(), false);
                 if loaded.launched.contains(&kind) {
                     return issue();
                 }
@@ -155,18 +158,20 @@ impl Gpu {
         })
     }
 
-    /// Puts a launch that [`Gpu::load`] has seen on one of the card's two streams.
+    /// Puts a launch that [`Gpu::load`] has seen on one of the card's two streams. If it `starts_early`, it must be one of
+    /// our kernels, which wait for those before them by themselves.
     pub(super) fn issue(
         &self,
         loaded: &Loaded,
         launch: &Launch,
         stream: CUstream,
         workspace: Option<&Range<u64>>,
+        starts_early: bool,
     ) -> Result<()> {
         match (launch, loaded.blas.zip(workspace)) {
             (Launch::Grid(grid), _) => {
                 let function = loaded.functions[&(key(&grid.module), grid.entry)].0;
-                self.launch_grid(function, grid, stream).map_err(|error| error.context(grid.entry))
+                self.launch_grid(function, grid, stream, starts_early).map_err(|error| error.context(grid.entry))
             }
             (Launch::Gemm(gemm), Some(((blas, handle), workspace))) => multiply(blas, handle, gemm, stream, workspace),
             (Launch::Gemm(_), None) => Err(error!(Invalid, "a matrix product was recorded with no cuBLAS workspace")),
@@ -177,7 +182,12 @@ impl Gpu {
         }
     }
 
-    fn launch_grid(&self, function: CUfunction, grid: &Grid, stream: CUstream) -> Result<()> {
+    fn launch_grid(&self, function: CUfunction, grid: &Grid, stream: CUstream, starts_early: bool) -> Result<()> {
+        let mut early = CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
         let config = CUlaunchConfig {
             gridDimX: grid.blocks[0],
             gridDimY: grid.blocks[1],
@@ -187,8 +197,8 @@ impl Gpu {
             blockDimZ: 1,
             sharedMemBytes: grid.shared_bytes,
             hStream: stream,
-            attrs: null_mut(),
-            numAttrs: 0,
+            attrs: &mut early,
+            numAttrs: starts_early.into(),
         };
         let mut parameters = [grid.arguments.as_ptr().cast_mut().cast::<c_void>()];
         // SAFETY: the kernel's one parameter is the struct that `arguments` spells out, which the driver copies.

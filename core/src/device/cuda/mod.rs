@@ -87,6 +87,8 @@ pub struct Identity {
     handle: CUdevice,
     card: Card,
     newest_major: u32,
+    /// Whether a kernel in a graph can start before the one that it follows has ended.
+    overlaps_launches: bool,
 }
 
 pub fn identify(ordinal: usize) -> Result<Identity> {
@@ -102,7 +104,9 @@ pub fn identify(ordinal: usize) -> Result<Identity> {
         multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
     };
-    Ok(Identity { driver, handle, card, newest_major: newest_for(driver_version()?, card.capability) })
+    let version = driver_version()?;
+    let overlaps_launches = card.capability >= 90 && version >= 12030;
+    Ok(Identity { driver, handle, card, newest_major: newest_for(version, card.capability), overlaps_launches })
 }
 
 pub fn describe(ordinal: usize) -> Result<CardFound> {

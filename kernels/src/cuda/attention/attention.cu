@@ -97,6 +97,7 @@ struct Shared {
 };
 
 ENTRY attend(const Arguments a) {
+    await_turn();
     Shared& shared = *(Shared*)dynamic_shared();
     const u32 head = own_head();
     const int first = first_query();
@@ -185,6 +186,7 @@ INLINE Summary summarize(const Arguments& a, int query) {
 }
 
 ENTRY query_gradients(const Arguments a) {
+    await_turn();
     Shared& shared = *(Shared*)dynamic_shared();
     const u32 head = own_head();
     const int first = first_query();
@@ -241,6 +243,7 @@ struct Shared {
 
 // Scores are transposed here: the block's rows are keys.
 ENTRY key_gradients(const Arguments a) {
+    await_turn();
     Shared& shared = *(Shared*)dynamic_shared();
     const u32 head = own_head();
     const int first = blockIdx.x % BLOCKS * ROWS;

@@ -4,7 +4,6 @@
 #include "common.cuh"
 #include "mma.cuh"
 
-#define INLINE __device__ __forceinline__
 
 constexpr int BLOCK = 32 * WARPS;
 constexpr int ROWS = 16 * WARPS;

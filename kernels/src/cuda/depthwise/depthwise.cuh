@@ -1,12 +1,10 @@
 // A thread's tile in a convolution with small groups: see tile.rs, which defines the shapes. `V` is the bundle's size.
 //
-// VISITS is a tile's work, written out: each `pixel = sources.fetch(y, x)` is followed by `join(row, column, tap)` for
-// every result that the pixel touches, and `prepare(tap)` precedes a tap's first use. A kernel defines these names.
+// VISITS is a tile's work, written out: each `pixel = sources.fetch(y, x, feed)` is followed by `join(row, column, tap)`
+// for every result that the pixel touches, and `prepare(tap)` precedes a tap's first use. A kernel defines these names.
 #pragma once
-#include "common.cuh"
+#include "feed.cuh"
 
-#define INLINE __device__ __forceinline__
-#define INLINED __attribute__((always_inline))
 #define TILE_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
 constexpr int SOURCES = GROUPS * DEPTH;
@@ -85,13 +83,23 @@ struct Sources {
     }
 
     // Counts from the tile's corner.
-    INLINE Pixel fetch(int y, int x) const {
+    template <class Feeder>
+    INLINE Pixel fetch(int y, int x, const Feeder& feed) const {
         bool inside = u32(top + y) < SOURCES_DOWN && u32(left + x) < SOURCES_ACROSS;
         Pixel pixel;
         UNROLLED(piece, READ / PIECE) {
             int at = (y * SOURCES_ACROSS + x) * SOURCES + piece * PIECE;
             auto loaded = load_passed<PIECE, TRANSPOSED && RELU>(inside, values + at, mask + at);
             UNROLLED(i, PIECE) pixel.values[piece * PIECE + i] = loaded[i];
+        }
+        if constexpr (FED) {
+            Values<READ> fed;
+            UNROLLED(i, READ) fed[i] = pixel.values[i];
+            fed = feed(fed);
+            // A mask that the compiler cannot see through: a branch would keep the next loads from starting.
+            u32 kept = inside ? ~0u : 0;
+            asm("" : "+r"(kept));
+            UNROLLED(i, READ) pixel.values[i] = __uint_as_float(__float_as_uint(fed[i]) & kept);
         }
         return pixel;
     }

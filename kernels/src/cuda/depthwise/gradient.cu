@@ -14,19 +14,21 @@ constexpr int SUMS = BAND_WEIGHTS + BIAS;
 constexpr int WEIGHTS = RESULTS * DEPTH * TAPS;
 constexpr int SHARE_LEN = WEIGHTS + BIAS * RESULTS;
 
-struct Correlation {
+struct Correlation : Feed {
     const Element *input, *gradient, *mask;
-    // Those of the first share.
-    float *weights, *biases;
+    // The first share goes to the result. Each later one is all weights, then any biases.
+    float *weights, *biases, *later_shares;
     Size shares, sites;
 };
 
 TILE_KERNEL depthwise_gradient(const Correlation a) {
+    await_turn();
     int band = blockIdx.x % BANDS;
     int first_bundle = blockIdx.x / BANDS * LANES;
     int lane = threadIdx.x % LANES;
     Floats sums[SUMS] = {};
     int sites = first_bundle + lane < BUNDLES ? a.sites : 0;
+    auto feed = a.feeder<READ>(min(first_bundle + lane, BUNDLES - 1) * V);
 #pragma unroll 1
     for (int site = blockIdx.y * WORKERS + threadIdx.x / LANES; site < sites; site += a.shares * WORKERS) {
         Tile tile(u32(site) / SITES, u32(site) % SITES, first_bundle + lane);
@@ -63,7 +65,8 @@ TILE_KERNEL depthwise_gradient(const Correlation a) {
     }
     __syncthreads();
 
-    u64 share = u64(blockIdx.y) * SHARE_LEN;
+    float* weights = blockIdx.y == 0 ? a.weights : a.later_shares + u64(blockIdx.y - 1) * SHARE_LEN;
+    float* biases = blockIdx.y == 0 ? a.biases : weights + WEIGHTS;
     for (int at = threadIdx.x; at < LANES * V * SUMS; at += THREADS) {
         int filter = first_bundle * V + at / SUMS;
         if (filter >= RESULTS) break;
@@ -72,34 +75,9 @@ TILE_KERNEL depthwise_gradient(const Correlation a) {
         int place = at % SUMS;
         int tap = band * BAND_TAPS + place % BAND_TAPS;
         if (place == BAND_WEIGHTS) {
-            if (band == 0) a.biases[share + filter] = sum;
+            if (band == 0) biases[filter] = sum;
         } else if (tap < TAPS) {
-            a.weights[share + (filter * DEPTH + place / BAND_TAPS) * TAPS + tap] = sum;
+            weights[(filter * DEPTH + place / BAND_TAPS) * TAPS + tap] = sum;
         }
     }
-}
-
-struct Shares {
-    const float* shares;
-    float *weights, *biases;
-    Size count;
-};
-
-// A block makes WARP results, and its warps take the shares in turn.
-KERNEL add_depthwise_shares(const Shares a) {
-    __shared__ float partial[WARPS][WARP];
-    int lane = threadIdx.x % WARP;
-    int at = blockIdx.x * WARP + lane;
-    float sum = 0;
-    if (at < SHARE_LEN) {
-#pragma unroll 8
-        for (int share = threadIdx.x / WARP; share < a.count; share += WARPS) {
-            sum += a.shares[u64(share) * SHARE_LEN + at];
-        }
-    }
-    partial[threadIdx.x / WARP][lane] = sum;
-    __syncthreads();
-    if (threadIdx.x >= WARP || at >= SHARE_LEN) return;
-    UNROLLED(warp, WARPS - 1) sum += partial[warp + 1][lane];
-    *(at < WEIGHTS ? a.weights + at : a.biases + (at - WEIGHTS)) = sum;
 }

@@ -2,9 +2,10 @@
 
 use super::tile::Tile;
 use super::{RESIDENT_BLOCKS, WEIGHT_REGISTERS};
-use crate::cuda::Lowered;
-use crate::cuda::call::{Call, Source, THREADS, addresses, source};
+use crate::cuda::call::{Source, THREADS, addresses, source};
 use crate::cuda::fast::MULTIPROCESSORS;
+use crate::cuda::path::{Operands, Path};
+use crate::cuda::{Launch, add};
 use crate::{Conv, Pass, Target};
 
 const SOURCE: Source = source!("gradient.cu");
@@ -17,7 +18,7 @@ const BLOCK_FILTERS: usize = 32;
 /// The registers for a tile's gradients and the weights' sums together.
 const HELD_REGISTERS: usize = 80;
 
-pub(super) struct Gradient {
+pub(crate) struct Gradient {
     tile: Tile,
     /// The number of blocks that sum for the same weights.
     shares: usize,
@@ -72,26 +73,24 @@ impl Gradient {
     fn share_len(&self) -> usize {
         self.weights() + if self.tile.conv.bias { self.tile.results() } else { 0 }
     }
+}
 
-    pub fn scratch_bytes(&self) -> usize {
-        if self.shares > 1 { self.shares * self.share_len() * FLOAT } else { 0 }
+impl Path for Gradient {
+    fn scratch_bytes(&self) -> usize {
+        (self.shares - 1) * self.share_len() * FLOAT
     }
 
-    fn call(&self, entry: &'static str) -> Call {
-        self.tile.call(SOURCE, entry).with_constant("LANES", self.lanes()).with_constant("BAND_ROWS", self.tile.band)
+    fn takes_feed(&self) -> bool {
+        self.tile.takes_feed()
     }
 
-    pub fn lower(&self, arguments: &[u64], scratch: u64) -> Lowered {
+    fn lower(&self, &Operands { arguments, scratch, feed, .. }: &Operands) -> Vec<Launch> {
         let [dy, mask, x, weights, biases] = addresses(arguments);
-        let shared_biases = scratch + (self.weights() * FLOAT) as u64;
-        let sums = if self.shares > 1 { [scratch, shared_biases] } else { [weights, biases] };
-        let call = self.call("depthwise_gradient").pointers(&[x, dy, mask]).pointers(&sums);
-        let mut launches =
-            vec![call.sizes(&[self.shares, self.sites()]).blocks([self.weight_blocks(), self.shares], THREADS)];
-        if self.shares > 1 {
-            let call = self.call("add_depthwise_shares").pointers(&[scratch, weights, biases]).sizes(&[self.shares]);
-            launches.push(call.blocks([self.share_len().div_ceil(WARP), 1], THREADS));
-        }
-        Lowered { launches, scratch_used: self.scratch_bytes() }
+        let call = (self.tile.call(SOURCE, "depthwise_gradient").fed(feed))
+            .with("LANES BAND_ROWS", [self.lanes(), self.tile.band])
+            .pointers(&[x, dy, mask, weights, biases, scratch])
+            .sizes(&[self.shares, self.sites()]);
+        let adding = add::lower([scratch, weights, biases], self.shares - 1, self.share_len(), self.weights());
+        [call.blocks([self.weight_blocks(), self.shares], THREADS)].into_iter().chain(adding).collect()
     }
 }

@@ -9,6 +9,7 @@ struct Packing {
 
 // Lays the weights out as [tap][depth][result], so that neighbouring threads read neighbours.
 KERNEL pack_depthwise(const Packing a) {
+    await_turn();
     int at = thread_index();
     if (at >= a.count) return;
     int result = at % RESULTS;
@@ -18,7 +19,7 @@ KERNEL pack_depthwise(const Packing a) {
     a.packed[at] = a.weights[filter * TAPS + at / (RESULTS * DEPTH)];
 }
 
-struct Sliding {
+struct Sliding : Feed {
     const Element *sources, *mask;
     const float *packed, *biases;
     Element* results;
@@ -26,6 +27,7 @@ struct Sliding {
 };
 
 TILE_KERNEL depthwise(const Sliding a) {
+    await_turn();
     if (thread_index() >= a.count) return;
     // Threads go through LANES bundles, then through an image's tiles, then on to the next bundles.
     u32 thread = thread_index();
@@ -43,6 +45,7 @@ TILE_KERNEL depthwise(const Sliding a) {
         UNROLLED(depth, DEPTH) weights[tap][depth] = load(filters + (tap * DEPTH + depth) * RESULTS);
     };
     Sources sources(tile, a.sources, a.mask, 0);
+    auto feed = a.feeder<READ>(tile.channel);
     Pixel pixel;
     auto join = [&](int row, int column, int tap) INLINED {
         Floats& sum = sums[row][column];

@@ -4,6 +4,7 @@ use super::WEIGHT_REGISTERS;
 use super::tile::Tile;
 use crate::cuda::Launch;
 use crate::cuda::call::{Call, Source, addresses, source};
+use crate::cuda::path::{Operands, Path};
 use crate::{Conv, Pass, Target};
 
 const SOURCE: Source = source!("slide.cu");
@@ -12,7 +13,7 @@ const LINE_BYTES: usize = 128;
 /// The least that device memory delivers.
 const BURST_BYTES: usize = 64;
 
-pub(super) struct Slide(Tile);
+pub(crate) struct Slide(Tile);
 
 impl Slide {
     pub fn choose(conv: &Conv, pass: Pass, target: &Target) -> Option<Self> {
@@ -41,19 +42,29 @@ impl Slide {
         (1..bundles).find(|&lanes| bundles.is_multiple_of(lanes) && fills_lines(lanes)).unwrap_or(bundles)
     }
 
-    pub fn weights(&self) -> usize {
+    fn weights(&self) -> usize {
         self.0.conv.out_channels * self.0.conv.patch_len()
     }
 
     fn call(&self, entry: &'static str) -> Call {
         self.0.call(SOURCE, entry).with_constant("LANES", self.lanes())
     }
+}
 
-    pub fn pack(&self, arguments: &[u64]) -> Launch {
-        self.call("pack_depthwise").pointers(arguments).each(self.weights())
+impl Path for Slide {
+    fn packed_bytes(&self) -> usize {
+        self.weights() * size_of::<f32>()
     }
 
-    pub fn lower(&self, arguments: &[u64]) -> Launch {
+    fn pack(&self, arguments: &[u64]) -> Option<Launch> {
+        Some(self.call("pack_depthwise").pointers(arguments).each(self.weights()))
+    }
+
+    fn takes_feed(&self) -> bool {
+        self.0.takes_feed()
+    }
+
+    fn lower(&self, &Operands { arguments, feed, .. }: &Operands) -> Vec<Launch> {
         let tile = &self.0;
         let pointers = if tile.transposed {
             let [dy, mask, _, packed, dx] = addresses(arguments);
@@ -62,6 +73,6 @@ impl Slide {
             let [x, _, bias, packed, y, _] = addresses(arguments);
             [x, 0, packed, bias, y]
         };
-        self.call("depthwise").pointers(&pointers).each(tile.conv.batch * tile.sites() * tile.bundles())
+        vec![self.call("depthwise").fed(feed).pointers(&pointers).each(tile.conv.batch * tile.sites() * tile.bundles())]
     }
 }

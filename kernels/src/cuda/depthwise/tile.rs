@@ -77,6 +77,11 @@ impl Tile {
         products <= MAX_PRODUCTS
     }
 
+    /// Whether a thread's source channels are its own, so that it can feed them.
+    pub fn takes_feed(&self) -> bool {
+        self.depth() == 1 && self.read() == self.own
+    }
+
     /// The distance between results that meet the same taps.
     pub fn period(&self, axis: usize) -> usize {
         if self.transposed { self.conv.window.stride[axis] } else { 1 }
@@ -146,7 +151,7 @@ impl Tile {
         let mut seen = BTreeSet::new();
         for (y, rows) in self.meetings(0) {
             for (x, columns) in &across {
-                visits += &format!("pixel = sources.fetch({y}, {x}); ");
+                visits += &format!("pixel = sources.fetch({y}, {x}, feed); ");
                 for (row, column) in rows.iter().flat_map(|row| columns.iter().map(move |column| (row, column))) {
                     let tap = row.tap * self.conv.window.size[1] + column.tap;
                     if seen.insert(tap) {

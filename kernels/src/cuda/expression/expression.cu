@@ -5,7 +5,6 @@
 // so a pack is V terms of one run if FOLDS_ROWS, and otherwise one term each of V runs. A team of threads has a run,
 // or such a pack of runs, and each thread takes PACKS terms at a time. Without folds, a team is one thread.
 #include "functions.cuh"
-#include "reduce.cuh"
 
 constexpr int NARROW = FOLDS_ROWS ? 1 : V;
 constexpr int WIDE = PACKS * V;
@@ -23,13 +22,19 @@ struct Expression {
     Divisor shape[RANK];
     // Whether every pack can move in accesses of its own size, or of 16 bytes.
     Size aligned;
-    // A long run is cut into parts, one for each blockIdx.y, whose states a second launch of the same kernel folds.
-    // These say where to read them, and where to write them. Each fold has [parts, runs, NARROW] of them.
-    u32 *earlier, *later;
+    // A long run is cut into parts, one for each blockIdx.y, whose states a module that SAVES them leaves here for
+    // one that JOINS them. Each fold has [runs, NARROW, parts] of them.
+    u32* states;
     Size runs, terms, parts, part_len;
-    // A block has `lanes` threads on neighbouring runs, times `depth` in a team, times further runs. Both are powers
-    // of two, and there are no more lanes than in a warp.
+    // A block has `lanes` threads on neighbouring runs, times `depth` in a team, times further runs. There are no more
+    // lanes than in a warp. Both are powers of two, unless the lanes are all the runs, and the run is cut into parts.
     Divisor lanes, depth;
+};
+
+struct Total {
+    float value;
+    __device__ static Total none() { return {0}; }
+    __device__ Total merge(Total other) const { return {value + other.value}; }
 };
 
 struct Largest {
@@ -129,7 +134,7 @@ struct Thread {
 
     template <class Target>
     INLINE void store(int operand, Target target, Values<NARROW> values) const {
-        if (!has_run || level != 0 || a.later) return;
+        if (!has_run || level != 0 || SAVES) return;
         target.template write<NARROW, ALIGNED>(a.operands[operand].address, offset<0, KEPT>(operand, run), values);
     }
 
@@ -156,27 +161,42 @@ struct Thread {
     // Gives the whole team the states of all its terms. The folds before this one have `words` words in a state.
     template <class State>
     INLINE void finish(States<State>& states, int words) const {
-        auto saved = [&](u32* scratch, Index part) {
-            return (State*)(scratch + words * a.parts * a.runs * NARROW) + (part * a.runs + run) * NARROW;
-        };
-        if (a.earlier) {
-#pragma unroll 1
-            for (Index part = level; part < a.parts; part += a.depth) {
-                UNROLLED(i, NARROW) states[i] = states[i].merge(saved(a.earlier, part)[i]);
-            }
+        State* saved = (State*)(a.states + words * a.parts * a.runs * NARROW);
+        if constexpr (JOINS) UNROLLED(turn, (MOST_PARTS + WARP - 1) / WARP) {
+            Index part = level + turn * WARP;
+            states[0] = states[0].merge(part < a.parts ? saved[run * a.parts + part] : State::none());
         }
-        int span = a.lanes * a.depth;
-#pragma unroll 1
-        for (int bit = a.lanes; bit < span && bit < WARP; bit *= 2) {
-            UNROLLED(i, NARROW) states[i] = states[i].merge(across(states[i], bit));
+        int span = JOINS ? WARP : a.lanes * a.depth;
+        bool is_regular = JOINS || (a.lanes & a.lanes - 1) == 0;
+        UNROLLED(power, 5) if (JOINS || (is_regular && 1 << power >= a.lanes && 1 << power < span)) {
+            UNROLLED(i, NARROW) states[i] = states[i].merge(across(states[i], 1 << power));
         }
-        if (span > WARP) merge_warps(states, span);
-        if (a.later && has_run && level == 0) UNROLLED(i, NARROW) saved(a.later, blockIdx.y)[i] = states[i];
+        if constexpr (SAVES) save(states, saved, is_regular);
+        else if (span > WARP) merge_warps(states, span);
+    }
+
+    // For a block that is one team. If `by_warps`, each warp has merged its own.
+    template <class State>
+    INLINE void save(const States<State>& states, State* saved, bool by_warps) const {
+        __shared__ State shared[THREADS * NARROW];
+        int count = a.lanes * NARROW, layers = by_warps ? THREADS / WARP : a.depth;
+        int place = by_warps ? threadIdx.x / WARP * a.lanes + threadIdx.x % WARP : threadIdx.x;
+        if (!by_warps || threadIdx.x % WARP < a.lanes) UNROLLED(i, NARROW) shared[place * NARROW + i] = states[i];
+        __syncthreads();
+        Index own = Index(blockIdx.x) * count + threadIdx.x;
+        if (threadIdx.x < count && own < a.runs * NARROW) {
+            State state = State::none();
+#pragma unroll 8
+            for (int layer = 0; layer < layers; layer++) state = state.merge(shared[layer * count + threadIdx.x]);
+            saved[own * a.parts + blockIdx.y] = state;
+        }
+        // The next fold may use the same memory.
+        __syncthreads();
     }
 };
 
 // PACKS says how far to unroll.
-#define EACH_TERM _Pragma("unroll 1") for (Index term = thread.first; term < thread.end; term += thread.step)
+#define EACH_TERM _Pragma("unroll 1") for (Index term = thread.first; !JOINS && term < thread.end; term += thread.step)
 
 template <bool ALIGNED>
 INLINE void evaluate(const Expression& a) {
@@ -185,6 +205,7 @@ INLINE void evaluate(const Expression& a) {
 }
 
 KERNEL expression(Expression a) {
+    await_turn();
     if constexpr (V > 1) {
         if (a.aligned) return evaluate<true>(a);
     }

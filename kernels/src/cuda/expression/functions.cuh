@@ -11,8 +11,6 @@ INLINE float sub(float a, float b) { return __fadd_rn(a, -b); }
 INLINE float mul(float a, float b) { return __fmul_rn(a, b); }
 INLINE float blend(float a, float b, float p, float q) { return fmaf(a, p, mul(b, q)); }
 
-INLINE float maximum(float a, float b) { return a > b || a != a ? a : b; }
-INLINE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 INLINE float from_index(float bits) { return float(__float_as_uint(bits)); }
 INLINE float to_index(float x) { return __uint_as_float(x != x ? 0xffffffff : __float2uint_rz(x)); }
 
@@ -28,7 +26,7 @@ INLINE float sigmoid(float x) {
 
 INLINE float softplus(float x) { return relu(x) + log1pf(expf(-fabsf(x))); }
 INLINE float leaky_relu(float x, float leak) { return x > 0 ? x : mul(x, leak); }
-INLINE float clamp(float x, float low, float high) { return x != x ? x : fminf(fmaxf(x, low), high); }
+INLINE float clamp(float x, float low, float high) { return minimum(maximum(x, low), high); }
 INLINE float flush(float x, float least) { return fabsf(x) < least ? 0 : x; }
 INLINE float silu(float x) { return x * sigmoid(x); }
 INLINE float normal_below(float x) { return 0.5f * erfcf(-0.70710678f * x); }

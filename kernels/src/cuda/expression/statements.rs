@@ -1,13 +1,14 @@
-//! Writes a formula as CUDA statements, for the frames in `expression.cu` and `sweep.cu`. The text holds no size and
-//! no constant, so that changing one compiles nothing.
+//! Writes a formula as CUDA statements, for the frames in `expression.cu` and `sweep.cu`. The text holds no
+//! constant, and no size but those of a pooling window, so that changing one compiles nothing.
 
 use std::fmt::{Arguments, Write};
 
+use super::Unpooled;
 use super::functions::{Constants, spell};
 use super::mapping::state_words;
 use crate::cuda::call::spelling;
 use crate::stages::{Stages, Trip};
-use crate::{DType, Distribution, Draw, Formula, Instruction, Reduction, Register};
+use crate::{DType, Distribution, Draw, Formula, Instruction, Reduction, Register, Window};
 
 /// A flag for each register.
 type Registers = [bool; Formula::MAX_INSTRUCTIONS];
@@ -25,14 +26,15 @@ struct Writer<'a> {
     is_packed: bool,
     /// The registers that are in scope.
     declared: Registers,
+    unpooled: Option<Unpooled>,
     source: Source,
 }
 
 /// If `holds_runs`, the passes are one straight line. Otherwise each is a loop that computes what it needs anew.
-pub(super) fn write(stages: &Stages, width: usize, holds_runs: bool) -> Source {
+pub(super) fn write(stages: &Stages, width: usize, holds_runs: bool, unpooled: Option<Unpooled>) -> Source {
     let formula = &stages.expression.formula;
     let source = Source { statements: String::new(), constants: Constants::default() };
-    let mut writer = Writer { stages, is_packed: width > 1, declared: [false; _], source };
+    let mut writer = Writer { stages, is_packed: width > 1, declared: [false; _], unpooled, source };
     if holds_runs {
         writer.line(format_args!("Index term = thread.first;"));
         writer.declare(|register| stages.waits(register) == 0);
@@ -48,6 +50,17 @@ pub(super) fn write(stages: &Stages, width: usize, holds_runs: bool) -> Source {
         }
     }
     writer.source
+}
+
+/// For `feed.cuh`: the statements for what is narrow, and those for the rest, which return the result.
+pub(super) fn write_feed(stages: &Stages) -> (String, Source) {
+    let source = Source { statements: String::new(), constants: Constants::default() };
+    let mut writer = Writer { stages, is_packed: true, declared: [false; _], unpooled: None, source };
+    writer.declare(|register| stages.is_narrow(register));
+    let narrow = std::mem::take(&mut writer.source.statements);
+    writer.declare(|_| true);
+    writer.line(format_args!("return r{};", stages.expression.formula.results[0]));
+    (narrow, writer.source)
 }
 
 impl Writer<'_> {
@@ -118,8 +131,9 @@ impl Writer<'_> {
         let (size, term) = if self.stages.is_narrow(register) { ("NARROW", "") } else { ("WIDE", ", term") };
         let element = match *instruction {
             Instruction::Load(input) | Instruction::Draw(input, _) => {
-                let source = match *instruction {
-                    Instruction::Draw(_, draw) => self.drawn(input, draw),
+                let source = match (instruction, self.unpooled) {
+                    (&Instruction::Draw(_, draw), _) => self.drawn(input, draw),
+                    (_, Some(unpooled)) if unpooled.input == input => self.unpooled(unpooled),
                     _ => self.stored(input),
                 };
                 return self.line(format_args!("Values<{size}> r{register} = thread.load({input}, {source}{term});"));
@@ -152,6 +166,19 @@ impl Writer<'_> {
             "Stored<{}, {}>()",
             spelling(carrier(self.stages.expression.operands[operand].dtype)),
             self.stride(operand)
+        )
+    }
+
+    fn unpooled(&mut self, Unpooled { pool, winners, .. }: Unpooled) -> String {
+        let Window { input, output, size, stride, padding, .. } = pool.window;
+        let side = |axis: usize| [input, output, size, stride, padding].map(|pair| pair[axis].to_string()).join(", ");
+        let winners = self.source.constants.word(winners);
+        format!(
+            "Unpooled<{}, {}, Pooled<{}>, Pooled<{}>>{{{winners}}}",
+            spelling(pool.dtype),
+            pool.channels,
+            side(0),
+            side(1)
         )
     }
 

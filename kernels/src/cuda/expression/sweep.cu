@@ -42,6 +42,7 @@ INLINE void evaluate(const Sweep& a, Thread<ALIGNED> thread) {
 }
 
 KERNEL sweep(Sweep a) {
+    await_turn();
     Index block = blockIdx.x;
     int low = 0, high = a.count;
     while (high - low > 1) {

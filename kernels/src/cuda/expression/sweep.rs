@@ -13,7 +13,7 @@ const WIDTH: usize = ACCESS / size_of::<f32>();
 /// One launch for as many expressions as an argument has room for.
 pub(in crate::cuda) fn lower(sweep: &Sweep, arguments: &[u64]) -> Vec<Launch> {
     let longest = sweep.longest();
-    let source = statements::write(&Stages::new(&longest), WIDTH, false);
+    let source = statements::write(&Stages::new(&longest), WIDTH, false, None);
     let operands = longest.operands.len();
     // Beside its addresses, each has two lengths and a first block. Beside the constants, there is the count.
     let capacity = (ARGUMENT_WORDS - source.constants.0.len().max(1) - 1) / (operands + 3);

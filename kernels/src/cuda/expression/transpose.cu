@@ -11,6 +11,7 @@ struct Transpose {
 };
 
 KERNEL transpose(Transpose a) {
+    await_turn();
     __shared__ float tile[TILE][TILE + 1];
     Index matrix = blockIdx.x;
     Index left = a.column_tiles.peel(matrix) * TILE, top = a.row_tiles.peel(matrix) * TILE;

@@ -2,8 +2,6 @@
 #pragma once
 #include "common.cuh"
 
-#define INLINE __device__ __forceinline__
-
 // A register. A narrow one is shorter than a wide one, and repeats.
 template <class T, int N>
 struct Repeating {
@@ -24,6 +22,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Words {
     u32 words[sizeof(T) * N / 4];
 
     INLINE float get(int i) const {
+        if constexpr (sizeof(T) == 1) return words[i / 4] >> i % 4 * 8 & 255;
         return sizeof(T) == 4 ? __uint_as_float(words[i]) : from_bf16(words[i / 2] >> i % 2 * 16);
     }
     // The words start as zeros.
@@ -62,6 +61,37 @@ struct Stored {
         } else {
             UNROLLED(i, N) if (i < count) first[i] = narrow<T>(values[i]);
         }
+    }
+};
+
+// One axis of the path of pooling windows that do not overlap.
+template <u32 INPUT, u32 OUTPUT, u32 SIZE, u32 STRIDE, u32 PADDING>
+struct Pooled {
+    static constexpr u32 PIXELS = INPUT, POSITIONS = OUTPUT, TAPS = SIZE;
+    u32 position, tap;
+
+    INLINE Pooled(u32 pixel) : position((pixel + PADDING) / STRIDE), tap((pixel + PADDING) % STRIDE) {}
+    INLINE bool is_covered() const { return position < OUTPUT && tap < SIZE; }
+};
+
+// The gradient of max pooling, picked from that of its output, which is at the operand's address.
+template <class T, u32 CHANNELS, class Down, class Across>
+struct Unpooled {
+    u64 winners;
+
+    template <int N, bool ALIGNED>
+    INLINE Values<N> read(const void* address, u32 offset) const {
+        u32 pixel = offset / CHANNELS, line = pixel / Across::PIXELS;
+        Down down(line % Down::PIXELS);
+        Across across(pixel % Across::PIXELS);
+        bool is_covered = down.is_covered() && across.is_covered();
+        u32 site = (line / Down::PIXELS * Down::POSITIONS + down.position) * Across::POSITIONS + across.position;
+        u32 at = is_covered ? site * CHANNELS + offset % CHANNELS : 0;
+        u32 place = is_covered ? down.tap * Across::TAPS + across.tap : 256;
+        Values<N> dy = Stored<T, DENSE>().template read<N, ALIGNED>(address, at);
+        Pack<u8, N> places = pack_at<N>((u8*)winners + at);
+        UNROLLED(i, N) dy[i] = places[i] == place ? dy[i] : 0;
+        return dy;
     }
 };
 

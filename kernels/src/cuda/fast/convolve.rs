@@ -1,47 +1,67 @@
 //! Tiles and launches `convolve.cu`: a convolution's forward pass and input gradient.
 
+use super::crew::{CACHE_RATE, Crew, GROUP, LATENCY, MEMORY_RATE, overlapped, product_cycles, with_product};
 use super::halo::{Halo, Slide, UNIT, resident_blocks};
-use super::{Definitions, MULTIPROCESSORS, SHARED_BYTES, Shape, cheapest, combinations, tile_cycles};
-use crate::cuda::call::{Source, THREADS, addresses, source};
-use crate::cuda::{Card, Launch};
+use super::{HOPPER_SHARED_BYTES, MULTIPROCESSORS, SHARED_BYTES, call, cheapest, combinations, tile_cycles};
+use crate::cuda::Launch;
+use crate::cuda::call::{addresses, source};
+use crate::cuda::path::{Operands, Path};
 use crate::{Conv, Pass, Target};
 
-const SOURCE: Source = source!("convolve.cu");
+/// For the barriers, and the origins of the moments.
+const RESERVED_BYTES: usize = 2 << 10;
+/// The steps in a chunk, which are unrolled.
+const MOST_STEPS: usize = 64;
 
-pub(super) struct Convolve {
+pub(crate) struct Convolve {
     halo: Halo,
     pass: Pass,
     tensor_cores: bool,
     bias: bool,
     relu: bool,
-    /// A warp's 16×8 tiles, and a block's warps, along positions and along filters.
+    crew: Crew,
+    /// A warp's 16×8 tiles, and a block's workers, along positions and along filters.
     tiles: [usize; 2],
     warps: [usize; 2],
 }
 
 impl Convolve {
-    pub fn choose(conv: &Conv, pass: Pass, target: &Target) -> Option<Self> {
+    pub fn choose(conv: &Conv, pass: Pass, target: &Target, has_warpgroups: bool) -> Option<Self> {
         let forward = pass == Pass::Forward;
         let slide = if forward { Slide::forward(conv, target) } else { Slide::backward(conv, target) }?;
         let (tensor_cores, bias, relu) = (target.uses_tensor_cores(), forward && conv.bias, forward && conv.relu);
         let places = slide.pool * slide.pool;
         let pixel_cost = 1.5 / (slide.window.taps() * places) as f64;
-        let boxes = [32, 64, 128, 256, 512].map(|positions| slide.best_box(positions / places, pixel_cost));
-        let shapes =
-            combinations([&[4, 2], &[8, 7, 6, 5, 4, 3, 2, 1], &[4, 2, 1, 8], &[1, 2, 4], &[16, 8, 6, 5, 4, 3, 2, 1]]);
-        let candidates = shapes.filter_map(|[tiles_m, tiles_n, warps_m, warps_n, units]| {
-            let useful = [4, 8].contains(&(warps_m * warps_n)) && (warps_n * tiles_n - 1) * 8 < slide.filters.max(32);
-            let sites = boxes[(tiles_m * warps_m).ilog2() as usize - 1];
-            let halo = (useful && units <= slide.units()).then(|| slide.halo(sites, units, UNIT))?;
-            let it =
-                Self { halo, pass, tensor_cores, bias, relu, tiles: [tiles_m, tiles_n], warps: [warps_m, warps_n] };
-            (2 * it.stage_bytes() <= SHARED_BYTES && it.resident() > 0 && it.steps() <= 64).then_some(it)
-        });
-        cheapest(candidates, Self::cycles)
-    }
-
-    fn block_warps(&self) -> usize {
-        self.warps[0] * self.warps[1]
+        let mut boxes = [None; 33];
+        let units: &[usize] = &[16, 8, 6, 5, 4, 3, 2, 1];
+        let by_warps = combinations([&[4, 2], &[8, 7, 6, 5, 4, 3, 2, 1], &[4, 2, 1, 8], &[1, 2, 4], units, &[0]])
+            .filter(|[_, _, warps_m, warps_n, ..]| [4, 8].contains(&(warps_m * warps_n)));
+        let by_groups = combinations([&[2, 4, 3, 1], &[32, 24, 16, 12, 8, 4, 2], &[8, 4], &[1, 2], units, &[4, 8]])
+            .filter(|[_, _, warps_m, warps_n, ..]| has_warpgroups && warps_m * warps_n == 2 * GROUP);
+        let candidate = |[tiles_m, tiles_n, warps_m, warps_n, units, loaders]: [usize; 6]| {
+            let spare_filters = if loaders > 0 { warps_n * tiles_n * 4 } else { (warps_n * tiles_n - 1) * 8 };
+            // Both units of a step must meet the same phases.
+            let grain = if slide.phases() > 1 { 2 } else { 1 };
+            let is_whole = tiles_m.is_multiple_of(slide.pool * slide.phases()) && units.is_multiple_of(grain);
+            if !is_whole || spare_filters >= slide.filters.max(32) || units > slide.units().next_multiple_of(grain) {
+                return None;
+            }
+            let capacity = 16 * tiles_m * warps_m / (places * slide.phases());
+            let sites = *boxes[tiles_m * warps_m].get_or_insert_with(|| slide.best_box(capacity, pixel_cost));
+            let crew = Crew { loaders, ..Crew::together(warps_m * warps_n) };
+            let crew = if loaders > 0 {
+                crew.with_registers((4 * tiles_n + 9) * tiles_m + tiles_n / 2 + 28, tiles_n)?
+            } else {
+                crew
+            };
+            let (halo, tiles, warps) = (slide.halo(sites, units, UNIT), [tiles_m, tiles_n], [warps_m, warps_n]);
+            let mut it = Self { halo, pass, tensor_cores, bias, relu, crew, tiles, warps };
+            let room = if loaders > 0 { HOPPER_SHARED_BYTES } else { SHARED_BYTES } - RESERVED_BYTES;
+            it.crew.stages = (room / it.stage_bytes()).min(if loaders > 0 { 6 } else { 2 });
+            (it.crew.stages >= 2 && it.resident() > 0 && it.steps() <= MOST_STEPS).then_some(it)
+        };
+        let cycles = |it: &Self| if it.crew.has_groups() { it.cycles_by_groups() } else { it.cycles_by_warps() };
+        cheapest(by_warps.chain(by_groups).filter_map(candidate), cycles)
     }
 
     fn block_filters(&self) -> usize {
@@ -52,8 +72,9 @@ impl Convolve {
         self.halo.slide.filters.div_ceil(self.block_filters())
     }
 
-    fn items(&self) -> usize {
-        self.halo.boxes() * self.filter_blocks()
+    /// The blocks that take turns at the boxes, for each block of filters.
+    fn teams(&self, multiprocessors: usize) -> usize {
+        (multiprocessors * self.resident() / self.filter_blocks()).clamp(1, self.halo.boxes())
     }
 
     fn chunks(&self) -> usize {
@@ -74,60 +95,122 @@ impl Convolve {
         (self.weight_bytes() + self.halo.bytes().max(256)).next_multiple_of(128)
     }
 
+    /// The blocks on a multiprocessor; 0 if a thread would need too many registers.
     fn resident(&self) -> usize {
         let [m, n] = self.tiles;
+        let held = self.halo.registers(self.crew.workers);
+        if self.crew.has_groups() {
+            let needed = self.halo.loader_registers(self.crew.loaders, self.pass == Pass::Forward);
+            return usize::from(needed <= self.crew.loader_registers());
+        }
         let operands = if self.tensor_cores { 6 * m + 3 * n } else { 12 * (m + n) };
-        let registers = 4 * m * n + operands + self.halo.registers(self.block_warps()) + 40;
-        resident_blocks(self.block_warps(), registers, 2 * self.stage_bytes())
+        resident_blocks(
+            self.crew.workers,
+            4 * m * n + operands + held + 40,
+            2 * self.stage_bytes() + RESERVED_BYTES / 2,
+        )
     }
 
-    fn cycles(&self) -> f64 {
-        let ([m, n], warps) = (self.tiles.map(|tiles| tiles as f64), self.block_warps() as f64);
+    /// A warp's tiles along positions that take part in a step.
+    fn busy_tiles(&self) -> f64 {
+        (self.tiles[0] / self.halo.slide.phases()) as f64
+    }
+
+    /// For one tile. A store that fills half of a 32-byte sector is slow.
+    fn storing_cycles(&self) -> f64 {
+        let is_halved = 8 * self.joined_tiles() * self.halo.slide.dtype.size() < 32 && self.halo.slide.filters > 8;
+        if is_halved { 60.0 / self.halo.slide.pool.pow(2) as f64 } else { 8.0 }
+    }
+
+    fn cycles_by_warps(&self) -> f64 {
+        let (m, n, warps) = (self.busy_tiles(), self.tiles[1] as f64, self.crew.workers as f64);
         let (steps, weights) = (self.steps() as f64 * warps, (self.weight_bytes() / UNIT) as f64);
         let arithmetic = steps * m * n * tile_cycles(self.tensor_cores);
         let reads = if self.tensor_cores { 5.0 * m + 2.0 * n } else { 8.0 * (m + n) };
         let shared = steps * reads + weights / 8.0 + self.halo.stores() as f64 / 2.0;
         let global = weights / 2.0 + self.halo.loads() as f64 * (0.5 + 1.0 / self.halo.units as f64);
         let chunk = 0.7 * arithmetic.max(shared).max(global) + 0.3 * (arithmetic + shared + global);
-        let item = self.chunks() as f64 * chunk + warps * m * n * 8.0;
+        let item = self.chunks() as f64 * chunk + warps * self.tiles[0] as f64 * n * self.storing_cycles();
         // Blocks that share a multiprocessor hide each other's barriers and waits.
-        let turns = self.items().div_ceil(MULTIPROCESSORS);
+        let turns = (self.halo.boxes() * self.filter_blocks()).div_ceil(MULTIPROCESSORS);
         let alone = if turns.min(self.resident()) == 1 { 1.12 } else { 1.0 };
         alone * turns as f64 * item + (turns.div_ceil(self.resident()) * (self.chunks() + 1)) as f64 * 400.0
     }
 
-    pub fn packed_bytes(&self) -> usize {
+    fn cycles_by_groups(&self) -> f64 {
+        let (halo, slide) = (&self.halo, &self.halo.slide);
+        let products = (self.steps() * self.crew.workers / GROUP) as f64 * self.busy_tiles();
+        let [arithmetic, reads] = product_cycles(products, self.tiles[1]);
+        // A forward pass may be fed, which takes a loader as long as a mask does.
+        let is_plain = slide.is_direct() && self.pass != Pass::Forward;
+        let stores = (self.weight_bytes() / 128 + halo.stores() / if is_plain { 4 } else { 2 }) as f64;
+        let cache = (self.weight_bytes() + halo.loads() * UNIT) as f64 / CACHE_RATE;
+        let lag = if slide.is_direct() { self.crew.stages.div_ceil(2) } else { 1 };
+        let instructions =
+            10 * halo.rounds(self.crew.loaders) + if is_plain { 0 } else { halo.stores() / self.crew.loaders };
+        let loading = (LATENCY + 1.5 * instructions as f64 * lag as f64) / lag as f64;
+        let chunk = overlapped([arithmetic, reads + stores, cache, loading]) + 100.0;
+        let item = self.chunks() as f64 * chunk + (self.tiles[0] * self.tiles[1]) as f64 * 50.0 + 200.0;
+        let teams = self.teams(MULTIPROCESSORS);
+        let turns = halo.boxes().div_ceil(teams) * (teams * self.filter_blocks()).div_ceil(MULTIPROCESSORS);
+        let block = 2.0 * LATENCY + cache + turns as f64 * item;
+        let pixels = |size: [usize; 2]| slide.batch * size[0] * size[1] * slide.dtype.size();
+        let bytes = pixels(slide.window.input) * slide.channels + pixels(slide.window.output) * slide.filters;
+        block.max(0.9 * bytes as f64 / MEMORY_RATE / MULTIPROCESSORS as f64 + 0.1 * block)
+    }
+
+    /// The tiles whose filters are shuffled so that each lane's are neighbours, and are stored together.
+    fn joined_tiles(&self) -> usize {
+        let fits =
+            |&tiles: &usize| self.tiles[1].is_multiple_of(tiles) && 2 * tiles * self.halo.slide.dtype.size() <= UNIT;
+        [4, 2].into_iter().find(fits).unwrap_or(1)
+    }
+}
+
+impl Path for Convolve {
+    fn packed_bytes(&self) -> usize {
         self.filter_blocks() * self.chunks() * self.weight_bytes()
     }
 
-    fn definitions(&self) -> Definitions {
-        (self.halo.define(Definitions::new(self.tensor_cores, self.block_warps())))
-            .with("BIAS RELU FLIPPED", [self.bias, self.relu, self.pass != Pass::Forward].map(usize::from))
-            .with("TILES_M TILES_N", self.tiles)
-            .with(
-                "WARPS_N CHUNKS STAGE_BYTES RESIDENT",
-                [self.warps[1], self.chunks(), self.stage_bytes(), self.resident()],
-            )
+    fn pack(&self, arguments: &[u64]) -> Option<Launch> {
+        let Slide { channels, filters, dtype, window, .. } = self.halo.slide;
+        let call = call(source!("pack.cu"), "pack", dtype, self.tensor_cores).pointers(arguments);
+        let call = call.sizes(&[channels, filters, (self.pass != Pass::Forward).into()]);
+        let sizes = [window.taps(), self.halo.units, 2 * self.steps(), self.chunks(), self.block_filters() / 8];
+        Some(call.divisors(&sizes).divisors(&[self.joined_tiles()]).each(self.packed_bytes() / UNIT))
     }
 
-    pub fn pack(&self, arguments: &[u64]) -> Launch {
-        let blocks = [self.packed_bytes().div_ceil(UNIT * THREADS), 1];
-        self.definitions().launch(SOURCE, "pack", Shape { blocks, threads: THREADS, shared_bytes: 0 }, arguments)
+    fn takes_feed(&self) -> bool {
+        self.halo.slide.is_direct()
     }
 
-    pub fn lower(&self, card: &Card, arguments: &[u64]) -> Launch {
-        let pointers = if self.pass == Pass::Forward {
+    fn moment_parts(&self, multiprocessors: usize) -> Option<usize> {
+        Some(self.teams(multiprocessors))
+    }
+
+    fn lower(&self, &Operands { card, arguments, scratch, feed, moments }: &Operands) -> Vec<Launch> {
+        let batch = self.halo.slide.batch as u64;
+        let fields = if self.pass == Pass::Forward {
             let [x, _, bias, packed, y, winners] = addresses(arguments);
-            [x, 0, packed, bias, y, winners]
+            [x, 0, batch, packed, bias, y, winners, scratch]
         } else {
             let [dy, mask, _, packed, dx] = addresses(arguments);
-            [dy, mask, packed, 0, dx, 0]
+            [dy, mask, batch, packed, 0, dx, 0, 0]
         };
-        let blocks = self.items().min(card.multiprocessors * self.resident());
-        let stages = if blocks == self.items() && self.chunks() == 1 { 1 } else { 2 };
-        let shape =
-            Shape { blocks: [blocks, 1], threads: 32 * self.block_warps(), shared_bytes: stages * self.stage_bytes() };
-        let sizes = [self.halo.slide.batch as u64, self.items() as u64];
-        self.definitions().launch(SOURCE, "convolve", shape, &[&pointers[..], &sizes].concat())
+        let teams = self.teams(card.multiprocessors);
+        let jobs = self.halo.boxes().div_ceil(teams) * self.chunks();
+        let moments_bytes = self.warps[0] * 2 * self.block_filters() * size_of::<f32>();
+        let call = call(source!("convolve.cu"), "convolve", self.halo.slide.dtype, self.tensor_cores).fed(feed);
+        let mut call = (self.crew.define(self.halo.define(call), self.stage_bytes()))
+            .with("BIAS RELU MOMENTS", [self.bias, self.relu, moments].map(usize::from))
+            .with("TILES_M TILES_N", self.tiles)
+            .with("WARPS_M WARPS_N", self.warps)
+            .with("CHUNKS RESIDENT JOINED", [self.chunks(), self.resident(), self.joined_tiles()])
+            .with_shared_bytes((self.crew.stages.min(jobs) * self.stage_bytes()).max(moments_bytes));
+        if self.crew.has_groups() {
+            call = with_product(call, self.halo.slide.dtype, self.tiles[1], false);
+        }
+        let call = call.pointers(&fields).sizes(&[self.halo.boxes()]);
+        vec![call.blocks([teams * self.filter_blocks(), 1], self.crew.threads())]
     }
 }

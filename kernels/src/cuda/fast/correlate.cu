@@ -1,32 +1,16 @@
-// A convolution's weight and bias gradients: for each tap, the sum over all sites of gradient times input.
+// A convolution's weight and bias gradients, by single warps.
 //
-// A block owns BLOCK_M filters, BLOCK_N channels and FILTER_H rows of taps, and sums over its share of the boxes. The
-// pooled gradient is expanded in registers, and each piece of input that a warp loads serves every tap and window
-// place that lands on it. `add_shares` then adds the blocks' sums, in a fixed order.
-#include "halo.cuh"
+// The pooled gradient is expanded in registers, and each piece of input that a warp loads serves every tap and window
+// place that lands on it.
+#include "shares.cuh"
 
-constexpr int TAPS = FILTER_H * FILTER_W, PLACES = POOL * POOL;
-constexpr int BLOCK_M = WARPS_M * TILES_M * 16, BLOCK_N = WARPS_N * TILES_N * 8;
-constexpr int BLOCKS_M = (FILTERS + BLOCK_M - 1) / BLOCK_M, BLOCKS_N = (CHANNELS + BLOCK_N - 1) / BLOCK_N;
-constexpr int WEIGHTS = FILTERS * CHANNELS * TAPS * BANDS, SHARE_LEN = WEIGHTS + FILTERS;
 // The sites that a warp sums in one step, and those whose gradient one lane holds.
 constexpr int DEPTH = TENSOR_CORES ? 2 * E : 1, HELD = TENSOR_CORES ? E / 2 : 1;
 constexpr int STEPS = (SITES + DEPTH - 1) / DEPTH;
 // A lane's filters are neighbours, so that it reads them at once.
 constexpr int OWN = 2 * TILES_M;
 constexpr int GRADIENT_PITCH = BLOCK_M * sizeof(Element) + 32, MASK_PITCH = BLOCK_M * sizeof(Mask) + 32;
-constexpr int GRADIENT_START = (BOX_N * IMAGE_BYTES + 31) / 32 * 32;
 constexpr int MASK_START = GRADIENT_START + STEPS * DEPTH * GRADIENT_PITCH;
-// A filter's sums in shared memory: its weights in their final order, then its bias.
-constexpr int SUMS_PITCH = BLOCK_N * TAPS + 1;
-
-struct Correlation {
-    const Element *source, *gradient;
-    const Mask* mask;
-    // Those of the first share; the others follow SHARE_LEN apart.
-    float *weights, *biases;
-    Size batch, boxes;
-};
 
 using Sums = float[TAPS][TILES_M][TILES_N][4];
 
@@ -76,7 +60,7 @@ struct Gradients {
 };
 
 // A lane's inputs for each tile of channels, `shift` bytes from the first taps of its sites.
-__device__ __forceinline__ void load_inputs(u32 (&b)[TILES_N + 1][2], const u8* const (&inputs)[2], int shift) {
+INLINE void load_inputs(u32 (&b)[TILES_N + 1][2], const u8* const (&inputs)[2], int shift) {
     UNROLLED(n, TILES_N) {
         if (!TENSOR_CORES) pack_at<2>(b[n]) = pack_at<2>((u32*)(inputs[0] + shift + n * 32));
         else if (E == 4) UNROLLED(i, 2) b[n][i] = *(const u32*)(inputs[i] + shift + n * 32);
@@ -84,7 +68,7 @@ __device__ __forceinline__ void load_inputs(u32 (&b)[TILES_N + 1][2], const u8* 
     }
 }
 
-__device__ __forceinline__ void multiply(Sums& sums, const Gradients& gradients, const u8* channels, int step) {
+INLINE void multiply(Sums& sums, const Gradients& gradients, const u8* channels, int step) {
     int lane = threadIdx.x % 32;
     u32 a[PLACES][TILES_M][4];
     if constexpr (TENSOR_CORES) UNROLLED(place, PLACES) UNROLLED(m, TILES_M) UNROLLED(i, 4) {
@@ -115,74 +99,52 @@ __device__ __forceinline__ void multiply(Sums& sums, const Gradients& gradients,
     }
 }
 
-// Writes the block's share from the COPIES of its sums in shared memory.
-__device__ __forceinline__ void write_share(const Correlation& a, int block_filter, int block_channel, int band) {
-    const float* gathered = (const float*)dynamic_shared();
-    auto total = [&](int at) {
-        float sum = gathered[at];
-        UNROLLED(copy, COPIES - 1) sum += gathered[(copy + 1) * BLOCK_M * SUMS_PITCH + at];
-        return sum;
-    };
-    constexpr int KEPT = (CHANNELS < BLOCK_N ? CHANNELS : BLOCK_N) * TAPS;
-    float* weights = a.weights + u64(blockIdx.y) * SHARE_LEN + band * TAPS;
-#pragma unroll 8
-    for (u32 index = threadIdx.x; index < BLOCK_M * KEPT; index += BLOCK) {
-        u32 row = index / KEPT, column = index % KEPT;
-        u32 filter = block_filter + row, channel = block_channel + column / TAPS;
-        u32 at = BANDS == 1 ? (filter * CHANNELS + block_channel) * TAPS + column
-                            : (filter * CHANNELS + channel) * TAPS * BANDS + column % TAPS;
-        bool real = filter < FILTERS && (CHANNELS % BLOCK_N == 0 || channel < CHANNELS);
-        if (real) weights[at] = total(row * SUMS_PITCH + column);
-    }
-    if (BIAS && block_channel == 0 && band == 0 && threadIdx.x < BLOCK_M && block_filter + threadIdx.x < FILTERS) {
-        a.biases[u64(blockIdx.y) * SHARE_LEN + block_filter + threadIdx.x] = total((threadIdx.x + 1) * SUMS_PITCH - 1);
+INLINE void start_gradients(u8* stage, const Correlation& a, Share share, u32 job) {
+    using Units = Pieces<STEPS * DEPTH * BLOCK_M / E, BLOCK_M / E>;
+    u32 filter = Units::place() * E;
+    Outputs outputs = share.outputs(a, job, filter);
+    UNROLLED(round, Units::ROUNDS) if (Units::has(round)) {
+        u32 site = Units::run(round);
+        Outputs::Pixel pixel(min(site, SITES));
+        bool real = outputs.holds(pixel);
+        u32 at = real ? (outputs.first + pixel.offset) * FILTERS + share.first_filter + filter : 0;
+        copy_async<16>((Element*)(stage + GRADIENT_START + site * GRADIENT_PITCH) + filter, a.gradient + at, real);
+        Mask* mask = (Mask*)(stage + MASK_START + site * MASK_PITCH) + filter;
+        if (GRADIENT_MASK != NO_MASK) copy_async<E * sizeof(Mask)>(mask, a.mask + at, real);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) correlate(const Correlation a) {
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warp_k = warp / (WARPS_M * WARPS_N);
     int warp_filter = warp % WARPS_M * TILES_M * 16, warp_channel = warp / WARPS_M % WARPS_N * TILES_N * 8;
-    int block_filter = blockIdx.x % BLOCKS_M * BLOCK_M, block_channel = blockIdx.x / BLOCKS_M % BLOCKS_N * BLOCK_N;
-    int band = BANDS == 1 ? 0 : blockIdx.x / (BLOCKS_M * BLOCKS_N);
-
+    Share share;
     Halo halo;
-    auto start = [&](u8* stage, u32 index) {
-        Site box = Site::first_of_box(index);
-        halo.start(stage, a.source, nullptr, a.batch, box, band * FILTER_H * DILATION_H, block_channel / E);
-        constexpr int ACROSS = BLOCK_M / E, PIECES = STEPS * DEPTH * ACROSS;
-        UNROLLED(round, (PIECES + BLOCK - 1) / BLOCK) if (takes_part(round, PIECES)) {
-            u32 piece = round * BLOCK + threadIdx.x, site = piece / ACROSS, filter = piece % ACROSS * E;
-            int output = box.output(site, a.batch);
-            bool real = output >= 0 && block_filter + filter < FILTERS;
-            u32 at = real ? output * FILTERS + block_filter + filter : 0;
-            copy_async<16>((Element*)(stage + GRADIENT_START + site * GRADIENT_PITCH) + filter, a.gradient + at, real);
-            Mask* mask = (Mask*)(stage + MASK_START + site * MASK_PITCH) + filter;
-            if (GRADIENT_MASK != NO_MASK) copy_async<E * sizeof(Mask)>(mask, a.mask + at, real);
-        }
+    auto start = [&](u8* stage, u32 job) INLINED {
+        halo.start(stage, a, share.part(job));
+        start_gradients(stage, a, share, job);
     };
+    auto complete = [&](u8* stage, u32 job) INLINED { halo.finish(stage, a, share.part(job)); };
     Sums sums = {};
     float biases[OWN] = {};
-    int turn = 0;
-    start(dynamic_shared(), blockIdx.y);
-    for (u32 box = blockIdx.y; box < u32(a.boxes); box += gridDim.y) {
-        u8* stage = dynamic_shared() + turn * STAGE_BYTES;
-        turn ^= 1;
-        halo.finish(stage);
-        await_copies();
-        __syncthreads();
-        if (box + gridDim.y < u32(a.boxes)) start(dynamic_shared() + turn * STAGE_BYTES, box + gridDim.y);
+    auto sum_box = [&](u8* stage) INLINED {
 #pragma unroll 1
         for (int step = warp_k; step < STEPS; step += WARPS_K) {
             Gradients gradients(stage, step, warp_filter + lane / 4 * OWN, biases);
             multiply(sums, gradients, stage + warp_channel * sizeof(Element), step);
         }
-    }
+    };
+    u32 jobs = share.jobs(a);
+    run_jobs<false>(jobs, start, complete, [&](auto next) INLINED {
+#pragma unroll 1
+        for (u32 job = 0; job < jobs; job++) next(sum_box);
+    });
 
     // Warps that summed different sites meet in shared memory, COPIES of them at a time.
     if (TENSOR_CORES && BIAS) UNROLLED(f, OWN) UNROLLED(bit, 2) {
         biases[f] += __shfl_xor_sync(WHOLE_WARP, biases[f], 1 << bit);
     }
-    float* mine = (float*)dynamic_shared() + (warp_k % COPIES * BLOCK_M + warp_filter + lane / 4 * OWN) * SUMS_PITCH;
+    float* gathered = (float*)dynamic_shared();
+    float* mine = gathered + (warp_k % COPIES * BLOCK_M + warp_filter + lane / 4 * OWN) * SUMS_PITCH;
     UNROLLED(round, WARPS_K / COPIES) {
         __syncthreads();
         if (warp_k / COPIES != round) continue;
@@ -194,30 +156,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) correlate(const Co
         if (warp_channel == 0 && lane % 4 == 0) UNROLLED(f, OWN) put((f + 1) * SUMS_PITCH - 1, biases[f]);
     }
     __syncthreads();
-    write_share(a, block_filter, block_channel, band);
-}
-
-struct Shares {
-    const float* shares;
-    float *weights, *biases;
-    Size count;
-};
-
-// ADDERS threads work on each four results.
-extern "C" __global__ void __launch_bounds__(THREADS) add_shares(const Shares a) {
-    constexpr int ACROSS = THREADS / ADDERS;
-    __shared__ Pack<float, 4> partial[THREADS];
-    u32 at = (blockIdx.x * ACROSS + threadIdx.x % ACROSS) * 4;
-    bool real = at < (BIAS ? SHARE_LEN : WEIGHTS);
-    Pack<float, 4> sum{};
-    auto add = [&](Pack<float, 4> values) { UNROLLED(i, 4) sum[i] += values[i]; };
-#pragma unroll 4
-    for (int share = threadIdx.x / ACROSS; real && share < a.count; share += ADDERS) {
-        add(load<4>(a.shares + u64(share) * SHARE_LEN + at));
-    }
-    partial[threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.x >= ACROSS || !real) return;
-    UNROLLED(other, ADDERS - 1) add(partial[(other + 1) * ACROSS + threadIdx.x]);
-    store(at < WEIGHTS ? a.weights + at : a.biases + (at - WEIGHTS), sum);
+    auto total = [&](int at) INLINED {
+        float sum = gathered[at];
+        UNROLLED(copy, COPIES - 1) sum += gathered[(copy + 1) * BLOCK_M * SUMS_PITCH + at];
+        return sum;
+    };
+    share.write_weights(a, total);
+    if (BIAS && threadIdx.x < BLOCK_M) share.write_bias(a, threadIdx.x, total((threadIdx.x + 1) * SUMS_PITCH - 1));
 }

@@ -84,6 +84,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const float (&left)[OWN_M][
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK) dense(const Product a) {
+    await_turn();
     int lane = threadIdx.x % 32, group = lane / 4, member = lane % 4, warp = threadIdx.x / 32, warp_k = warp % WARPS_K;
     int block_row = blockIdx.x / BLOCKS_N * BLOCK_M, block_column = blockIdx.x % BLOCKS_N * BLOCK_N;
     int warp_row = warp / (WARPS_K * WARPS_N) * TILES_M * 16, row = warp_row + group * OWN_M;

@@ -1,8 +1,9 @@
 //! Tiles and launches `dense.cu`: a linear layer's three products at small batches.
 
-use super::{Definitions, MULTIPROCESSORS, Shape, cheapest, combinations, tile_cycles};
+use super::{MULTIPROCESSORS, call, cheapest, combinations, tile_cycles};
 use crate::cuda::Launch;
 use crate::cuda::call::{Source, addresses, source};
+use crate::cuda::path::{Operands, Path};
 use crate::geometry::product;
 use crate::{DType, Linear, Matmul, Pass, Target};
 
@@ -12,7 +13,7 @@ const LARGEST: usize = 1 << 28;
 /// The terms of a sum that a warp takes in one step.
 const DEPTH: usize = 16;
 
-pub(super) struct Dense {
+pub(crate) struct Dense {
     linear: Linear,
     pass: Pass,
     tensor_cores: bool,
@@ -87,8 +88,10 @@ impl Dense {
         let waits = turns.div_ceil(16 / warps) * (self.turns().div_ceil(self.unroll()) + 1);
         turns as f64 * (global.max(work) + ending) + waits as f64 * 400.0
     }
+}
 
-    pub fn lower(&self, arguments: &[u64]) -> Launch {
+impl Path for Dense {
+    fn lower(&self, &Operands { arguments, .. }: &Operands) -> Vec<Launch> {
         let Linear { bias, relu, dtype, .. } = self.linear;
         let (forward, weights) = (self.pass == Pass::Forward, self.pass == Pass::WeightGradient);
         let fields = match self.pass {
@@ -106,11 +109,13 @@ impl Dense {
             }
         };
         let [right, result] = if weights { [dtype, DType::F32] } else { [DType::F32, dtype] };
-        let (warps, [rows, columns]) = (self.warps.iter().product(), self.block());
+        let (warps, [rows, columns]) = (self.warps.iter().product::<usize>(), self.block());
         // A warp's rows and columns at one k, padded so that four lines start in different banks.
         let line = (16 * self.tiles[0] + 8 * self.tiles[1]) | 8;
         let flags = [!weights, forward, self.masked(), forward && bias, forward && relu, weights && bias];
-        let definitions = (Definitions::new(self.tensor_cores, warps).with_type("Left", dtype))
+        let call = call(SOURCE, "dense", dtype, self.tensor_cores)
+            .with_constant("BLOCK", 32 * warps)
+            .with_type("Left", dtype)
             .with_type("Right", right)
             .with_type("Result", result)
             .with("LEFT_ALONG_K RIGHT_ALONG_K MASKED BIAS RELU ROW_SUMS", flags.map(usize::from))
@@ -119,11 +124,6 @@ impl Dense {
             .with("WARPS_M WARPS_N WARPS_K", self.warps);
         let lines = if self.tensor_cores { 0 } else { warps * DEPTH * line };
         let shared_bytes = lines.max(self.warps[2] * rows * (columns + 1)) * size_of::<f32>();
-        definitions.launch(
-            SOURCE,
-            "dense",
-            Shape { blocks: [self.blocks(), 1], threads: 32 * warps, shared_bytes },
-            &fields,
-        )
+        vec![call.with_shared_bytes(shared_bytes).pointers(&fields).blocks([self.blocks(), 1], 32 * warps)]
     }
 }

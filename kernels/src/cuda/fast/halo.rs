@@ -1,10 +1,12 @@
 //! The geometry that the two convolution kernels share. The other half is `halo.cuh`.
 //!
-//! A *site* is one stored output pixel: with pooling, a window of four positions. A *box* is the sites that a block
+//! A *site* is one stored output pixel: with pooling, a window of four positions. In the input gradient of a strided
+//! convolution it is a stride of pixels, its *phases*, which each meet other taps. A *box* is the sites that a block
 //! works on at once, `[images, height, width]`, and its *halo* is the input that they read. Memory moves in *units* of
 //! 16 bytes.
 
-use super::{Definitions, cheapest};
+use super::cheapest;
+use crate::cuda::call::Call;
 use crate::geometry::product;
 use crate::{Conv, DType, Target, Window};
 
@@ -26,6 +28,21 @@ impl Mask {
             (false, false) => Self::None,
         }
     }
+
+    /// The registers that hold a unit of a pixel with these channels, and its mask.
+    pub fn registers(self, channels: usize, dtype: DType) -> usize {
+        match self {
+            Self::Output => 8,
+            Self::Winners => 6,
+            Self::None if (channels * dtype.size()).is_multiple_of(UNIT) => 4,
+            Self::None => channels.min(UNIT / dtype.size()) + 1,
+        }
+    }
+
+    /// The type of a mask for activations of `dtype`.
+    pub fn dtype(self, dtype: DType) -> DType {
+        if self == Self::Winners { DType::U8 } else { dtype }
+    }
 }
 
 /// A filter's path over an image.
@@ -35,17 +52,17 @@ pub(super) struct Slide {
     pub dtype: DType,
     pub channels: usize,
     pub filters: usize,
-    /// `input` is the size that is stored, and `output` counts sites. The padding wraps below zero where it crops.
+    /// `input` and `output` are the sizes that are stored. The padding wraps below zero where it crops.
     pub window: Window,
     /// The positions along each side of a site.
     pub pool: usize,
-    /// For a gradient: its mask, and the stride whose gaps are filled with zeros.
+    /// For a gradient: its mask, and a site's phases along each side.
     pub mask: Mask,
     pub spread: [usize; 2],
 }
 
 impl Slide {
-    /// The forward pass, if the fast paths take this convolution. Their offsets are 32 bits wide, their filters come in
+    /// The forward pass, if the fast paths take this convolution. Their offsets are 32 bits wide, their masks come in
     /// eights, and they unroll the taps.
     pub fn forward(conv: &Conv, target: &Target) -> Option<Self> {
         let Conv { batch, in_channels: channels, out_channels: filters, window, dtype, .. } = *conv;
@@ -55,7 +72,8 @@ impl Slide {
             product([filters, channels.next_multiple_of(8), window.taps() + 1]),
         ];
         let compact = |axis: usize| window.size[axis] * window.dilation[axis] <= 16 && window.stride[axis] <= 4;
-        let suits = conv.groups == 1 && filters.is_multiple_of(8) && compact(0) && compact(1);
+        let whole_masks = filters.is_multiple_of(8) || Mask::of(conv) == Mask::None;
+        let suits = conv.groups == 1 && whole_masks && compact(0) && compact(1);
         (target.fast && suits && sizes.iter().all(|&size| size < 1 << 30)).then_some(Self {
             batch,
             dtype,
@@ -76,7 +94,27 @@ impl Slide {
         let window = Window { input: conv.stored_output(), output: input, size, stride: [1; 2], padding, dilation };
         let (channels, filters) = (forward.filters, forward.channels);
         let backward = Self { channels, filters, window, pool: 1, mask: Mask::of(conv), spread: stride, ..forward };
-        (filters.is_multiple_of(8) && stride[0] * stride[1] <= 4).then_some(backward)
+        [1, 2, 4].contains(&backward.phases()).then_some(backward)
+    }
+
+    pub fn phases(&self) -> usize {
+        self.spread[0] * self.spread[1]
+    }
+
+    /// The sites along each side of an image.
+    fn sides(&self) -> [usize; 2] {
+        [0, 1].map(|axis| self.window.output[axis].div_ceil(self.spread[axis]))
+    }
+
+    /// The padding in stored pixels, and what is left of it in a stride's gaps.
+    fn padding(&self, axis: usize) -> [usize; 2] {
+        let [padding, spread] = [self.window.padding[axis], self.spread[axis]].map(|size| size as isize);
+        [padding.div_euclid(spread), padding.rem_euclid(spread)].map(|size| size as usize)
+    }
+
+    /// Whether its pixels are copied to shared memory without passing through registers.
+    pub fn is_direct(&self) -> bool {
+        self.mask == Mask::None && (self.channels * self.dtype.size()).is_multiple_of(UNIT)
     }
 
     /// The units that hold all of a pixel's channels.
@@ -85,7 +123,7 @@ impl Slide {
     }
 
     pub fn boxes(&self, sites: [usize; 3]) -> usize {
-        let [height, width] = self.window.output;
+        let [height, width] = self.sides();
         self.batch.div_ceil(sites[0]) * height.div_ceil(sites[1]) * width.div_ceil(sites[2])
     }
 
@@ -94,7 +132,7 @@ impl Slide {
     pub fn best_box(&self, capacity: usize, pixel_cost: f64) -> [usize; 3] {
         let evenly = |whole: usize, most: usize| whole.div_ceil(whole.div_ceil(most));
         let sides = |whole: usize, most: usize| (1..=whole.min(most)).filter(move |&side| evenly(whole, side) == side);
-        let [height, width] = self.window.output;
+        let [height, width] = self.sides();
         let boxes = sides(height, capacity).flat_map(|rows| {
             sides(width, capacity / rows)
                 .map(move |across| [evenly(self.batch, capacity / rows / across), rows, across])
@@ -109,7 +147,10 @@ impl Slide {
 
     fn halo_size(&self, sites: [usize; 3]) -> [usize; 2] {
         let Window { size, stride, dilation, .. } = self.window;
-        [0, 1].map(|axis| (sites[axis + 1] * self.pool - 1) * stride[axis] + (size[axis] - 1) * dilation[axis] + 1)
+        [0, 1].map(|axis| {
+            let reach = (size[axis] - 1) * dilation[axis] + self.spread[axis] - 1 - self.padding(axis)[1];
+            (sites[axis + 1] * self.pool - 1) * stride[axis] + reach / self.spread[axis] + 1
+        })
     }
 
     /// Lays out a box's halo for lanes that read `grain` bytes of each of several neighbouring sites.
@@ -158,34 +199,39 @@ impl Halo {
 
     /// The units that are read from global memory.
     pub fn loads(&self) -> usize {
-        let cell = self.slide.spread.map(|spread| if self.slide.mask == Mask::Winners { 2 * spread } else { spread });
-        let cells =
-            self.slide.halo_size(self.sites).into_iter().zip(cell).map(|(size, cell)| (size + 2 * cell - 2) / cell);
+        let cell = if self.slide.mask == Mask::Winners { 2 } else { 1 };
+        let cells = self.slide.halo_size(self.sites).into_iter().map(|size| (size + 2 * cell - 2) / cell);
         self.sites[0] * cells.product::<usize>() * self.units
     }
 
-    /// The registers in which each of a block's threads holds its loads.
-    pub fn registers(&self, warps: usize) -> usize {
-        let Slide { channels, dtype, mask, spread, .. } = self.slide;
-        let each = match mask {
-            Mask::Output => 8,
-            Mask::Winners => 6,
-            Mask::None if spread != [1; 2] => 4,
-            Mask::None if (channels * dtype.size()).is_multiple_of(UNIT) => 1,
-            Mask::None => channels.min(UNIT / dtype.size()) + 1,
-        };
-        each * self.loads().div_ceil(32 * warps)
+    /// The units that each of these warps' threads loads.
+    pub fn rounds(&self, warps: usize) -> usize {
+        self.loads().div_ceil(32 * warps / self.units * self.units)
     }
 
-    pub fn define(&self, definitions: Definitions) -> Definitions {
-        let Slide { channels, filters, dtype, window, pool, mask, spread, .. } = self.slide;
-        (definitions.with_type("Element", dtype))
-            .with("CHANNELS FILTERS POOL MASK UNITS", [channels, filters, pool, mask as usize, self.units])
+    /// The registers in which each of those threads holds its loads.
+    pub fn registers(&self, warps: usize) -> usize {
+        let Slide { channels, dtype, mask, .. } = self.slide;
+        self.rounds(warps) * if self.slide.is_direct() { 1 } else { mask.registers(channels, dtype) }
+    }
+
+    /// Those of a warp that only loads, which also keeps each pixel's place, and what a feed needs.
+    pub fn loader_registers(&self, warps: usize, may_be_fed: bool) -> usize {
+        let feed = if may_be_fed && self.slide.is_direct() { 4 * UNIT / self.slide.dtype.size() + 8 } else { 0 };
+        let places = if self.slide.is_direct() { 2 } else { 4 };
+        self.registers(warps) + places * self.rounds(warps) + feed + 24
+    }
+
+    pub fn define(&self, call: Call) -> Call {
+        let Slide { channels, filters, window, pool, mask, spread, .. } = self.slide;
+        let [down, across] = [0, 1].map(|axis| self.slide.padding(axis));
+        call.with("CHANNELS FILTERS POOL MASK UNITS", [channels, filters, pool, mask as usize, self.units])
             .with("SOURCE_H SOURCE_W", window.input)
             .with("OUT_H OUT_W", window.output)
             .with("FILTER_H FILTER_W", window.size)
             .with("STRIDE_H STRIDE_W", window.stride)
-            .with("PAD_H PAD_W", window.padding)
+            .with("PAD_H SKEW_H", down)
+            .with("PAD_W SKEW_W", across)
             .with("DILATION_H DILATION_W", window.dilation)
             .with("SPREAD_H SPREAD_W", spread)
             .with("BOX_N BOX_H BOX_W", self.sites)
