@@ -81,6 +81,10 @@ def print_table(ours: list[Row], theirs: list[Row], peaks: Peaks) -> None:
     print("\n".join(f"| {' | '.join(map(str, cells))} |" for cells in table), end="\n\n")
     for precision, ratios in speed_ups.items():
         print(f"Geometric mean of the speed-ups in {precision}: {statistics.geometric_mean(ratios):.2f}")
+        shares = [row["planned_mib"] / peaks[row["model"], precision] for row in ours
+                  if peaks and row["precision"] == precision]
+        if shares:
+            print(f"Share of compile's memory: {statistics.geometric_mean(shares):.2f}, at most {max(shares):.2f}")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 //! Trains a small transformer or LSTM to predict the next byte of a text, and has it write a sample.
 //!
-//! `cargo run --release --example text -- gpt|lstm FILE [STEPS]`
+//! `cargo run --release --example text -- gpt|lstm FILE [STEPS [bf16]]`
 
 use tare::prelude::*;
 use tare::{Error, ErrorKind, InputShapes, Result};
@@ -63,13 +63,14 @@ fn stacked(windows: &[&[u32]]) -> Result<Tensor> {
     Tensor::from_indices(&windows.concat(), &[windows.len(), LENGTH + 1], Device::cpu())
 }
 
-fn train(model: &Model, ids: &[u32], steps: usize) -> Result<()> {
+fn train(model: &Model, ids: &[u32], steps: usize, precision: Precision) -> Result<()> {
     let mut optimizer = AdamW::new(RATE);
-    let mut step = Step::new(InputShapes::new().indices([BATCH, LENGTH + 1]), |inputs| {
-        let loss = loss(model, &inputs[0])?;
-        optimizer.minimize(&loss, model)?;
-        Ok([loss])
-    })?;
+    let mut step =
+        Step::builder().precision(precision).build(InputShapes::new().indices([BATCH, LENGTH + 1]), |inputs| {
+            let loss = loss(model, &inputs[0])?;
+            optimizer.minimize(&loss, model)?;
+            Ok([loss])
+        })?;
     println!("{}\n", step.report());
     for done in 0..steps {
         let draws = Tensor::rand(&[BATCH], Device::cpu())?.to_vec()?;
@@ -109,9 +110,13 @@ fn sample(model: &Model, start: &[u32]) -> Result<Vec<u32>> {
 }
 
 fn main() -> Result<()> {
-    let usage = || Error::new(ErrorKind::Invalid, "usage: text gpt|lstm FILE [STEPS]");
+    let usage = || Error::new(ErrorKind::Invalid, "usage: text gpt|lstm FILE [STEPS [bf16]]");
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let (kind, path, steps) = match &arguments[..] {
+    let (arguments, precision) = match &arguments[..] {
+        [others @ .., last] if others.len() == 3 && last == "bf16" => (others, Precision::Bf16),
+        all => (all, Precision::Tf32),
+    };
+    let (kind, path, steps) = match arguments {
         [kind, path] => (kind, path, 2000),
         [kind, path, steps] => (kind, path, steps.to_string_lossy().parse().map_err(|_| usage())?),
         _ => return Err(usage()),
@@ -131,7 +136,7 @@ fn main() -> Result<()> {
     }
 
     let model = Model::new(build(symbols.len()));
-    train(&model, train_ids, steps)?;
+    train(&model, train_ids, steps, precision)?;
     model.eval();
     println!("\nloss on the last tenth of the text: {:.3} nats a byte\n", evaluate(&model, test_ids)?);
     let written: Vec<_> = sample(&model, test_ids)?.into_iter().map(|id| symbols[id as usize]).collect();

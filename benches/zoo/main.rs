@@ -17,6 +17,7 @@ use models::{Entry, ZOO, parameter_count, training_step};
 
 const USAGE: &str = "usage:
     zoo time MODELS DEVICE PRECISIONS [BATCH]   print a JSON line for each model's training step
+    zoo step MODELS DEVICE PRECISION            run one step, for a profiler
     zoo export MODELS FOLDER                    write NAME.onnx, and samples of its work in NAME.json
 
 MODELS is `all` or a list such as vgg,gpt. DEVICE is cpu or cuda. PRECISIONS is a list of f32, tf32 and bf16.
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["time", models, device, precisions] => time_all(models, device, precisions, None),
         ["time", models, device, precisions, batch] => time_all(models, device, precisions, Some(batch)),
+        ["step", models, device, precision] => step_once(models, device, precision),
         ["export", models, folder] => export_all(models, Path::new(folder)),
         _ => Err(USAGE.into()),
     };
@@ -106,6 +108,14 @@ fn time(entry: &Entry, device: Device, precision: Precision, batch: usize) -> Ou
         "steps": step.steps(),
         "loss": loss,
     }))
+}
+
+fn step_once(models: &str, device: &str, name: &str) -> Outcome {
+    let device: Device = device.parse()?;
+    for entry in chosen(models)? {
+        training_step(&(entry.build)(), &entry.batch(entry.usual_batch)?, device, precision(name)?)?.run(&[])?;
+    }
+    Ok(device.synchronize()?)
 }
 
 fn export_all(models: &str, folder: &Path) -> Outcome {
