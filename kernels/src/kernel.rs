@@ -32,8 +32,8 @@ pub enum Kernel {
     ///
     /// `packed` is there when [`Conv::packed_bytes`] is not 0.
     Conv(Conv, Pass),
-    /// `weight -> packed`: the weight as a fast path of that pass reads it.
-    PackWeight(Conv, Pass),
+    /// `weights... -> packed...`: each weight as a fast path of that pass reads it.
+    PackWeights(Vec<(Conv, Pass)>),
     /// `q, k, v, mask?, mask?, mask? -> y, statistics`. The arguments are strided, as [`Attention`] describes.
     Attention(Attention),
     /// `q, k, v, mask?, mask?, mask?, y, statistics, dy -> dq, dk, dv`.
@@ -144,7 +144,7 @@ impl Linear {
 }
 
 impl Conv {
-    /// The size of what [`Kernel::PackWeight`] makes for a pass, or 0 if the pass takes no packed weight.
+    /// The size of what [`Kernel::PackWeights`] makes for a pass, or 0 if the pass takes no packed weight.
     pub fn packed_bytes(&self, pass: Pass, target: &Target) -> usize {
         match target.processor {
             Processor::Cpu { .. } => 0,

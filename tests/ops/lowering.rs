@@ -40,7 +40,8 @@ fn layers(dtype: DType, target: &Target) -> Vec<(Kernel, usize)> {
         kernels.push((Kernel::Linear(Linear { rows: 8192, outputs: 256, relu: false, ..linear }, pass), counts[1]));
         for conv in convs {
             kernels.push((Kernel::Conv(conv, pass), counts[0]));
-            kernels.extend((conv.packed_bytes(pass, target) > 0).then_some((Kernel::PackWeight(conv, pass), 2)));
+            kernels
+                .extend((conv.packed_bytes(pass, target) > 0).then_some((Kernel::PackWeights(vec![(conv, pass)]), 2)));
         }
     }
     let joined: Vec<_> = kernels.iter().flat_map(|(kernel, count)| joined(kernel, *count, target)).collect();

@@ -89,7 +89,7 @@ pub struct Chain {
     pub shape: Vec<usize>,
     /// The axes that its folds run along.
     pub folded: Vec<usize>,
-    /// The inputs that are a batch norm's vectors. Their precision does not raise that of a result.
+    /// The inputs that are a layer's vectors. Their precision does not raise that of a result.
     pub coefficients: Vec<usize>,
 }
 

@@ -152,7 +152,7 @@ fn pack<M: Machine>(m: &mut M, conv: Conv, pass: Pass, weight: Option<&Held<M>>)
         return Ok(None);
     }
     let packed = Array { layout: Layout::contiguous(&[bytes])?, memory: m.allocate(bytes, true)?, dtype: DType::U8 };
-    m.launch(Kernel::PackWeight(conv, pass), &[weight], &[Some(&packed)]).map(|()| Some(packed))
+    m.launch(Kernel::PackWeights(vec![(conv, pass)]), &[weight], &[Some(&packed)]).map(|()| Some(packed))
 }
 
 pub(super) fn pool<M: Machine>(m: &mut M, op: &Op, inputs: &[&Held<M>], shape: &[usize]) -> Outputs<M> {

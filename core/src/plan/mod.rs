@@ -161,7 +161,7 @@ impl Plan {
         let lowered = &mut self.lowered;
         let overlap = self.device.is_cuda() && strategy == Strategy::Fastest;
         if overlap {
-            tasks.sort_by_key(|task| !packs_a_parameter(lowered, task));
+            tasks = packing_first(lowered, tasks);
         }
         if let Strategy::Recompute(limit) = strategy {
             tasks = recompute::within(lowered, &tasks, limit.saturating_sub(self.lasting_bytes));
@@ -179,9 +179,22 @@ impl Plan {
     }
 }
 
-/// Such a task waits for nothing, so at the start of a program it runs beside the others. A weight that the program has
-/// updated is in a buffer of another role.
-fn packs_a_parameter(lowered: &Lowered, task: &Task) -> bool {
-    matches!(task.kernel, Kernel::PackWeight(..))
-        && task.reads().all(|read| lowered.buffers[read].role == Role::Parameter)
+/// With one task at the start that packs all parameters. A weight that the program has updated is in a buffer of another
+/// role, and stays where it is.
+fn packing_first(lowered: &Lowered, tasks: Vec<Task>) -> Vec<Task> {
+    let mut passes = Vec::new();
+    let (packs, others): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|task| match &task.kernel {
+        Kernel::PackWeights(own) if task.reads().all(|read| lowered.buffers[read].role == Role::Parameter) => {
+            passes.extend(own);
+            true
+        }
+        _ => false,
+    });
+    let all = packs.first().map(|first| Task {
+        kernel: Kernel::PackWeights(passes),
+        inputs: packs.iter().flat_map(|task| task.inputs.clone()).collect(),
+        outputs: packs.iter().flat_map(|task| task.outputs.clone()).collect(),
+        ..first.clone()
+    });
+    all.into_iter().chain(others).collect()
 }

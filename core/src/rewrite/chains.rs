@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use tare_kernels::Formula;
 
 use super::simplify::filling;
-use crate::graph::{Argument, Composer, Fold, Graph, Node, Op, ValueId};
+use crate::graph::{Argument, Binary, Composer, Fold, Function, Graph, Node, Op, ValueId};
 
 /// Up to this many elements, a launch costs more than computing a broadcast value once for each.
 const SMALL_CHAIN: usize = 1 << 16;
@@ -166,7 +166,17 @@ fn chain(graph: &Graph, group: &Group) -> Node {
         registers.insert(node.outputs[0], composer.add(&node.op, &arguments, &group.shape));
     }
     let results = group.outputs.iter().map(|output| registers[output]).collect();
-    let chain = composer.finish(group.inputs.len(), results, &group.shape, group.folded.as_deref().unwrap_or_default());
+    let mut chain =
+        composer.finish(group.inputs.len(), results, &group.shape, group.folded.as_deref().unwrap_or_default());
+    // A transposed convolution's bias is added apart from its kernel, but must not raise its precision.
+    for node in group.nodes.iter().map(|&place| &graph.nodes[place]) {
+        if let (Op::Map(Function::Binary(Binary::Add)), &[y, bias]) = (&node.op, &node.inputs[..])
+            && matches!(graph.maker(y).op, Op::ConvTranspose(_))
+            && graph.form(bias).count() == graph.shape(y)[1]
+        {
+            chain.coefficients.extend(group.inputs.iter().position(|&input| input == bias));
+        }
+    }
     // The kernel goes by the name of the layer that holds its first result.
     let site = graph.maker(group.outputs[0]).site.clone();
     Node { op: Op::Chain(chain), inputs: group.inputs.clone(), outputs: group.outputs.clone(), site }

@@ -131,7 +131,7 @@ impl<'a> Arguments<'a> {
                 }
                 Kernel::Linear(ref linear, pass) => self.linear(team, linear, pass, scratch),
                 Kernel::Conv(ref conv, pass) => self.conv(team, conv, pass, scratch),
-                Kernel::PackWeight(..) => unreachable!("no pass on the CPU takes a packed weight"),
+                Kernel::PackWeights(_) => unreachable!("no pass on the CPU takes a packed weight"),
                 Kernel::Joined(_) => unreachable!("kernels are joined only for a GPU"),
                 Kernel::Attention(ref attention) => {
                     attention::Arguments { attention, addresses: self }.forward(team, scratch)

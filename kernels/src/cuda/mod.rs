@@ -12,6 +12,7 @@ mod launch;
 mod lookup;
 mod loss;
 mod norm;
+mod pack;
 mod path;
 mod pool;
 mod step;
@@ -59,14 +60,15 @@ pub(crate) fn scratch_bytes(kernel: &Kernel, target: &Target) -> usize {
 
 fn launches(kernel: &Kernel, target: &Target, operands: &Operands) -> Vec<Launch> {
     let &Operands { card, arguments, scratch, feed, .. } = operands;
-    let path = || path::choose(kernel, target, Generation::of(card), feed.is_some());
     let at = |place: usize| arguments[place];
     let launch = match *kernel {
         Kernel::Expression(ref expression) => return expression::lower(expression, None, arguments, scratch),
         Kernel::Sweep(ref sweep) => return expression::sweep::lower(sweep, arguments),
         Kernel::Matmul(matmul) => multiply(matmul, target, addresses(arguments)),
-        Kernel::Linear(..) | Kernel::Conv(..) => return path().lower(operands),
-        Kernel::PackWeight(..) => return Vec::from_iter(path().pack(arguments)),
+        Kernel::Linear(..) | Kernel::Conv(..) => {
+            return path::choose(kernel, target, Generation::of(card), feed.is_some()).lower(operands);
+        }
+        Kernel::PackWeights(ref passes) => return pack::lower(passes, target, Generation::of(card), arguments),
         Kernel::Joined(ref joined) => return joined::lower(joined, target, operands),
         Kernel::Attention(ref attention) => attention::forward(attention, target, card, arguments),
         Kernel::AttentionGradient(ref attention) => {

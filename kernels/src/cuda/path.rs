@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use super::conv::Tiling;
 use super::expression::Feed;
 use super::fast::{Convolve, Correlate, CorrelateGroups, Dense, HOPPER_SHARED_BYTES, SHARED_BYTES};
+use super::pack::Packing;
 use super::{Card, Launch, depthwise};
 use crate::{Conv, Kernel, Pass, Target};
 
@@ -58,7 +59,7 @@ pub(super) trait Path: Send + Sync {
         0
     }
 
-    fn pack(&self, _arguments: &[u64]) -> Option<Launch> {
+    fn packing(&self) -> Option<Packing> {
         None
     }
 
@@ -77,19 +78,19 @@ pub(super) trait Path: Send + Sync {
 
 type Chosen = Arc<dyn Path>;
 
-/// For a convolution, the packing of its weights, or a linear layer.
+/// For a convolution or a linear layer.
 pub(super) fn choose(kernel: &Kernel, target: &Target, generation: Generation, is_fed: bool) -> Chosen {
     let fast = |generation| match *kernel {
         Kernel::Linear(linear, pass) if generation != Generation::Turing => {
             Dense::choose(&linear, pass, target).map(shared)
         }
-        Kernel::Conv(conv, pass) | Kernel::PackWeight(conv, pass) => fast_conv(&conv, pass, target, generation),
+        Kernel::Conv(conv, pass) => fast_conv(&conv, pass, target, generation),
         _ => None,
     };
     fast(generation).unwrap_or_else(|| {
         let (conv, pass) = match *kernel {
             Kernel::Linear(linear, pass) => (linear.as_conv(), pass),
-            Kernel::Conv(conv, pass) | Kernel::PackWeight(conv, pass) => (conv.flattened(), pass),
+            Kernel::Conv(conv, pass) => (conv.flattened(), pass),
             _ => unreachable!("{kernel:?} has only one way to run"),
         };
         let enough = fast(Generation::Hopper).map_or(usize::MAX, |path| path.scratch_bytes().max(FALLBACK_TILE_BYTES));

@@ -29,6 +29,15 @@ INLINE bf16 to_bf16(float value) {
 #endif
 }
 
+// The bits of the nearest tf32, on a card that has that type.
+INLINE u32 to_tf32(float value) {
+    u32 bits = __float_as_uint(value);
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+    return bits;
+}
+
 // The larger and the smaller of two; NaN if either is.
 INLINE float maximum(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -48,11 +57,11 @@ INLINE float minimum(float a, float b) {
 #endif
 }
 
-// Every kernel calls this before it touches global memory. From capability 9.0 a kernel in a graph may start while those
-// before it still run: this waits for them, and lets the next ones start in turn.
+// Every kernel calls this before it touches global memory. From capability 9.0 a kernel in a graph may start as soon as
+// the last blocks before it have ended, and this waits for their stores. Starting any earlier crowds small kernels onto
+// the multiprocessors that happen to be free.
 INLINE void await_turn() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -1,24 +1,6 @@
 // The forward pass or the input gradient of a convolution with small groups. A thread makes one tile.
 #include "depthwise.cuh"
 
-struct Packing {
-    const float* weights;
-    float* packed;
-    Size count;
-};
-
-// Lays the weights out as [tap][depth][result], so that neighbouring threads read neighbours.
-KERNEL pack_depthwise(const Packing a) {
-    await_turn();
-    int at = thread_index();
-    if (at >= a.count) return;
-    int result = at % RESULTS;
-    int depth = at / RESULTS % DEPTH;
-    int source = result / GROUP_RESULTS * DEPTH + depth;
-    int filter = TRANSPOSED ? source * GROUP_RESULTS + result % GROUP_RESULTS : result * DEPTH + depth;
-    a.packed[at] = a.weights[filter * TAPS + at / (RESULTS * DEPTH)];
-}
-
 struct Sliding : Feed {
     const Element *sources, *mask;
     const float *packed, *biases;

@@ -3,11 +3,11 @@
 use super::WEIGHT_REGISTERS;
 use super::tile::Tile;
 use crate::cuda::Launch;
-use crate::cuda::call::{Call, Source, addresses, source};
+use crate::cuda::call::{addresses, source};
+use crate::cuda::pack::Packing;
 use crate::cuda::path::{Operands, Path};
 use crate::{Conv, Pass, Target};
 
-const SOURCE: Source = source!("slide.cu");
 /// A line of the L1 cache.
 const LINE_BYTES: usize = 128;
 /// The least that device memory delivers.
@@ -45,10 +45,6 @@ impl Slide {
     fn weights(&self) -> usize {
         self.0.conv.out_channels * self.0.conv.patch_len()
     }
-
-    fn call(&self, entry: &'static str) -> Call {
-        self.0.call(SOURCE, entry).with_constant("LANES", self.lanes())
-    }
 }
 
 impl Path for Slide {
@@ -56,8 +52,10 @@ impl Path for Slide {
         self.weights() * size_of::<f32>()
     }
 
-    fn pack(&self, arguments: &[u64]) -> Option<Launch> {
-        Some(self.call("pack_depthwise").pointers(arguments).each(self.weights()))
+    fn packing(&self) -> Option<Packing> {
+        let Self(tile) = self;
+        let sizes = [tile.depth(), tile.results(), tile.taps(), 0, 0, tile.results() / tile.conv.groups, 0, 0];
+        Some(Packing { threads: self.weights(), sizes })
     }
 
     fn takes_feed(&self) -> bool {
@@ -73,6 +71,7 @@ impl Path for Slide {
             let [x, _, bias, packed, y, _] = addresses(arguments);
             [x, 0, packed, bias, y]
         };
-        vec![self.call("depthwise").fed(feed).pointers(&pointers).each(tile.conv.batch * tile.sites() * tile.bundles())]
+        let call = tile.call(source!("slide.cu"), "depthwise").with_constant("LANES", self.lanes()).fed(feed);
+        vec![call.pointers(&pointers).each(tile.conv.batch * tile.sites() * tile.bundles())]
     }
 }

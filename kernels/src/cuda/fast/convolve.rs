@@ -5,6 +5,7 @@ use super::halo::{Halo, Slide, UNIT, resident_blocks};
 use super::{HOPPER_SHARED_BYTES, MULTIPROCESSORS, SHARED_BYTES, call, cheapest, combinations, tile_cycles};
 use crate::cuda::Launch;
 use crate::cuda::call::{addresses, source};
+use crate::cuda::pack::Packing;
 use crate::cuda::path::{Operands, Path};
 use crate::{Conv, Pass, Target};
 
@@ -172,12 +173,11 @@ impl Path for Convolve {
         self.filter_blocks() * self.chunks() * self.weight_bytes()
     }
 
-    fn pack(&self, arguments: &[u64]) -> Option<Launch> {
-        let Slide { channels, filters, dtype, window, .. } = self.halo.slide;
-        let call = call(source!("pack.cu"), "pack", dtype, self.tensor_cores).pointers(arguments);
-        let call = call.sizes(&[channels, filters, (self.pass != Pass::Forward).into()]);
-        let sizes = [window.taps(), self.halo.units, 2 * self.steps(), self.chunks(), self.block_filters() / 8];
-        Some(call.divisors(&sizes).divisors(&[self.joined_tiles()]).each(self.packed_bytes() / UNIT))
+    fn packing(&self) -> Option<Packing> {
+        let Slide { channels, filters, window, .. } = self.halo.slide;
+        let (tiles, joined) = (self.block_filters() / 8, self.joined_tiles());
+        let sizes = [channels, filters, window.taps(), self.halo.units, 2 * self.steps(), self.chunks(), tiles, joined];
+        Some(Packing { threads: self.packed_bytes() / UNIT, sizes })
     }
 
     fn takes_feed(&self) -> bool {

@@ -64,13 +64,6 @@ INLINE void mma(float* sums, const u32* a, const u32* b) {
 #undef MMA
 }
 
-// The nearest tf32.
-INLINE u32 to_tf32(float value) {
-    u32 bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-    return bits;
-}
-
 // The nearest two bf16 in one word, as they would lie in memory.
 INLINE u32 to_bf16_pair(float first, float second) {
     u32 bits;
