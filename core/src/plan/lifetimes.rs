@@ -74,6 +74,8 @@ fn last_uses(lowered: &Lowered, tasks: &[Task], overlap: bool) -> Vec<Option<usi
             let far = || sides.get(sides.partition_point(|&side| side < index) + SIDE_BRANCHES).copied();
             let until = match lowered.buffers[buffer].bytes {
                 ..=KEPT_LONG if aside => far().unwrap_or(tasks.len()),
+                // Its shares are added up while the input's gradient runs.
+                ..=KEPT_A_WHILE if aside && task.scratch == Some(buffer) => index + 1,
                 ..=KEPT_A_WHILE if aside => index + LAG,
                 _ => index,
             };
