@@ -52,7 +52,7 @@ pub use init::{Init, fnv1a};
 pub use modes::{charge_to, in_update, is_training, no_grad, with_frozen_parameters, with_precision, with_training};
 pub use ops::{
     AttentionOptions, ClassOptions, ConvOptions, PadMode, Padding, PoolOptions, Size2d, WeightedMean, backward_to,
-    batch_norm, blend, flush, manual_seed, norm_of_all, require_below,
+    batch_norm, blend, flush, manual_seed, norm_of_all, recurrence, require_below,
 };
 pub use param::Param;
 pub use session::{Row, Session};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Attention, Conv, DType, Expression, Gather, Joined, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Sweep,
+    Attention, Conv, DType, Expression, Gather, Joined, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Recurrence, Sweep,
     Table, Take, Target, cpu, cuda,
 };
 
@@ -38,6 +38,10 @@ pub enum Kernel {
     Attention(Attention),
     /// `q, k, v, mask?, mask?, mask?, y, statistics, dy -> dq, dk, dv`.
     AttentionGradient(Attention),
+    /// `inputs, start, carry, weight, bias? -> gates, kept, y, last`.
+    Recurrence(Recurrence),
+    /// `gates, kept, dy, weight, dlast? -> dinputs, dhidden?, dstart, dcarry`.
+    RecurrenceGradient(Recurrence),
     /// `x -> y, index`. The first of equal values wins, and a NaN beats every number.
     MaxPool(Pool),
     /// `dy, index -> dx`.
@@ -119,6 +123,7 @@ impl Kernel {
                 let inputs = joined.main.overwritable_inputs(output);
                 inputs.into_iter().map(|input| joined.feed_inputs() + input).collect()
             }
+            Self::Recurrence(_) | Self::RecurrenceGradient(_) if output == 0 => vec![0],
             _ => Vec::new(),
         }
     }

@@ -156,13 +156,13 @@ fn picking_among_the_samples_is_never_split() -> Result<()> {
 }
 
 #[test]
-fn a_position_takes_one_product_one_chain_and_the_copy_of_its_output() -> Result<()> {
+fn a_recurrent_layer_takes_as_many_kernels_at_any_length() -> Result<()> {
     for model in [Model::new(Lstm::new(8, 16)), Model::new(Gru::new(8, 16))] {
         let kernels = |len| -> Result<usize> {
             let shapes = InputShapes::new().floats([4, len, 8]);
             Ok(in_f32(Device::cpu()).build(shapes, |x| Ok([model.forward(&x[0])?]))?.report().timeline.len())
         };
-        assert_eq!(kernels(20)? - kernels(10)?, 10 * 3);
+        assert_eq!(kernels(20)?, kernels(10)?);
     }
     Ok(())
 }

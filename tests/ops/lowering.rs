@@ -129,12 +129,22 @@ fn attentions(dtype: DType) -> Vec<(Kernel, usize)> {
     [5, Attention::MAX_WIDTH].into_iter().flat_map(passes).collect()
 }
 
+/// Both passes of recurrent layers that fit in a cluster, and of one that does not.
+fn recurrences(dtype: DType) -> Vec<(Kernel, usize)> {
+    let passes = |(gating, width)| {
+        let recurrence = Recurrence { gating, samples: 300, len: 2, width, reverse: false, dtype };
+        [(Kernel::Recurrence(recurrence), 9), (Kernel::RecurrenceGradient(recurrence), 9)]
+    };
+    [(Gating::Gru, 5), (Gating::Lstm, 256), (Gating::Gru, 300)].into_iter().flat_map(passes).collect()
+}
+
 fn modules(card: &Card) -> HashSet<Module> {
     let mut modules = HashSet::new();
     for (precision, dtype) in PRECISIONS {
         for target in [true, false].map(|fast| target(precision, fast, Target::TILE_BYTES)) {
             let mut kernels = [layers(dtype, &target), others(101, 8, dtype), others(101, 3, dtype)].concat();
             kernels.extend(attentions(dtype));
+            kernels.extend(recurrences(dtype));
             if dtype == DType::F32 {
                 // These take 64-bit indices.
                 kernels.extend(others(1 << 30, 4, dtype));

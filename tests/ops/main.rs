@@ -33,6 +33,7 @@ mod lowering;
 mod mistakes;
 mod numbers;
 mod random;
+mod recurrence;
 mod reference;
 mod step;
 mod wide;

@@ -1,7 +1,7 @@
 //! Each operation's gradient, and what it needs kept for that.
 
 use super::{Builder, Gradient};
-use crate::graph::{Binary, Fold, Form, Function, Normalization, Op, Pass, Unary};
+use crate::graph::{Binary, Dense, Fold, Form, Function, Normalization, Op, Pass, Scan, Unary};
 use crate::{Real, Result, error};
 
 /// What a rule knows of its operation. Operands that [`keeps`] does not name may be missing.
@@ -41,6 +41,7 @@ pub(crate) fn keeps(op: &Op, wanted: &[bool]) -> [Vec<usize>; 2] {
         Op::Linear(dense, _) => weighted(dense.relu.then_some(0)),
         Op::Conv(conv, _) => weighted(if conv.pool { Some(1) } else { conv.relu.then_some(0) }),
         Op::Attention(_) => [(0..wanted.len()).collect(), vec![0, 1]],
+        Op::Recurrence(_) => [vec![1, 3], vec![0, 1, 2]],
         Op::MaxPool(_) | Op::CrossEntropy(_) => [vec![], vec![1]],
         Op::Normalize(..) => [(0..5).collect(), vec![]],
         _ => [vec![], vec![]],
@@ -61,6 +62,7 @@ pub(crate) fn pass_back<B: Builder>(
         Op::Linear(dense, _) => weighted(builder, |pass| Op::Linear(dense, pass), saved, &dy, wanted)?,
         Op::Conv(conv, _) => weighted(builder, |pass| Op::Conv(conv, pass), saved, &dy, wanted)?,
         Op::Attention(scoring) => attention(builder, Op::AttentionGradient(scoring), &saved, &dy)?,
+        Op::Recurrence(scan) => recurrence(builder, scan, &saved, &dy, wanted)?,
         Op::Normalize(norm, _) => normalize(builder, norm, &saved, &dy, wanted)?,
         _ => {
             let each = |(input, wanted): (usize, &bool)| wanted.then(|| of_input(builder, op, &saved, &dy, input));
@@ -234,6 +236,34 @@ fn attention<B: Builder>(b: &mut B, gradient: Op, saved: &Saved<B::Value>, dy: &
     let inputs: Vec<_> = operands.chain([saved.output(0), saved.output(1), dy]).collect();
     let forms = saved.shapes[..3].iter().map(|shape| Form::floats(shape)).collect();
     Ok(b.apply(gradient, &inputs, forms)?.into_iter().map(Some).collect())
+}
+
+/// The weight's gradient is one product for all positions, with the output that came before each.
+fn recurrence<B: Builder>(
+    b: &mut B,
+    scan: Scan,
+    saved: &Saved<B::Value>,
+    dy: &B::Value,
+    wanted: &[bool],
+) -> Gradients<B> {
+    let form = |input: usize| Form::floats(&saved.shapes[input]);
+    let inputs = [dy, saved.output(1), saved.output(2), saved.input(3)];
+    let mut gradients = b.apply(Op::RecurrenceGradient(scan), &inputs, [0, 1, 2, 0].map(form).into())?;
+    let dhidden = gradients.remove(3);
+    if wanted[3..].contains(&true) {
+        let shape = |len| [saved.shapes[1][0], len, saved.shapes[1][2]];
+        let len = saved.shapes[0][1];
+        let mut before = saved.input(1).clone();
+        if len > 1 {
+            let others =
+                b.one(Op::Narrow { axis: 1, start: scan.reverse.into() }, &[saved.output(0)], &shape(len - 1))?;
+            let parts = if scan.reverse { [&others, &before] } else { [&before, &others] };
+            before = b.one(Op::Cat(1), &parts, &shape(len))?;
+        }
+        let op = Op::Linear(Dense { bias: wanted.len() > 4, relu: false }, Pass::WeightGradient);
+        gradients.extend(b.apply(op, &[&dhidden, &before], (3..wanted.len()).map(form).collect())?);
+    }
+    Ok(gradients.into_iter().map(Some).collect())
 }
 
 fn normalize<B: Builder>(

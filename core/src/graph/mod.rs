@@ -11,8 +11,8 @@ use std::panic::Location;
 use std::sync::Arc;
 
 pub(crate) use chain::{Argument, Composer};
-pub use op::{Chain, Convolution, Dense, Fold, IndexRange, Normalization, Op, Picking};
-pub use tare_kernels::{Binary, Distribution, Draw, Function, Pass, Unary, Window};
+pub use op::{Chain, Convolution, Dense, Fold, IndexRange, Normalization, Op, Picking, Scan};
+pub use tare_kernels::{Binary, Distribution, Draw, Function, Gating, Pass, Unary, Window};
 
 use crate::DType;
 

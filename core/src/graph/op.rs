@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tare_kernels::{Draw, Formula, Function, Pass, Real, Scoring, Window};
+use tare_kernels::{Draw, Formula, Function, Gating, Pass, Real, Scoring, Window};
 
 use super::CellId;
 
@@ -49,6 +49,17 @@ pub struct Normalization {
     pub batch_statistics: bool,
     /// Whether ReLU follows.
     pub relu: bool,
+}
+
+/// One recurrent layer in one direction.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scan {
+    /// The kind of cell.
+    pub gating: Gating,
+    /// Whether it goes from the last position to the first.
+    pub reverse: bool,
+    /// Whether the outputs are followed by the last carry, as one more position.
+    pub with_last: bool,
 }
 
 /// How [`Op::Gather`] picks a batch.
@@ -194,6 +205,11 @@ pub enum Op {
     Attention(Scoring),
     /// `q, k, v, masks..., y, statistics, dy -> dq, dk, dv`.
     AttentionGradient(Scoring),
+    /// `inputs, start, carry, weight, bias? -> y, gates, kept`, as [`Recurrence`](tare_kernels::Recurrence) describes.
+    /// The first three, and `y`, are `[samples, positions, ..]`; a state is one position.
+    Recurrence(Scan),
+    /// `dy, gates, kept, weight -> dinputs, dstart, dcarry, dhidden`.
+    RecurrenceGradient(Scan),
     /// `x -> y, winners`.
     MaxPool(Window),
     /// `dy, winners -> dx`.
@@ -236,6 +252,7 @@ impl Op {
     pub fn is_product(&self) -> bool {
         matches!(self, Self::Matmul | Self::Linear(..) | Self::Conv(..) | Self::ConvTranspose(_))
             || matches!(self, Self::Attention(_) | Self::AttentionGradient(_))
+            || matches!(self, Self::Recurrence(_) | Self::RecurrenceGradient(_))
     }
 
     /// Whether it must run even if nothing uses a result of it.

@@ -108,8 +108,9 @@ pub(super) fn reshape<M: Machine>(m: &mut M, x: &Held<M>, shape: &[usize]) -> Re
     }
 }
 
-pub(super) fn cat<M: Machine>(m: &mut M, axis: usize, parts: &[&Held<M>], shape: &[usize]) -> Result<Held<M>> {
-    let dtype = if parts.iter().all(|part| part.dtype == parts[0].dtype) { parts[0].dtype } else { DType::F32 };
+pub(super) fn cat<M: Machine>(m: &mut M, axis: usize, parts: &[&Held<M>], form: &Form) -> Result<Held<M>> {
+    let shape = &form.shape;
+    let dtype = if parts.iter().all(|part| part.dtype == DType::Bf16) { DType::Bf16 } else { form.dtype };
     // A part's strides say nothing of where an axis of length 1 lies.
     let longest = parts.iter().rev().max_by_key(|part| part.shape()[axis]).unwrap_or(&parts[0]);
     let is_plain = longest.layout.is_dense_in(&row_major(shape.len()));

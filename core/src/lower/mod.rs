@@ -9,6 +9,7 @@ mod indices;
 mod joins;
 mod layers;
 mod program;
+mod recurrence;
 mod sums;
 mod sweeps;
 mod tasks;
@@ -78,7 +79,7 @@ pub(crate) fn operation<M: Machine>(m: &mut M, op: &Op, inputs: &[&Held<M>], for
         Op::Narrow { axis, start } => inputs[0].view(inputs[0].layout.narrow(axis, start, shape[axis])),
         Op::Expand => inputs[0].view(inputs[0].layout.broadcast(shape)),
         Op::Counter(ref order) => inputs[0].view(Layout::dense(shape, order)?),
-        Op::Cat(axis) => elements::cat(m, axis, inputs, shape)?,
+        Op::Cat(axis) => elements::cat(m, axis, inputs, &forms[0])?,
         Op::Bundle => elements::bundle(m, inputs)?,
         Op::Chain(ref chain) => return elements::chain(m, chain, inputs, forms),
         Op::Map(_) | Op::Draw(_) | Op::Dropout(..) | Op::Standardize(_) | Op::Fold(..) | Op::Softmax { .. } => {
@@ -91,6 +92,8 @@ pub(crate) fn operation<M: Machine>(m: &mut M, op: &Op, inputs: &[&Held<M>], for
         Op::ConvTranspose(conv) => return layers::conv(m, conv, Pass::InputGradient, inputs, forms),
         Op::Attention(scoring) => return attention::forward(m, scoring, inputs),
         Op::AttentionGradient(scoring) => return attention::gradient(m, scoring, inputs),
+        Op::Recurrence(scan) => return recurrence::forward(m, scan, inputs, forms),
+        Op::RecurrenceGradient(scan) => return recurrence::gradient(m, scan, inputs, forms),
         Op::MaxPool(_) | Op::MaxPoolGradient(_) | Op::AvgPool(_) | Op::AvgPoolGradient(_) => {
             return layers::pool(m, op, inputs, shape);
         }

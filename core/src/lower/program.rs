@@ -305,7 +305,7 @@ impl Planner<'_> {
     }
 }
 
-/// For each value, whether a chain makes it only for layers to multiply, so that it can be stored as they take it.
+/// For each value, whether a chain or a join makes it only for layers to multiply, so that it can be stored as they take it.
 fn only_multiplied(graph: &Graph) -> Vec<bool> {
     let mut only = vec![true; graph.values.len()];
     graph.writes.iter().for_each(|&(_, value)| only[value] = false);
@@ -317,7 +317,7 @@ fn only_multiplied(graph: &Graph) -> Vec<bool> {
             ref op => usize::from(op.is_view() && only[node.outputs[0]]),
         };
         node.inputs[activations..].iter().for_each(|&input| only[input] = false);
-        if !matches!(node.op, Op::Chain(_)) {
+        if !matches!(node.op, Op::Chain(_) | Op::Cat(_)) {
             node.outputs.iter().for_each(|&output| only[output] = false);
         }
     }

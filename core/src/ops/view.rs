@@ -102,6 +102,7 @@ impl Tensor {
             ensure!(same_kind, Shape, "cat: cannot join {:?} and {:?}", first.dtype(), part.dtype());
             shape[axis] += part.shape()[axis];
         }
-        Ok(Self::apply_all(Op::Cat(axis), parts, vec![Form { shape, dtype: first.dtype() }])?.swap_remove(0))
+        let dtype = if first.dtype() == DType::U32 { DType::U32 } else { DType::F32 };
+        Ok(Self::apply_all(Op::Cat(axis), parts, vec![Form { shape, dtype }])?.swap_remove(0))
     }
 }

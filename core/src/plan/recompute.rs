@@ -164,6 +164,7 @@ fn work(tasks: &[Task]) -> f64 {
             Kernel::Linear(linear, _) => product(&[linear.rows, linear.inputs, linear.outputs]),
             Kernel::Matmul(matmul) => product(&[matmul.batch, matmul.m, matmul.n, matmul.k]),
             Kernel::Attention(it) => product(&[it.all_heads(), it.queries, it.keys, it.width + it.value_width]),
+            Kernel::Recurrence(it) => product(&[it.samples, it.len, it.gating.gates(), it.width, it.width]),
             _ => 0.0,
         };
         multiplications / 30.0

@@ -186,6 +186,10 @@ impl<'a> Follower<'a> {
             Op::Linear(..) => apart_from(&[shape.len() - 1]),
             Op::Conv(..) | Op::ConvTranspose(_) => apart_from(&[1, 2, 3]),
             Op::MaxPool(_) | Op::AvgPool(_) => apart_from(&[2, 3]),
+            Op::Recurrence(_) => {
+                let are_free = node.inputs[3..].iter().all(|&input| self.samples[input] == Samples::Free);
+                self.meet(&node.inputs[..3], 3).filter(|&axis| axis == 0 && are_free)
+            }
             Op::Normalize(..) => apart_from(&[1]),
             Op::CrossEntropy(_) => {
                 return node.inputs.iter().all(|&it| self.samples[it] == Samples::Along(0)).then_some(Samples::Mean);

@@ -8,6 +8,7 @@ mod matmul;
 mod multiply;
 mod norm;
 mod pool;
+mod recurrence;
 mod reduce;
 mod simd;
 mod source;
@@ -44,6 +45,8 @@ fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
         Kernel::Conv(conv, pass) => conv::scratch_floats(limits, conv, *pass),
         Kernel::Attention(shape) => attention::forward_floats(limits, shape),
         Kernel::AttentionGradient(shape) => attention::gradient_floats(limits, shape),
+        Kernel::Recurrence(shape) => recurrence::scratch_floats(shape, false),
+        Kernel::RecurrenceGradient(shape) => recurrence::scratch_floats(shape, true),
         Kernel::Moments(norm)
         | Kernel::Normalize(norm)
         | Kernel::NormWeightGradient(norm)
@@ -139,6 +142,8 @@ impl<'a> Arguments<'a> {
                 Kernel::AttentionGradient(ref attention) => {
                     attention::Arguments { attention, addresses: self }.gradient(team, scratch)
                 }
+                Kernel::Recurrence(ref shape) => recurrence::run(team, shape, false, self, scratch),
+                Kernel::RecurrenceGradient(ref shape) => recurrence::run(team, shape, true, self, scratch),
                 Kernel::MaxPool(ref pool) => {
                     let [inputs, outputs] = pooled(pool);
                     let (x, y) = (self.input(0, inputs), self.output(1, outputs));

@@ -15,6 +15,7 @@ mod norm;
 mod pack;
 mod path;
 mod pool;
+mod recurrence;
 mod step;
 mod take;
 
@@ -74,6 +75,8 @@ fn launches(kernel: &Kernel, target: &Target, operands: &Operands) -> Vec<Launch
         Kernel::AttentionGradient(ref attention) => {
             return attention::gradient(attention, target, card, arguments, scratch);
         }
+        Kernel::Recurrence(ref it) => return recurrence::lower(it, false, target, card, arguments, scratch),
+        Kernel::RecurrenceGradient(ref it) => return recurrence::lower(it, true, target, card, arguments, scratch),
         Kernel::MaxPool(pool) => pool::lower(&pool, "max_pool", addresses(arguments), pool.window.output, feed),
         Kernel::MaxPoolGradient(pool) => {
             pool::lower(&pool, "max_pool_gradient", [at(0), at(2), at(1)], pool.window.input, None)
@@ -109,6 +112,8 @@ fn scratch_on(kernel: &Kernel, target: &Target, generation: Generation, is_fed: 
         Kernel::Linear(..) | Kernel::Conv(..) => path::choose(kernel, target, generation, is_fed).scratch_bytes(),
         Kernel::Joined(ref joined) => joined::scratch_bytes(joined, target, generation),
         Kernel::AttentionGradient(ref attention) => attention::gradient_scratch_bytes(attention),
+        Kernel::Recurrence(ref it) => recurrence::scratch_bytes(it, false),
+        Kernel::RecurrenceGradient(ref it) => recurrence::scratch_bytes(it, true),
         Kernel::Moments(norm) | Kernel::NormWeightGradient(norm) => Columns::of_norm(kernel, &norm).scratch_bytes(),
         Kernel::CrossEntropy { shape, .. } | Kernel::Tally { shape, .. } => loss::scratch_bytes(shape),
         _ => 0,

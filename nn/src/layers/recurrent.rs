@@ -1,6 +1,7 @@
-//! LSTM and GRU. A layer multiplies all its inputs at once, and then takes one product and one chain a position.
+//! LSTM and GRU. A layer multiplies all its inputs at once, and then goes through the positions in one operation.
 
-use tare_core::{Init, Param, Result, Tensor, ensure};
+use tare_core::graph::{Gating, Scan};
+use tare_core::{Init, Param, Result, Tensor, ensure, recurrence};
 
 use super::plain::dropout_now;
 use super::weighted::on_device_of;
@@ -9,24 +10,6 @@ use crate::{Module, Parts};
 
 /// More than this is a mistake, and listing their parameters could exhaust the host's memory.
 const MOST_LAYERS: usize = 1024;
-
-/// The next state, from each gate's share of the input, its share of the hidden state, and the state. A state is `S`
-/// tensors `[N, hidden_size]`, of which the first is the output.
-type Cell<const S: usize> = fn(&[Tensor], &[Tensor], &[Tensor; S]) -> Result<[Tensor; S]>;
-
-fn lstm_cell(input: &[Tensor], hidden: &[Tensor], [_, cell]: &[Tensor; 2]) -> Result<[Tensor; 2]> {
-    let gate = |place: usize| &input[place] + &hidden[place];
-    let written = (gate(0)?.sigmoid()? * gate(2)?.tanh()?)?;
-    let cell = ((gate(1)?.sigmoid()? * cell)? + written)?;
-    Ok([(gate(3)?.sigmoid()? * cell.tanh()?)?, cell])
-}
-
-fn gru_cell(input: &[Tensor], hidden: &[Tensor], [state]: &[Tensor; 1]) -> Result<[Tensor; 1]> {
-    let reset = (&input[0] + &hidden[0])?.sigmoid()?;
-    let update = (&input[1] + &hidden[1])?.sigmoid()?;
-    let new = (&input[2] + (reset * &hidden[2])?)?.tanh()?;
-    Ok([((update * (state - &new)?)? + new)?])
-}
 
 /// The parameters of one layer in one direction. Each pair is for the input, then for the hidden state.
 #[derive(Clone, Debug)]
@@ -41,7 +24,7 @@ struct Direction {
 /// What the two kinds share.
 #[derive(Clone, Debug)]
 struct Stack {
-    gates: usize,
+    gating: Gating,
     input_size: usize,
     hidden_size: usize,
     num_layers: usize,
@@ -53,10 +36,10 @@ struct Stack {
 }
 
 impl Stack {
-    fn new(gates: usize, input_size: usize, hidden_size: usize) -> Self {
+    fn new(gating: Gating, input_size: usize, hidden_size: usize) -> Self {
         let directions = Vec::new();
         Self {
-            gates,
+            gating,
             input_size,
             hidden_size,
             num_layers: 1,
@@ -75,7 +58,7 @@ impl Stack {
     /// With new parameters, to suit its settings.
     fn with_parameters(self) -> Self {
         let init = Init::Uniform((self.hidden_size as f64).sqrt().recip() as f32);
-        let rows = self.hidden_size.saturating_mul(self.gates);
+        let rows = self.hidden_size.saturating_mul(self.gating.gates());
         let direction = |place: usize| {
             let layer = place / self.ways();
             let is_reverse = place % self.ways() == 1;
@@ -99,7 +82,7 @@ impl Stack {
         }
     }
 
-    fn check(&self, x: &Tensor, state: &[&Tensor]) -> Result<()> {
+    fn check(&self, x: &Tensor, state: &[Tensor]) -> Result<()> {
         let Self { input_size, num_layers, .. } = *self;
         let is_possible = (1..=MOST_LAYERS).contains(&num_layers);
         ensure!(is_possible, Invalid, "the number of layers must be from 1 to {MOST_LAYERS}, not {num_layers}");
@@ -107,34 +90,33 @@ impl Stack {
         let suits = shape.len() == 3 && shape[2] == input_size;
         ensure!(suits, Shape, "it needs sequences [N, L, {input_size}], but got {shape:?}");
         let expected = [self.directions.len(), shape[0], self.hidden_size];
-        for given in state.iter().map(|part| part.shape()) {
+        for given in state.iter().map(Tensor::shape) {
             ensure!(given == expected, Shape, "the state for the input {shape:?} must be {expected:?}, not {given:?}");
         }
         Ok(())
     }
 
-    /// The last layer's outputs, and the last state, as the work of `layer`.
-    fn run<const S: usize>(
-        &self,
-        layer: &impl Module,
-        cell: Cell<S>,
-        x: &Tensor,
-        state: Option<[&Tensor; S]>,
-    ) -> Result<(Tensor, [Tensor; S])> {
-        let mut last = std::array::from_fn(|_| x.clone());
-        let outputs = named(layer, || {
-            self.check(x, state.as_ref().map_or(&[], |parts| parts))?;
+    /// The last layer's outputs, as the work of `layer`, and the last state if there is room for it. A state is the
+    /// outputs, and then the carry unless that is the same.
+    fn run(&self, layer: &impl Module, x: &Tensor, state: &[Tensor], last: &mut [Tensor]) -> Result<Tensor> {
+        named(layer, || {
+            self.check(x, state)?;
             let dropout = dropout_now(self.dropout)?;
+            let len = x.shape()[1];
             let mut x = x.clone();
-            let mut ends = Vec::new();
+            let mut ends = vec![Vec::new(); last.len()];
             for (depth, directions) in self.directions.chunks(self.ways()).enumerate() {
                 let input = if depth == 0 { x } else { x.dropout(dropout)? };
                 let mut outputs = Vec::new();
-                for direction in directions {
-                    let start = each(|part| self.start(&input, state.map(|parts| parts[part]), ends.len()))?;
-                    let (output, end) = self.sweep(direction, cell, &input, start)?;
-                    outputs.push(output);
-                    ends.push(end);
+                for (place, direction) in (depth * self.ways()..).zip(directions) {
+                    let start = self.start(&input, state, place)?;
+                    let y = self.sweep(direction, &input, &start, !last.is_empty())?;
+                    for (ends, position) in
+                        ends.iter_mut().rev().zip([len, if direction.is_reverse { 0 } else { len - 1 }])
+                    {
+                        ends.push(y.narrow(1, position, 1)?.squeeze(1)?);
+                    }
+                    outputs.push(if last.is_empty() { y } else { y.narrow(1, 0, len)? });
                 }
                 x = if let [forward, reverse] = &outputs[..] {
                     Tensor::cat(&[forward, reverse], 2)?
@@ -142,62 +124,36 @@ impl Stack {
                     outputs.remove(0)
                 };
             }
-            last = each(|part| Tensor::stack(&ends.iter().map(|end| &end[part]).collect::<Vec<_>>(), 0))?;
+            for (last, ends) in last.iter_mut().zip(ends) {
+                *last = Tensor::stack(&ends.iter().collect::<Vec<_>>(), 0)?;
+            }
             Ok(x)
-        })?;
-        Ok((outputs, last))
+        })
     }
 
-    /// One part of the state that the direction at `place` starts from.
-    fn start(&self, x: &Tensor, given: Option<&Tensor>, place: usize) -> Result<Tensor> {
-        let start = match given {
-            Some(given) => given.narrow(0, place, 1)?.squeeze(0)?,
-            None => Tensor::zeros(&[x.shape()[0], self.hidden_size], x.device())?,
-        };
-        // What is carried along a whole sequence is not rounded to a lower precision.
-        start.to_f32()
+    /// The parts of the state that the direction at `place` starts from, as one position of each sample.
+    fn start(&self, x: &Tensor, state: &[Tensor], place: usize) -> Result<Vec<Tensor>> {
+        if state.is_empty() {
+            return Ok(vec![Tensor::zeros(&[x.shape()[0], 1, self.hidden_size], x.device())?]);
+        }
+        state.iter().map(|part| part.narrow(0, place, 1)?.transpose(0, 1)?.to_f32()).collect()
     }
 
-    /// One direction's outputs, and its last state.
-    fn sweep<const S: usize>(
-        &self,
-        direction: &Direction,
-        cell: Cell<S>,
-        x: &Tensor,
-        mut state: [Tensor; S],
-    ) -> Result<(Tensor, [Tensor; S])> {
+    fn sweep(&self, direction: &Direction, x: &Tensor, start: &[Tensor], with_last: bool) -> Result<Tensor> {
         let Direction { weights, biases, is_reverse, .. } = direction;
         let inputs = x.linear(&weights[0].on(x.device())?, on_device_of(x, &biases[0])?.as_ref())?;
-        let weight = weights[1].on(x.device())?;
-        let bias = on_device_of(x, &biases[1])?;
-        let len = x.shape()[1];
-        let mut outputs = Vec::new();
-        for step in 0..len {
-            let input = inputs.narrow(1, if *is_reverse { len - 1 - step } else { step }, 1)?.squeeze(1)?;
-            let hidden = state[0].linear(&weight, bias.as_ref())?;
-            // Cut before they are added, since a view in the middle of a chain would end it.
-            state = cell(&input.chunk(self.gates, 1)?, &hidden.chunk(self.gates, 1)?, &state)?;
-            outputs.push(state[0].clone());
-        }
-        if *is_reverse {
-            outputs.reverse();
-        }
-        Ok((Tensor::stack(&outputs.iter().collect::<Vec<_>>(), 1)?, state))
+        let scan = Scan { gating: self.gating, reverse: *is_reverse, with_last };
+        let state = [&start[0], &start[start.len() - 1]];
+        recurrence(scan, &inputs, state, &weights[1].on(x.device())?, on_device_of(x, &biases[1])?.as_ref())
     }
-}
-
-/// The state whose parts `make` gives.
-fn each<const S: usize>(make: impl Fn(usize) -> Result<Tensor>) -> Result<[Tensor; S]> {
-    let parts = (0..S).map(make).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|part| parts[part].clone()))
 }
 
 macro_rules! recurrent_layer {
-    ($layer:ident, $kind:literal, $gates:literal) => {
+    ($layer:ident, $kind:literal) => {
         impl $layer {
             /// One layer in one direction, with biases.
             pub fn new(input_size: usize, hidden_size: usize) -> Self {
-                Self(Stack::new($gates, input_size, hidden_size))
+                Self(Stack::new(Gating::$layer, input_size, hidden_size))
             }
 
             /// The number of layers, each of which reads the outputs of the one before.
@@ -227,7 +183,7 @@ macro_rules! recurrent_layer {
 
         impl Module for $layer {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
-                Ok(self.forward_with_state(x, None)?.0)
+                self.0.run(self, x, &[], &mut [])
             }
 
             fn parts(&self, parts: &mut Parts) {
@@ -246,13 +202,14 @@ macro_rules! recurrent_layer {
 #[derive(Clone, Debug)]
 pub struct Lstm(Stack);
 
-recurrent_layer!(Lstm, "lstm", 4);
+recurrent_layer!(Lstm, "lstm");
 
 impl Lstm {
     /// The outputs and the last state. A state is the hidden state and the cell state, each
     /// `[num_layers * directions, N, hidden_size]`; `None` is zeros.
     pub fn forward_with_state(&self, x: &Tensor, state: Option<&[Tensor; 2]>) -> Result<(Tensor, [Tensor; 2])> {
-        self.0.run(self, lstm_cell, x, state.map(<[Tensor; 2]>::each_ref))
+        let mut last = [x.clone(), x.clone()];
+        Ok((self.0.run(self, x, state.map_or(&[], |parts| parts), &mut last)?, last))
     }
 }
 
@@ -260,12 +217,12 @@ impl Lstm {
 #[derive(Clone, Debug)]
 pub struct Gru(Stack);
 
-recurrent_layer!(Gru, "gru", 3);
+recurrent_layer!(Gru, "gru");
 
 impl Gru {
     /// The outputs and the last state. A state is `[num_layers * directions, N, hidden_size]`; `None` is zeros.
     pub fn forward_with_state(&self, x: &Tensor, state: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        let (outputs, [last]) = self.0.run(self, gru_cell, x, state.map(|state| [state]))?;
-        Ok((outputs, last))
+        let mut last = x.clone();
+        Ok((self.0.run(self, x, state.cloned().as_slice(), std::slice::from_mut(&mut last))?, last))
     }
 }

@@ -114,7 +114,7 @@ pub(super) fn ln<S: Simd>(x: f32x16<S>) -> f32x16<S> {
 }
 
 #[inline(always)]
-pub(super) fn tanh<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+pub(in crate::cpu) fn tanh<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     // From here on the result rounds to 1.
     const FLAT: f32 = 10.0;
     let Exponential { exponent, excess } = Exponential::of(at_most(x.abs(), FLAT) * 2.0, None);
@@ -124,7 +124,7 @@ pub(super) fn tanh<S: Simd>(x: f32x16<S>) -> f32x16<S> {
 }
 
 #[inline(always)]
-pub(super) fn sigmoid<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+pub(in crate::cpu) fn sigmoid<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     let small = exp(-x.abs());
     x.simd_lt(0.0).select(small, splat(x, 1.0)) / (small + 1.0)
 }

@@ -1,7 +1,7 @@
 //! The ONNX form of each operation. A new operation needs an arm in [`translate`]; until then, exporting it is an error.
 
 use tare_core::Real;
-use tare_core::graph::{Convolution, Dense, Fold, Node, Normalization, Op, Pass, Window};
+use tare_core::graph::{Convolution, Dense, Fold, Gating, Node, Normalization, Op, Pass, Scan, Window};
 
 use super::batch::{Free, Length};
 use super::functions::{self, affine, blend};
@@ -42,6 +42,7 @@ pub fn translate(w: &mut Writer, free: &Free, node: &Node, inputs: &[&str]) -> O
             w.node("Conv", inputs, &sliding(window, [ints("dilations", &window.dilation), int("group", *groups)]))
         }
         (Op::ConvTranspose(Convolution { window, groups, .. }), _) => conv_transpose(w, inputs, window, *groups),
+        (&Op::Recurrence(scan), _) => unrolled(w, scan, inputs, &form.shape),
         (Op::MaxPool(window), _) => w.node("MaxPool", inputs, &sliding(window, [])),
         (Op::AvgPool(window), _) => w.node("AveragePool", inputs, &sliding(window, [int("count_include_pad", 1)])),
         (Op::Normalize(Normalization { epsilon, relu: false, .. }, Pass::Forward), &[x, mean, var, weight, bias]) => {
@@ -126,6 +127,52 @@ fn linear(w: &mut Writer, inputs: &[&str], rank: usize) -> String {
     let weight = w.node("Transpose", &inputs[1..2], &[ints("perm", &[1, 0])]);
     let product = w.apply("MatMul", &[inputs[0], &weight]);
     inputs[2..].iter().fold(product, |product, bias| w.apply("Add", &[&product, bias]))
+}
+
+/// Position by position, since ONNX's own recurrent layers would multiply the inputs again.
+fn unrolled(w: &mut Writer, Scan { gating, reverse, with_last }: Scan, inputs: &[&str], shape: &[usize]) -> String {
+    let cut = |w: &mut Writer, x: &str, axis, place: usize, len: usize| {
+        narrow(w, x, axis, Length::fixed(place * len), Length::fixed(len))
+    };
+    let len = shape[1] - usize::from(with_last);
+    let weight = w.node("Transpose", &inputs[3..4], &[ints("perm", &[1, 0])]);
+    let mut output = inputs[1].to_string();
+    let mut carry = inputs[2].to_string();
+    let mut outputs = vec![String::new(); len];
+    for position in (0..len).map(|step| if reverse { len - 1 - step } else { step }) {
+        let x = cut(w, inputs[0], 1, position, 1);
+        let product = w.apply("MatMul", &[&output, &weight]);
+        let h = inputs[4..].iter().fold(product, |product, bias| w.apply("Add", &[&product, bias]));
+        let sums = w.apply("Add", &[&x, &h]);
+        let gate = |w: &mut Writer, function, place| {
+            let sum = cut(w, &sums, 2, place, shape[2]);
+            w.apply(function, &[&sum])
+        };
+        let [first, second] = [0, 1].map(|place| gate(w, "Sigmoid", place));
+        if gating == Gating::Lstm {
+            let new = gate(w, "Tanh", 2);
+            let written = w.apply("Mul", &[&first, &new]);
+            carry = multiply_add(w, [&second, &carry, &written]);
+            let squashed = w.apply("Tanh", &[&carry]);
+            let shown = gate(w, "Sigmoid", 3);
+            output = w.apply("Mul", &[&shown, &squashed]);
+        } else {
+            let [x, h] = [x, h].map(|shares| cut(w, &shares, 2, 2, shape[2]));
+            let sum = multiply_add(w, [&first, &h, &x]);
+            let new = w.apply("Tanh", &[&sum]);
+            let gap = w.apply("Sub", &[&carry, &new]);
+            carry = multiply_add(w, [&second, &gap, &new]);
+            output.clone_from(&carry);
+        }
+        outputs[position].clone_from(&output);
+    }
+    let parts: Vec<_> = outputs.iter().chain(with_last.then_some(&carry)).map(String::as_str).collect();
+    w.node("Concat", &parts, &[int("axis", 1)])
+}
+
+fn multiply_add(w: &mut Writer, [a, b, term]: [&str; 3]) -> String {
+    let product = w.apply("Mul", &[a, b]);
+    w.apply("Add", &[&product, term])
 }
 
 /// The window is that of the convolution from the result to `x`.
