@@ -191,14 +191,18 @@ impl Scan<'_> {
         Some(sample * len + if reverse { len - 1 - step } else { step })
     }
 
-    /// Samples lie far apart, so the processor does not see their gates coming.
+    /// Samples lie far apart, so the processor does not see their rows coming.
     fn prefetch(&self, turn: usize, sample: usize, units: &Range<usize>) {
         let Recurrence { gating, width, .. } = self.shape;
         let Some(position) = self.position(turn, sample) else { return };
-        for gate in position * gating.gates()..(position + 1) * gating.gates() {
-            // SAFETY: an empty part overlaps nothing.
-            let row = unsafe { self.gates.part(gate * width, 0) }.as_ptr();
-            units.clone().step_by(LINE).for_each(|unit| prefetch(row.wrapping_add(unit)));
+        let [kept, y] = match self.pass {
+            Pass::Forward { kept, y, .. } => [kept.address(), y.address()],
+            Pass::Gradient { kept, dy, .. } => [kept.as_ptr(), dy.as_ptr()],
+        };
+        for (start, count) in [(self.gates.address(), gating.gates()), (kept, gating.kept()), (y, 1)] {
+            for row in position * count..(position + 1) * count {
+                units.clone().step_by(LINE).for_each(|unit| prefetch(start.wrapping_add(row * width + unit)));
+            }
         }
     }
 

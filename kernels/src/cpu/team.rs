@@ -151,6 +151,16 @@ impl<'a, T: Copy> Shared<'a, T> {
     }
 
     /// # Safety
+    /// The parts that are taken of these elements may be written for `'a`.
+    pub unsafe fn at(start: *mut T, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    pub fn address(self) -> *const T {
+        self.start
+    }
+
+    /// # Safety
     /// No other part that is in use overlaps this one.
     #[inline(always)]
     pub unsafe fn part(self, start: usize, len: usize) -> &'a mut [T] {

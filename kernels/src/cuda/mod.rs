@@ -45,6 +45,7 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("halo.cuh", include_str!("fast/halo.cuh")),
     ("depthwise.cuh", include_str!("depthwise/depthwise.cuh")),
     ("tiles.cuh", include_str!("attention/tiles.cuh")),
+    ("cell.cuh", include_str!("recurrence/cell.cuh")),
 ];
 
 /// The launches that carry out `kernel` on arguments at these device addresses. Which modules they use does not depend

@@ -10,8 +10,12 @@ use crate::{Gating, Recurrence, Target};
 const TILES: [[usize; 2]; 4] = [[16, 8], [16, 16], [32, 16], [32, 32]];
 /// What the units and the samples are padded to in the scratch, so that it suits any tile.
 const PADDING: usize = 32;
-/// The most blocks that a cluster can have on every card that has clusters.
-const CLUSTER: usize = 8;
+/// A block's tile in a cluster, which gives each thread one unit of one sample.
+const CLUSTER_TILE: [usize; 2] = [32, 8];
+/// The units of 8 blocks, which any card with clusters can join. Their weights then fill half of the registers.
+const CLUSTER_WIDTH: usize = 256;
+/// Enough for `Shared` in the source at that width.
+const CLUSTER_SHARED_BYTES: usize = 44 << 10;
 
 /// The bytes of the packed weights, and of what blocks send each other.
 fn areas(&Recurrence { gating, samples, width, dtype, .. }: &Recurrence, is_gradient: bool) -> [usize; 2] {
@@ -36,23 +40,21 @@ pub(super) fn lower(
     let padded = round_up(width, PADDING);
     let tensor_cores = target.uses_tensor_cores() && card.capability >= 80;
     let blocks = |[units, rows]: [usize; 2]| padded / units * samples.div_ceil(rows);
-    // The weights of the wider one take half of a multiprocessor's registers.
-    let in_cluster = [[16, 8], [32, 8]].into_iter().find(|[units, _]| padded <= CLUSTER * units);
-    let in_cluster = in_cluster.filter(|_| target.fast && card.capability >= 90);
+    let in_cluster = width <= CLUSTER_WIDTH && target.fast && card.capability >= 90;
     // Larger tiles read less, as long as they fill the card. Multiply-adds need four times the registers for sums.
     let tiles = &TILES[..if tensor_cores { TILES.len() } else { 2 }];
     let alone = tiles.iter().find(|&&tile| blocks(tile) <= MULTIPROCESSORS).unwrap_or(&tiles[tiles.len() - 1]);
-    let tile @ [units, rows] = in_cluster.unwrap_or(*alone);
+    let tile @ [units, rows] = if in_cluster { CLUSTER_TILE } else { *alone };
 
     let warps = THREADS / 32;
-    let [splits, sums] = if is_gradient { [warps, units] } else { [warps * 16 / units, gating.gates() * units] };
-    let shared_bytes = splits * rows * (sums + 4) * size_of::<f32>();
+    let [members, sums] = if is_gradient { [warps, units] } else { [warps * 16 / units, gating.gates() * units] };
+    let shared_bytes = if in_cluster { CLUSTER_SHARED_BYTES } else { members * rows * (sums + 4) * size_of::<f32>() };
     let [packed_bytes, mail_bytes] = areas(recurrence, is_gradient);
     let extent = product([samples, len, gating.gates(), width]).max(packed_bytes).max(mail_bytes);
     let call = |entry| {
         Call::new(source!("recurrence.cu"), entry, dtype, 16 / dtype.size(), extent)
             .with_macro("GRADIENT", &u8::from(is_gradient).to_string())
-            .with_macro("CLUSTER", &u8::from(in_cluster.is_some()).to_string())
+            .with_macro("CLUSTER", &u8::from(in_cluster).to_string())
             .with_constant("TENSOR_CORES", tensor_cores.into())
             .with_constant("GATES", gating.gates())
             .with_constant("SAVED", Gating::SAVED)
@@ -60,7 +62,7 @@ pub(super) fn lower(
             .with_constant("PADDED", padded)
             .with_constant("UNITS", units)
             .with_constant("ROWS", rows)
-            .with_constant("SPLITS", splits)
+            .with_constant("MEMBERS", members)
             .with_constant("SHARED_BYTES", shared_bytes)
             .pointers(arguments)
             .pointers(&[scratch, scratch + packed_bytes as u64])
@@ -68,7 +70,7 @@ pub(super) fn lower(
     };
     let pack = call("pack_recurrent").sizes(&[0]).blocks([packed_bytes / dtype.size() / THREADS, 1], THREADS);
     let recur = call("recur").with_shared_bytes(shared_bytes);
-    let turns = 0..=if in_cluster.is_some() { 0 } else { len };
+    let turns = 0..=if in_cluster { 0 } else { len };
     [pack]
         .into_iter()
         .chain(turns.map(|turn| recur.clone().sizes(&[turn]).blocks([blocks(tile), 1], THREADS)))

@@ -1,60 +1,60 @@
-// A recurrent cell over a sequence, or its gradient. A block owns UNITS units of ROWS samples, and works in turns. In
-// each, it multiplies what all blocks of those samples sent in the turn before by its part of the weights, applies the
-// cell, and sends the result on: the output, or the gates' gradients. A sequence takes one turn more than its length.
+// A recurrent cell over a sequence, or its gradient, in turns. Each multiplies what was sent in the turn before by the
+// weights, applies the cell, and sends the result on: the output, or the gates' gradients. A sequence takes one turn
+// more than its length.
 //
-// A launch is one turn, unless the blocks of those samples are a CLUSTER, which can wait for each other. Then it is all
-// turns, and the weights stay in registers.
-#include "common.cuh"
+// A launch is one turn, unless the blocks that share their samples are a CLUSTER. Then it is all turns: the weights stay
+// in registers, and blocks write to each other's shared memory. Going forward they all get the outputs. The gates'
+// gradients are several times as many, so they stay, and a block multiplies its own for all units and SCATTERS the sums.
+#include "cell.cuh"
 #include "mma.cuh"
 
-#define INLINE __device__ __forceinline__
-
-constexpr bool IS_LSTM = GATES == 4;
-// For each unit of a sample: the sums that a turn makes, and the values that it sends.
-constexpr int SUMS = GRADIENT ? 1 : GATES, SENT = GRADIENT ? GATES : 1;
-constexpr int BLOCKS = PADDED / UNITS;
+constexpr bool SCATTERS = CLUSTER && GRADIENT;
 // The terms of a sum come in chunks, of which each lane has 16 bytes.
 constexpr int CHUNK = 4 * V, CHUNKS = SENT * PADDED / CHUNK;
-// A tile is 16 units of 8 samples. Warps make different tiles, or else different chunks of the same.
+// A tile is 16 units of 8 samples. Teams of warps make different tiles, and their members add different chunks.
 constexpr int TILES = SUMS * UNITS / 16, BANDS = ROWS / 8;
-constexpr int TEAMS = THREADS / 32 / SPLITS, WARP_TILES = TILES / TEAMS, WARP_CHUNKS = (CHUNKS + SPLITS - 1) / SPLITS;
+constexpr int WARPS = THREADS / 32, TEAMS = WARPS / MEMBERS, WARP_TILES = TILES / TEAMS;
+// The parts of a sum.
+constexpr int PARTS = SCATTERS ? BLOCKS : MEMBERS, PART_CHUNKS = (CHUNKS + PARTS - 1) / PARTS;
 // The chunks that a warp loads before it uses any: as many as fill half of its registers.
 constexpr int ROOM = (TENSOR_CORES ? 128 : 64) / (8 * WARP_TILES + 4 * BANDS);
-constexpr int AHEAD = CLUSTER || WARP_CHUNKS < ROOM ? WARP_CHUNKS : ROOM;
+constexpr int AHEAD = CLUSTER || PART_CHUNKS < ROOM ? PART_CHUNKS : ROOM;
 // The units, each of one sample, that a thread applies the cell to.
 constexpr int ITEMS = (UNITS * ROWS + THREADS - 1) / THREADS;
 
 using Words = Pack<u32, 4>;
 // Rows are four floats longer, to spread over the banks.
-using Partials = float[SPLITS][ROWS][16 * TILES + 4];
-static_assert(sizeof(Partials) == SHARED_BYTES);
+using Part = float[ROWS][16 * TILES + 4];
 
-struct Arguments {
-#if GRADIENT
-    const Element *gates, *kept, *dy;
-    const float *weight, *first_carry;
-    Element *dinputs, *dhidden;
-    float *dstart, *carry;
-#else
-    const Element* inputs;
-    const float *start, *first_carry, *weight, *bias;
-    Element *gates, *kept, *y;
-    float* carry;
+// What comes in twos is for the even turns and the odd ones. No block gets two turns ahead of another.
+struct Shared {
+    Part parts[MEMBERS];
+#if CLUSTER
+    Element mail[2][SCATTERS ? PART_CHUNKS : CHUNKS][8][CHUNK];
+    Part scattered[2][SCATTERS ? BLOCKS : 1];
+    Element outputs[WARPS][32];
+    // Barriers that count the bytes which have come.
+    u64 arrived[2];
 #endif
-    // `[blocks, TILES, CHUNKS, 2, 32]`: what each lane gives to the two products of a chunk.
-    Words* packed;
-    // `[bands, 2, CHUNKS, 8, CHUNK]`: what was sent in the even turns and in the odd ones.
-    Element* mail;
-    Size samples, len, reverse, first_turn;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+INLINE Shared& shared() { return *(Shared*)dynamic_shared(); }
 INLINE int lane() { return threadIdx.x % 32; }
-INLINE int split() { return threadIdx.x / 32 / TEAMS; }
-INLINE int own_tile(int tile) { return tile * TEAMS + threadIdx.x / 32 % TEAMS; }
-INLINE Index first_sample() { return Index(blockIdx.x / BLOCKS) * ROWS; }
+INLINE int warp() { return threadIdx.x / 32; }
+INLINE int member() { return warp() / TEAMS; }
+INLINE int own_tile(int tile) { return tile * TEAMS + warp() % TEAMS; }
+INLINE int own_chunk(int k) { return (SCATTERS ? own_block() : member()) * PART_CHUNKS + k; }
+INLINE bool has_chunk(int k) { return k < PART_CHUNKS && (CHUNKS % PARTS == 0 || own_chunk(k) < CHUNKS); }
 
-INLINE Element* mailed(const Arguments& a, Index turn, Index sample, int term) {
-    return a.mail + (((sample / 8 * 2 + (turn & 1)) * CHUNKS + term / CHUNK) * 8 + sample % 8) * CHUNK + term % CHUNK;
+// Terms go by groups of 32 units, and within those by gates.
+INLINE Element* mailed(const Arguments& a, Index turn, int row, int term) {
+#if CLUSTER
+    return &shared().mail[turn & 1][term / CHUNK - (SCATTERS ? own_chunk(0) : 0)][row][term % CHUNK];
+#else
+    const Index band = (first_sample() + row) / 8;
+    return a.mail + (((band * 2 + (turn & 1)) * CHUNKS + term / CHUNK) * 8 + row % 8) * CHUNK + term % CHUNK;
+#endif
 }
 
 INLINE Element as_factor(float value) {
@@ -70,8 +70,8 @@ KERNEL pack_recurrent(const Arguments a) {
     const int product = at / (32 * V) % 2, chunk = at / (64 * V) % CHUNKS;
     const int term = chunk * CHUNK + holder % 4 * V + (2 * product + word / 2) * IN_WORD + at % IN_WORD;
     const int column = tile % TILES * 16 + word % 2 * 8 + holder / 4;
-    const Index own = tile / TILES * UNITS + column % UNITS, other = term % PADDED;
-    const Index gate = GRADIENT ? term / PADDED : column / UNITS;
+    const Index own = tile / TILES * UNITS + column % UNITS, other = term / (32 * SENT) * 32 + term % 32;
+    const Index gate = GRADIENT ? term / 32 % SENT : column / UNITS;
     const Index from = GRADIENT ? (gate * WIDTH + other) * WIDTH + own : (gate * WIDTH + own) * WIDTH + other;
     ((Element*)a.packed)[at] = as_factor(own < WIDTH && other < WIDTH ? a.weight[from] : 0);
 }
@@ -81,10 +81,10 @@ struct Weights {
     Words at[AHEAD][WARP_TILES][2];
 
     INLINE void fetch(const Arguments& a, int first) {
+        const Index block = SCATTERS ? min(warp(), BLOCKS - 1) : own_block();
         UNROLLED(k, AHEAD) UNROLLED(tile, WARP_TILES) UNROLLED(product, 2) {
-            const int chunk = (first + k) * SPLITS + split();
-            const Index row = Index(blockIdx.x % BLOCKS * TILES + own_tile(tile)) * CHUNKS + chunk;
-            at[k][tile][product] = chunk < CHUNKS ? a.packed[(row * 2 + product) * 32 + lane()] : Words{};
+            const Index chunk = (block * TILES + own_tile(tile)) * CHUNKS + own_chunk(first + k);
+            at[k][tile][product] = has_chunk(first + k) ? a.packed[(chunk * 2 + product) * 32 + lane()] : Words{};
         }
     }
 };
@@ -110,168 +110,135 @@ INLINE void add_chunk(float (&sums)[WARP_TILES][2 * HELD], const Words (&weights
     }
 }
 
-// Multiplies what was sent in this turn.
-INLINE void multiply(const Arguments& a, Index turn, Weights& weights, Partials& partials) {
+// Makes the warp's part of the product with what was sent in this turn.
+INLINE void multiply(const Arguments& a, Index turn, Weights& weights) {
     float sums[BANDS][WARP_TILES][2 * HELD] = {};
 #pragma unroll 1
-    for (int first = 0; first < WARP_CHUNKS; first += AHEAD) {
+    for (int first = 0; first < PART_CHUNKS; first += AHEAD) {
         if constexpr (!CLUSTER) weights.fetch(a, first);
         Words terms[AHEAD][BANDS];
         UNROLLED(k, AHEAD) UNROLLED(band, BANDS) {
-            const int chunk = (first + k) * SPLITS + split();
-            const Words* from = (Words*)mailed(a, turn, first_sample() + 8 * band, 0) + chunk * 32 + lane();
-            terms[k][band] = chunk < CHUNKS ? *from : Words{};
+            const Words* chunks = (Words*)mailed(a, turn, 8 * band, own_chunk(0) * CHUNK);
+            terms[k][band] = has_chunk(first + k) ? chunks[(first + k) * 32 + lane()] : Words{};
         }
         UNROLLED(k, AHEAD) UNROLLED(band, BANDS) add_chunk(sums[band], weights.at[k], terms[k][band]);
     }
     UNROLLED(band, BANDS) UNROLLED(tile, WARP_TILES) UNROLLED(i, 2 * HELD) {
         float sum = sums[band][tile][i];
         if constexpr (!TENSOR_CORES) UNROLLED(bit, 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, 1 << bit);
-        const int sample = 8 * band + i % HELD + (TENSOR_CORES ? lane() % 4 * 2 : 0);
+        const int row = 8 * band + i % HELD + (TENSOR_CORES ? lane() % 4 * 2 : 0);
         const int column = 16 * own_tile(tile) + i / HELD * 8 + lane() / 4;
-        if (TENSOR_CORES || lane() % 4 == 0) partials[split()][sample][column] = sum;
+        if (TENSOR_CORES || lane() % 4 == 0) shared().parts[member()][row][column] = sum;
     }
-    __syncthreads();
 }
-
-INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-
-// One unit of one sample. What a turn reads is fetched early, and what it writes is stored late, to be out of the way.
-struct Item {
-    int row, column, unit;
-    Index sample;
-    bool exists;
-    float carry, bias[SUMS], sent[SENT], made[SAVED];
-    Element fetched[SAVED + 1];
-
-    INLINE Index state() const { return sample * WIDTH + unit; }
-
-    // In an array that has `count` values for each unit and position.
-    INLINE Index at(const Arguments& a, Index turn, int count, int value) const {
-        const Index step = GRADIENT ? a.len - 1 - turn : turn - 1;
-        return ((sample * a.len + (a.reverse ? a.len - 1 - step : step)) * count + value) * WIDTH + unit;
-    }
-
-    INLINE void begin(const Arguments& a, int place) {
-        row = place / UNITS;
-        column = place % UNITS;
-        unit = blockIdx.x % BLOCKS * UNITS + column;
-        sample = first_sample() + row;
-        exists = row < ROWS && sample < a.samples && unit < WIDTH;
-        const float* from = a.first_turn == 0 ? a.first_carry : a.carry;
-        carry = exists && from ? from[state()] : 0;
-#if !GRADIENT
-        UNROLLED(i, SUMS) bias[i] = exists && a.bias ? a.bias[i * WIDTH + unit] : 0;
-        sent[0] = exists && a.first_turn == 0 ? a.start[state()] : 0;
-#endif
-    }
-
-#if GRADIENT
-    INLINE void fetch(const Arguments& a, Index turn) {
-        if (turn == a.len) return;
-        UNROLLED(i, GATES) fetched[i] = a.gates[at(a, turn, GATES, i)];
-        UNROLLED(i, SAVED - GATES) fetched[GATES + i] = a.kept[at(a, turn, SAVED - GATES, i)];
-        fetched[SAVED] = a.dy[at(a, turn, 1, 0)];
-    }
-
-    INLINE void apply(const Arguments& a, Index turn, const float* sums) {
-        if (turn == a.len) return void(a.dstart[state()] = sums[0]);
-        const float dy = widen(fetched[SAVED]) + sums[0], before = widen(fetched[SAVED - 1]);
-        if constexpr (IS_LSTM) {
-            const float i = widen(fetched[0]), f = widen(fetched[1]), g = widen(fetched[2]), o = widen(fetched[3]);
-            const float squashed = tanhf(f * before + i * g);
-            carry += dy * o * (1 - squashed * squashed);
-            made[0] = carry * (g * i * (1 - i));
-            made[1] = carry * (before * f * (1 - f));
-            made[2] = carry * (i * (1 - g * g));
-            made[3] = dy * (squashed * o * (1 - o));
-            carry *= f;
-        } else {
-            const float r = widen(fetched[0]), z = widen(fetched[1]), n = widen(fetched[2]), h = widen(fetched[3]);
-            carry += dy;
-            made[2] = carry * ((1 - z) * (1 - n * n));
-            made[1] = carry * ((before - n) * z * (1 - z));
-            made[0] = made[2] * (h * r * (1 - r));
-            carry *= z;
-        }
-        UNROLLED(i, GATES) sent[i] = !IS_LSTM && i == 2 ? made[i] * widen(fetched[0]) : made[i];
-    }
-
-    INLINE void write(const Arguments& a, Index turn) const {
-        if (turn == a.len) return;
-        UNROLLED(i, GATES) a.dinputs[at(a, turn, GATES, i)] = narrow<Element>(made[i]);
-        if constexpr (!IS_LSTM) UNROLLED(i, GATES) a.dhidden[at(a, turn, GATES, i)] = narrow<Element>(sent[i]);
-    }
-#else
-    INLINE void fetch(const Arguments& a, Index turn) {
-        if (turn > 0) UNROLLED(i, GATES) fetched[i] = a.inputs[at(a, turn, GATES, i)];
-    }
-
-    INLINE void apply(const Arguments& a, Index turn, const float* sums) {
-        if (turn == 0) return;
-        UNROLLED(i, GATES) made[i] = widen(fetched[i]) + bias[i] + sums[i];
-        UNROLLED(i, GATES) if (i != 2) made[i] = sigmoid(made[i]);
-        made[SAVED - 1] = carry;
-        if constexpr (IS_LSTM) {
-            made[2] = tanhf(made[2]);
-            carry = made[1] * carry + made[0] * made[2];
-            sent[0] = made[3] * tanhf(carry);
-        } else {
-            made[3] = bias[2] + sums[2];
-            made[2] = tanhf(widen(fetched[2]) + made[0] * made[3]);
-            sent[0] = carry = made[1] * (carry - made[2]) + made[2];
-        }
-    }
-
-    INLINE void write(const Arguments& a, Index turn) const {
-        if (turn == 0) return;
-        UNROLLED(i, GATES) a.gates[at(a, turn, GATES, i)] = narrow<Element>(made[i]);
-        UNROLLED(i, SAVED - GATES) a.kept[at(a, turn, SAVED - GATES, i)] = narrow<Element>(made[GATES + i]);
-        a.y[at(a, turn, 1, 0)] = narrow<Element>(sent[0]);
-    }
-#endif
-};
 
 #if CLUSTER
 #define SHAPE __cluster_dims__(BLOCKS, 1, 1)
-INLINE void announce_mail() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
-INLINE void await_mail() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
+INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+INLINE void open_mail() {
+    const u32 barrier = shared_address(&shared().arrived[threadIdx.x % 2]);
+    if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+    meet_cluster();
+}
+
+// Copies 16 bytes to where `to` is in a block of the cluster.
+INLINE void post(Index turn, int block, const void* to, const void* from) {
+    const Words words = *(const Words*)from;
+    asm volatile("{ .reg .u32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
+                 ::"r"(block), "r"(shared_address(to)), "r"(shared_address(&shared().arrived[turn & 1])),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// Waits for all that is posted to this block for a turn.
+INLINE void receive(Index turn) {
+    constexpr int BYTES = BLOCKS * ROWS * UNITS * (SCATTERS ? sizeof(float) : sizeof(Element));
+    const u32 barrier = shared_address(&shared().arrived[turn & 1]);
+    if (threadIdx.x == 0) asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "n"(BYTES));
+    asm volatile("{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra WAIT; }"
+                 ::"r"(barrier), "r"(u32(turn >> 1 & 1)) : "memory");
+}
 #else
 #define SHAPE
-INLINE void announce_mail() {}
-INLINE void await_mail() {}
+INLINE void meet_cluster() {}
+INLINE void open_mail() {}
 #endif
 
-KERNEL SHAPE recur(const Arguments a) {
-    Partials& partials = *(Partials*)dynamic_shared();
+// The parts of the block's sums, of what was sent in this turn.
+INLINE const Part* product(const Arguments& a, Index turn, Weights& weights) {
+#if CLUSTER && GRADIENT
+    __syncthreads();
+    if (warp() < BLOCKS) {
+        multiply(a, turn, weights);
+        __syncwarp();
+        UNROLLED(half, 2) {
+            const int row = 4 * half + lane() / 8, column = lane() % 8 * 4;
+            const float* to = &shared().scattered[turn & 1][own_block()][row][column];
+            post(turn, warp(), to, &shared().parts[warp()][row][column]);
+        }
+    }
+    receive(turn);
+    return shared().scattered[turn & 1];
+#else
+#if CLUSTER
+    receive(turn);
+#endif
+    multiply(a, turn, weights);
+    __syncthreads();
+    return shared().parts;
+#endif
+}
+
+// The padding sends zeros.
+INLINE void send(const Arguments& a, Index turn, const Item& item) {
+#if CLUSTER && !GRADIENT
+    // A warp has one sample.
+    constexpr int PIECES = 32 / V;
+    shared().outputs[warp()][lane()] = as_factor(item.sent[0]);
+    __syncwarp();
+    UNROLLED(n, (PIECES * BLOCKS + 31) / 32) {
+        const int column = lane() % PIECES * V, block = (32 * n + lane()) / PIECES;
+        const Element* to = mailed(a, turn, warp(), own_block() * UNITS + column);
+        if (block < BLOCKS) post(turn, block, to, &shared().outputs[warp()][column]);
+    }
+#else
+    UNROLLED(i, SENT) {
+        const int term = (item.unit / 32 * SENT + i) * 32 + item.unit % 32;
+        if (item.row < ROWS) *mailed(a, turn, item.row, term) = as_factor(item.sent[i]);
+    }
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) SHAPE recur(const Arguments a) {
     Weights weights;
     if constexpr (CLUSTER) weights.fetch(a, 0);
     Item items[ITEMS] = {};
-    UNROLLED(n, ITEMS) items[n].begin(a, n * THREADS + threadIdx.x);
+    UNROLLED(n, ITEMS) {
+        items[n].begin(a, n * THREADS + threadIdx.x);
+        if (items[n].exists) items[n].fetch(a, a.first_turn);
+    }
+    open_mail();
     const Index last_turn = CLUSTER ? a.len : a.first_turn;
 #pragma unroll 1
     for (Index turn = a.first_turn; turn <= last_turn; turn++) {
-        UNROLLED(n, ITEMS) if (items[n].exists) items[n].fetch(a, turn);
-        if (turn > 0) {
-            await_mail();
-            multiply(a, turn - 1, weights, partials);
+        UNROLLED(n, ITEMS) {
+            UNROLLED(i, SAVED + 1) items[n].fetched[i] = items[n].coming[i];
+            if (items[n].exists && turn < last_turn) items[n].fetch(a, turn + 1);
         }
+        const Part* parts = turn > 0 ? product(a, turn - 1, weights) : shared().parts;
         UNROLLED(n, ITEMS) {
             Item& item = items[n];
             if (item.exists) {
                 float sums[SUMS] = {};
-                UNROLLED(i, SUMS) UNROLLED(k, SPLITS) {
-                    if (turn > 0) sums[i] += partials[k][item.row][i * UNITS + item.column];
-                }
+                UNROLLED(i, SUMS) UNROLLED(k, PARTS) if (turn > 0) sums[i] += parts[k][item.row][i * UNITS + item.column];
                 item.apply(a, turn, sums);
             }
-            // The padding sends zeros.
-            if (item.row >= ROWS) continue;
-            UNROLLED(i, SENT) *mailed(a, turn, item.sample, i * PADDED + item.unit) = as_factor(item.sent[i]);
+            if (turn < a.len) send(a, turn, item);
+            if (item.exists) item.write(a, turn);
         }
-        announce_mail();
-        UNROLLED(n, ITEMS) if (items[n].exists) items[n].write(a, turn);
     }
-    await_mail();
     UNROLLED(n, ITEMS) if (items[n].exists) a.carry[items[n].state()] = items[n].carry;
+    meet_cluster();
 }
