@@ -52,7 +52,7 @@ struct Score {
     }
 
     INLINE float weight(Summary summary) const {
-        return exists() ? __expf(value - summary.largest) * summary.inverse : 0;
+        return exists() ? exponential(value - summary.largest) * summary.inverse : 0;
     }
 
     // Of the scaled product, given that of the weight.
@@ -128,12 +128,12 @@ ENTRY attend(const Arguments a) {
             top[half] = row_max(top[half]);
             // A row that has seen nothing yet may still see something.
             shift[half] = top[half] == -infinity() ? 0 : top[half];
-            decay[half] = __expf(largest[half] - shift[half]);
+            decay[half] = exponential(largest[half] - shift[half]);
             largest[half] = top[half];
             total[half] *= decay[half];
         }
         UNROLLED(n, STEP / 8) UNROLLED(i, 4) {
-            weights.at[n][i] = __expf(weights.at[n][i] - shift[i / 2]);
+            weights.at[n][i] = exponential(weights.at[n][i] - shift[i / 2]);
             total[i / 2] += weights.at[n][i];
         }
         UNROLLED(n, y.TILES) UNROLLED(i, 4) y.at[n][i] *= decay[i / 2];
@@ -229,9 +229,9 @@ struct QueryStep {
     INLINE void fetch(const Arguments& a, int first) {
         q.fetch(a.operands.q.of(own_head()), first, QUERIES);
         dy.fetch(a.dy.of(own_head()), first, QUERIES);
-        for (int i = threadIdx.x; i < STEP; i += BLOCK) {
-            start_copy(&summaries[i], a.summaries() + min(first + i, QUERIES - 1), true);
-        }
+        static_assert(STEP <= BLOCK);
+        const int i = threadIdx.x;
+        if (i < STEP) start_copy(&summaries[i], a.summaries() + min(first + i, QUERIES - 1), true);
     }
 };
 

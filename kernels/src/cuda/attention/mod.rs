@@ -86,8 +86,9 @@ impl<'a> Tiling<'a> {
         };
         let masks: String = scoring.masks.iter().enumerate().filter_map(|(at, &mask)| Some(spell(at, mask?))).collect();
         let blocks = self.lengths()[0].div_ceil(self.warps * TILE);
-        // Offsets have a type of their own, so `Index` is left at its smallest.
-        let mut call = Call::new(SOURCE, entry, dtype, 16 / dtype.size(), 0)
+        // `Index` is for offsets within a head.
+        let extent = strides.iter().map(|strides| product([queries.max(keys), strides[2]])).max().unwrap_or(0);
+        let mut call = Call::new(SOURCE, entry, dtype, 16 / dtype.size(), extent)
             .with_macro(switch, "")
             .with_macro("SCALE", &literal(scoring.scale))
             .with_macro("MASKS", &masks)

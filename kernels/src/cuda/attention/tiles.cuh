@@ -26,6 +26,13 @@ INLINE float row_max(float x) {
     return fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 2));
 }
 
+// As `__expf`, which takes three more instructions to keep subnormal results.
+INLINE float exponential(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+    return power;
+}
+
 // Starts to copy 16 bytes to shared memory, or zeros. `from` must be valid either way.
 INLINE void start_copy(void* to, const void* from, bool real) {
 #if __CUDA_ARCH__ >= 800
@@ -54,7 +61,7 @@ struct View {
         return {first, 0, 0, row_stride, column_stride};
     }
 
-    INLINE T* row(int index) const { return start + index * row_stride; }
+    INLINE T* row(int index) const { return start + index * Index(row_stride); }
     INLINE bool has_packs(int width) const { return width % V == 0 && row_stride % V == 0 && u64(start) % 16 == 0; }
 
     // Whether this thread's share of the rows from `first` to below `end` is finite.
@@ -107,16 +114,17 @@ struct Tile {
     static constexpr int PADDED = padded(W);
     Element rows[COUNT][PADDED + V];
 
-    // Starts to bring in the rows from `first` on. Those at or past `end` are zeros.
+    // Starts to bring in the rows from `first` on. Those at or past `end` are zeros. `first` is a multiple of COUNT.
     INLINE void fetch(View<const Element> from, int first, int end) {
         if (from.has_packs(W)) {
             constexpr int PACKS = PADDED / V;
+            const Element* corner = from.row(first);
             UNROLLED(turn, (COUNT * PACKS + BLOCK - 1) / BLOCK) {
                 u32 i = turn * BLOCK + threadIdx.x;
                 int row = i / PACKS, column = i % PACKS * V;
                 if (COUNT * PACKS % BLOCK != 0 && row >= COUNT) break;
-                bool real = first + row < end && column < W;
-                start_copy(&rows[row][column], real ? from.row(first + row) + column : from.start, real);
+                bool real = (end % COUNT == 0 || first + row < end) && (W == PADDED || column < W);
+                start_copy(&rows[row][column], corner + (real ? row * Index(from.row_stride) + column : 0), real);
             }
             return;
         }
