@@ -3,12 +3,14 @@
 
 mod builder;
 mod rules;
+mod shared;
 mod sum;
 
 use std::collections::{HashMap, HashSet};
 
 pub(crate) use builder::Builder;
 pub(crate) use rules::{Saved, keeps, pass_back};
+use shared::Shared;
 pub(crate) use sum::{Gradient, Sum};
 
 use crate::Result;
@@ -45,6 +47,8 @@ impl Builder for Adding<'_> {
     }
 }
 
+type Sums = HashMap<ValueId, Sum<ValueId>>;
+
 fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
     let loss = request.inputs[0];
     let watched = &request.inputs[1..];
@@ -56,13 +60,14 @@ fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
     });
 
     let first_new = graph.values.len();
+    let mut shared = Shared::find(graph, &path, &wanted);
     let mut adding = Adding { site: request.site.clone(), graph };
-    let mut sums: HashMap<ValueId, Sum<ValueId>> = HashMap::new();
+    let mut sums: Sums = HashMap::new();
     let one = adding.map(Function::Fill(crate::Real(1.0)), &[], &adding.shape(&loss))?;
     sums.entry(loss).or_default().add(&mut adding, Gradient::Whole(one))?;
     for &value in path.iter().rev() {
-        let Some(sum) = sums.remove(&value) else { continue };
-        let node = adding.graph.maker(value).clone();
+        let Some(sum) = sums.remove(&value).or_else(|| shared.has(value).then(Sum::default)) else { continue };
+        let mut node = adding.graph.maker(value).clone();
         adding.site = Site { phase: Phase::Backward, ..node.site.clone() };
         let shape = adding.shape(&value);
         let dy = sum.total(&mut adding, &shape)?;
@@ -70,18 +75,17 @@ fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
         for charged in [dy, adding.graph.base(dy)].into_iter().filter(|&charged| charged >= first_new) {
             adding.graph.values[charged].owner = node.site.layer.clone();
         }
-        let saved = Saved {
-            inputs: node.inputs.iter().copied().map(Some).collect(),
-            outputs: node.outputs.iter().copied().map(Some).collect(),
-            shapes: node.inputs.iter().map(|input| adding.shape(input)).collect(),
-        };
-        let is_wanted: Vec<_> = node.inputs.iter().map(|input| wanted.contains(input)).collect();
-        let gradients = pass_back(&mut adding, &node.op, saved, dy, &is_wanted)?;
-        for (&input, gradient) in node.inputs.iter().zip(gradients) {
-            if let Some(gradient) = gradient {
-                adding.site.layer = adding.graph.maker(input).site.layer.clone();
-                sums.entry(input).or_default().add(&mut adding, gradient)?;
-            }
+        let is_wanted = |input| wanted.contains(input);
+        if !shared.has(value) {
+            pass_on(&mut adding, &mut sums, &node, dy, node.inputs.iter().map(is_wanted).collect())?;
+            continue;
+        }
+        let only_input = (0..node.inputs.len()).map(|place| place == 0 && is_wanted(&node.inputs[0]));
+        pass_on(&mut adding, &mut sums, &node, dy, only_input.collect())?;
+        adding.site.layer = node.site.layer.clone();
+        if let Some([x, dy]) = shared.add(&mut adding, value, [node.inputs[0], dy])? {
+            node.inputs[0] = x;
+            pass_on(&mut adding, &mut sums, &node, dy, node.inputs.iter().map(|it| wanted.contains(it)).collect())?;
         }
     }
     let total = |watch: &ValueId| {
@@ -90,4 +94,20 @@ fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
         sums.remove(watch).unwrap_or_default().total(&mut adding, &shape)
     };
     watched.iter().map(total).collect()
+}
+
+/// Adds to the sums of the node's inputs that are `wanted`.
+fn pass_on(adding: &mut Adding, sums: &mut Sums, node: &Node, dy: ValueId, wanted: Vec<bool>) -> Result<()> {
+    let saved = Saved {
+        inputs: node.inputs.iter().copied().map(Some).collect(),
+        outputs: node.outputs.iter().copied().map(Some).collect(),
+        shapes: node.inputs.iter().map(|input| adding.shape(input)).collect(),
+    };
+    for (&input, gradient) in node.inputs.iter().zip(pass_back(adding, &node.op, saved, dy, &wanted)?) {
+        if let Some(gradient) = gradient {
+            adding.site.layer = adding.graph.maker(input).site.layer.clone();
+            sums.entry(input).or_default().add(adding, gradient)?;
+        }
+    }
+    Ok(())
 }
