@@ -68,6 +68,20 @@ impl Composer {
         }
     }
 
+    /// Adds a whole formula, whose inputs are at these places among its own, and gives that one's results.
+    pub fn include(&mut self, formula: &Formula, places: &[usize]) -> Vec<Register> {
+        let mut registers: Vec<Register> = Vec::new();
+        for mut instruction in formula.instructions.iter().cloned() {
+            match &mut instruction {
+                Instruction::Load(input) | Instruction::Draw(input, _) => *input = places[*input],
+                Instruction::Apply(_, arguments) => arguments.iter_mut().for_each(|it| *it = registers[*it]),
+                Instruction::Fold(_, argument) => *argument = registers[*argument],
+            }
+            registers.push(self.push(instruction));
+        }
+        formula.results.iter().map(|&result| registers[result]).collect()
+    }
+
     pub fn finish(self, inputs: usize, results: Vec<Register>, shape: &[usize], folded: &[usize]) -> Chain {
         let formula = Arc::new(Formula { inputs, instructions: self.instructions, results });
         Chain { formula, shape: shape.to_vec(), folded: folded.to_vec(), coefficients: self.coefficients }

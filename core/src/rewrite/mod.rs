@@ -7,6 +7,7 @@ mod known;
 mod norms;
 mod patterns;
 mod repeat;
+mod siblings;
 mod simplify;
 
 use tare_kernels::{Precision, Target};
@@ -26,7 +27,7 @@ pub fn after_gradients(graph: Graph, target: &Target) -> Graph {
     let graph = if norms::are_expanded(target) { norms::expand(graph) } else { graph };
     let graph = simplify::simplify(graph).pruned();
     let graph = repeat::repeat_cheap_work(graph).pruned();
-    accumulate_early(chains::join(graph).pruned())
+    accumulate_early(siblings::join(chains::join(graph).pruned()))
 }
 
 /// Adds each micro-batch's gradient to its sum as soon as it is made, so that they are not all held at once.
