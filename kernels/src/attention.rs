@@ -83,7 +83,8 @@ pub struct Attention {
     /// The type of the activations and their gradients.
     pub dtype: DType,
     /// For each argument, in elements. Columns are neighbours, except in a mask's operand. Inputs may have gaps and
-    /// repeat, and are only aligned to their element. Outputs are dense in some order of the other three axes.
+    /// repeat, and are only aligned to their element. Outputs are dense in some order of the other three
+    /// axes, or else start on 16 bytes and have even strides.
     pub strides: Vec<[usize; 4]>,
 }
 

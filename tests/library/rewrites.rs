@@ -106,11 +106,74 @@ fn an_unrolled_sequence_plans_in_proportion_to_its_length() -> Result<()> {
     let short = unrolled(100)?;
     let long = unrolled(1000)?;
     assert!(
-        long.timeline.len() <= 10 * short.timeline.len() + 50 && long.timeline.len() < 9000,
+        long.timeline.len() <= 10 * short.timeline.len() + 50 && long.timeline.len() < 5500,
         "{}",
         long.timeline.len()
     );
     let sequence = 16 * 1000 * 8 * size_of::<f32>();
     assert!(long.peak_bytes < 6 * sequence, "{long}");
+    Ok(())
+}
+
+#[test]
+fn a_kernel_writes_straight_into_a_join() -> Result<()> {
+    let joined = |x: &Tensor| Tensor::cat(&[&x.tanh()?, &x.softmax(1)?.narrow(0, 0, 6)?, &(x * 2.0)?], 1);
+    assert_eq!(plan(&[6, 10], joined)?.timeline.len(), 3);
+    let stacked = |x: &Tensor| {
+        let first = x.tanh()?;
+        Tensor::stack(&[&first, &first.matmul(x)?.exp()?], 1)
+    };
+    assert_eq!(plan(&[6, 6], stacked)?.timeline.len(), 3);
+    // The two gradients of each projection, and that of attention.
+    let model = Sequential::new().push(Linear::new(8, 8)).push(MultiheadAttention::new(8, 2)).push(Flatten);
+    let report = training_plan(model, &[5, 8])?;
+    assert_eq!(kernels(&report, "backward of 1"), 5, "{:?}", names(&report));
+    Ok(())
+}
+
+fn names(report: &MemoryReport) -> Vec<&str> {
+    report.timeline.iter().map(|moment| moment.name.as_str()).collect()
+}
+
+/// The outputs of a gated cell, and the gradients of its weights and its bias.
+fn gated_cell(parameters: &[Param; 3], x: &Tensor) -> Result<Vec<Tensor>> {
+    let on = |place: usize| parameters[place].on(x.device());
+    let mut states = vec![Tensor::zeros(&[x.shape()[0], 6], x.device())?];
+    for input in x.chunk(x.shape()[1], 1)? {
+        let state = &states[states.len() - 1];
+        let gates = ((state.linear(&on(0)?, None)? + on(1)?)? + input.squeeze(1)?.matmul(&on(2)?)?)?.chunk(2, 1)?;
+        states.push(((gates[0].sigmoid()? * state)? + gates[1].tanh()?)?);
+    }
+    let outputs = Tensor::stack(&states.iter().collect::<Vec<_>>(), 1)?;
+    parameters.iter().for_each(Param::zero_grad);
+    outputs.square()?.mean_all()?.backward()?;
+    Ok([outputs].into_iter().chain(parameters.iter().filter_map(Param::grad)).collect())
+}
+
+fn a_weight_of_many_positions_gets_the_same_gradient(device: Device) -> Result<()> {
+    let parameters = [&[12, 6][..], &[12], &[3, 12]].map(|shape| Param::new(shape, Init::Uniform(0.5)));
+    // Two bundles of ten positions, and two positions that are left over.
+    let x = Tensor::new(&noise(1, &[100, 22, 3])?, &[100, 22, 3], device)?;
+    let expected = gated_cell(&parameters, &x)?;
+    for checking in [false, true] {
+        let builder = Step::builder().precision(Precision::F32).checking(checking);
+        let mut step = builder.build(&[&x], |inputs| gated_cell(&parameters, &inputs[0]))?;
+        step.run(std::slice::from_ref(&x))?;
+        assert_eq!(step.results()?.len(), 4);
+        for (found, expected) in step.results()?.iter().zip(&expected) {
+            approx::assert_relative_eq!(&found.to_vec()?[..], &expected.to_vec()?[..], epsilon = 1e-5);
+        }
+    }
+    Ok(())
+}
+
+on_each_device!(a_weight_of_many_positions_gets_the_same_gradient);
+
+#[test]
+fn a_norms_parameters_and_its_output_share_a_kernel_of_the_backward_pass() -> Result<()> {
+    let model = Sequential::new().push(Linear::new(6, 64)).push(LayerNorm::new([64])).push(Linear::new(64, 3));
+    let report = training_plan(model, &[6])?;
+    // Besides that, the gradients of two weights and of two inputs.
+    assert_eq!(kernels(&report, "backward"), 5, "{:?}", names(&report));
     Ok(())
 }

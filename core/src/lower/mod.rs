@@ -4,6 +4,7 @@
 //! operations that run at once allocates and launches.
 
 mod attention;
+mod copies;
 mod elements;
 mod indices;
 mod joins;

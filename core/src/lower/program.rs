@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tare_kernels::{ALIGNMENT, Gather, Kernel, Table, Target};
 
 use super::elements::{add_share, bundle, copy, dense_rows, write};
-use super::{Lowered, Machine, QUEUE, Slot, Task, WORKSPACE, joins, operation, sweeps};
+use super::{Lowered, Machine, QUEUE, Slot, Task, WORKSPACE, copies, joins, operation, sweeps};
 use crate::array::Array;
 use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Pass, Phase, Picking, Role, Site};
 use crate::layout::{CHANNELS_LAST, Layout, MAX_ELEMENTS, row_major};
@@ -157,6 +157,7 @@ impl Planner<'_> {
         self.write_cells(writes)?;
         let mut tasks = std::mem::take(&mut self.tasks);
         self.lowered.prune(&mut tasks);
+        let tasks = copies::save(&self.lowered, tasks);
         self.lowered.programs.push(sweeps::join(&self.lowered, tasks));
         Ok(())
     }

@@ -74,12 +74,11 @@ impl Search<'_> {
 
     /// The one task that writes `buffer`, if running it again gives the same values and changes nothing else.
     fn maker<'s>(&self, tasks: &'s [Task], buffer: usize) -> Option<&'s Task> {
-        let mut writers = tasks.iter().filter(|task| task.writes().any(|written| written == buffer));
-        writers.next().filter(|task| {
-            let repeatable = matches!(task.phase, Phase::Forward | Phase::Recompute)
+        let writers = |buffer| tasks.iter().filter(move |task| task.writes().any(|written| written == buffer));
+        writers(buffer).next().filter(|task| {
+            matches!(task.phase, Phase::Forward | Phase::Recompute)
                 && !matches!(task.kernel, Kernel::Gather(_))
-                && !task.writes().any(|written| self.lowered.persists(written));
-            repeatable && writers.next().is_none()
+                && task.writes().all(|written| !self.lowered.persists(written) && writers(written).count() == 1)
         })
     }
 

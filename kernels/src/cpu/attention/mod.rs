@@ -131,7 +131,7 @@ impl<'a> Arguments<'a> {
 
     unsafe fn output(&self, place: usize, size: [usize; 2]) -> Output<'a> {
         let layout = matrix::Layout::new(self.attention, place, size);
-        // SAFETY: as in `input`; an output has no gaps that others could be writing.
-        Output { values: super::team::Shared::new(unsafe { self.addresses.output(place, layout.span) }), layout }
+        // SAFETY: as in `input`. Its gaps may be another output's, so no slice is made of the whole.
+        Output { values: unsafe { super::team::Shared::at(self.addresses.0[place].cast(), layout.span) }, layout }
     }
 }
