@@ -306,7 +306,7 @@ impl Planner<'_> {
     }
 }
 
-/// For each value, whether a chain or a join makes it only for layers to multiply, so that it can be stored as they take it.
+/// For each value, whether a chain or a join makes it only for layers to multiply, so that it can have their type.
 fn only_multiplied(graph: &Graph) -> Vec<bool> {
     let mut only = vec![true; graph.values.len()];
     graph.writes.iter().for_each(|&(_, value)| only[value] = false);

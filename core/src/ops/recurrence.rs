@@ -3,8 +3,8 @@
 use crate::graph::{Form, Op, Scan};
 use crate::{Result, Tensor, ensure};
 
-/// The outputs `[N, L, width]` of a cell, from the gates' shares of the input, `[N, L, gates * width]`. The state is the
-/// output before the first and the carry, each `[N, 1, width]`; the weight and the bias apply to the last output.
+/// The outputs `[N, L, width]` of a cell, from the gates' shares of the input, `[N, L, gates * width]`. The state is
+/// the output before the first and the carry, each `[N, 1, width]`; the weight and the bias apply to the last output.
 pub fn recurrence(
     scan: Scan,
     inputs: &Tensor,

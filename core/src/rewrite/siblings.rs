@@ -1,5 +1,5 @@
-//! Joins chains of the backward pass that read the same tensor and do not need each other, such as an activation that is
-//! computed again and its slope, or the two sums of a norm's parameters. What needs the earlier one waits with it.
+//! Joins chains of the backward pass that read the same tensor and do not need each other, such as an activation that
+//! is computed again and its slope, or the sums for a norm's parameters. What needs the earlier one waits with it.
 
 use tare_kernels::{Formula, Instruction};
 

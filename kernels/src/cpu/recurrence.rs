@@ -57,38 +57,11 @@ enum Pass<'a> {
 /// # Safety
 /// The arguments are those of the kernel.
 pub(super) unsafe fn run(team: Team, shape: &Recurrence, is_gradient: bool, at: &Arguments, scratch: &mut [f32]) {
-    let Recurrence { gating, samples, len, width, .. } = *shape;
-    let state = samples * width;
-    let [y, gates, kept] = [1, gating.gates(), gating.kept()].map(|count| count * state * len);
-    // SAFETY: each argument is taken with its own length, and the first only if its memory is not an output's.
-    let (first, gates, carry, first_carry, weight, pass) = unsafe {
-        let shared = |index, len| Shared::new(at.output(index, len));
-        let pass = if is_gradient {
-            let (kept, dy) = (at.input(1, kept), at.input(2, y));
-            Pass::Gradient { kept, dy, dhidden: shared(6, gates), dstart: shared(7, state) }
-        } else {
-            let (start, bias) = (at.input(1, state), at.input(4, gating.gates() * width));
-            Pass::Forward { start, bias, kept: shared(6, kept), y: shared(7, y) }
-        };
-        let first = (at.0[0] != at.0[5]).then(|| at.input(0, gates));
-        let first_carry = at.input(if is_gradient { 4 } else { 2 }, state);
-        (
-            first,
-            at.output(5, gates),
-            at.output(8, state),
-            first_carry,
-            at.input(3, gating.gates() * width * width),
-            pass,
-        )
-    };
-    team.rows_from(first, gates, width, &|_, _| ());
-    if first_carry.is_empty() {
-        carry.fill(0.0)
-    } else {
-        carry.copy_from_slice(first_carry)
-    }
-    let scan = Scan { shape: *shape, gates: Shared::new(gates), carry: Shared::new(carry), pass };
-
+    let Recurrence { gating, samples, width, .. } = *shape;
+    // SAFETY: passed on from the caller.
+    let scan = unsafe { Scan::new(team, *shape, is_gradient, at) };
+    // SAFETY: that is the weight's length.
+    let weight = unsafe { at.input(3, gating.gates() * width * width) };
     let [packed, sums, mail] = areas(shape, is_gradient);
     let (packed, scratch) = scratch.split_at_mut(packed);
     scan.pack(team, weight, Shared::new(packed));
@@ -105,7 +78,38 @@ pub(super) unsafe fn run(team: Team, shape: &Recurrence, is_gradient: bool, at: 
     });
 }
 
-impl Scan<'_> {
+impl<'a> Scan<'a> {
+    /// Starts the outputs that are worked on in place.
+    ///
+    /// # Safety
+    /// As for [`run`].
+    unsafe fn new(team: Team, shape: Recurrence, is_gradient: bool, at: &Arguments<'a>) -> Self {
+        let Recurrence { gating, samples, len, width, .. } = shape;
+        let state = samples * width;
+        let [y, gates, kept] = [1, gating.gates(), gating.kept()].map(|count| count * state * len);
+        // SAFETY: each argument is taken with its own length, and the first only if its memory is not an output's.
+        unsafe {
+            team.rows_from((at.0[0] != at.0[5]).then(|| at.input(0, gates)), at.output(5, gates), width, &|_, _| ());
+            match at.input::<f32>(if is_gradient { 4 } else { 2 }, state) {
+                [] => at.output(8, state).fill(0.0f32),
+                carry => at.output(8, state).copy_from_slice(carry),
+            }
+            let shared = |index, len| Shared::new(at.output(index, len));
+            let pass = if is_gradient {
+                Pass::Gradient {
+                    kept: at.input(1, kept),
+                    dy: at.input(2, y),
+                    dhidden: shared(6, gates),
+                    dstart: shared(7, state),
+                }
+            } else {
+                let bias = at.input(4, gating.gates() * width);
+                Pass::Forward { start: at.input(1, state), bias, kept: shared(6, kept), y: shared(7, y) }
+            };
+            Self { shape, gates: shared(5, gates), carry: shared(8, state), pass }
+        }
+    }
+
     fn is_gradient(&self) -> bool {
         matches!(self.pass, Pass::Gradient { .. })
     }

@@ -111,9 +111,9 @@ impl Stack {
                 for (place, direction) in (depth * self.ways()..).zip(directions) {
                     let start = self.start(&input, state, place)?;
                     let y = self.sweep(direction, &input, &start, !last.is_empty())?;
-                    for (ends, position) in
-                        ends.iter_mut().rev().zip([len, if direction.is_reverse { 0 } else { len - 1 }])
-                    {
+                    // The last part is the carry, which follows the outputs.
+                    let positions = [len, if direction.is_reverse { 0 } else { len - 1 }];
+                    for (ends, position) in ends.iter_mut().rev().zip(positions) {
                         ends.push(y.narrow(1, position, 1)?.squeeze(1)?);
                     }
                     outputs.push(if last.is_empty() { y } else { y.narrow(1, 0, len)? });

@@ -24,7 +24,7 @@ struct Arguments {
 #endif
     // `[blocks, TILES, CHUNKS, 2, 32]`: what each lane gives to the two products of a chunk.
     Pack<u32, 4>* packed;
-    // `[bands, 2, CHUNKS, 8, CHUNK]`: what was sent in the even turns and in the odd ones.
+    // `[bands, 2, CHUNKS, 8, CHUNK]`: without a cluster, what was sent in the even turns and in the odd ones.
     Element* mail;
     Size samples, len, reverse, first_turn;
 };

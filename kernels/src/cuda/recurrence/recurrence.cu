@@ -2,9 +2,9 @@
 // weights, applies the cell, and sends the result on: the output, or the gates' gradients. A sequence takes one turn
 // more than its length.
 //
-// A launch is one turn, unless the blocks that share their samples are a CLUSTER. Then it is all turns: the weights stay
-// in registers, and blocks write to each other's shared memory. Going forward they all get the outputs. The gates'
-// gradients are several times as many, so they stay, and a block multiplies its own for all units and SCATTERS the sums.
+// A launch is one turn, unless the blocks that share their samples are a CLUSTER. Then it is all turns: the weights
+// stay in registers, and blocks write to each other's shared memory. Going forward they all get the outputs. The gates'
+// gradients are several times as many, so a block multiplies its own for all units, and SCATTERS the sums.
 #include "cell.cuh"
 #include "mma.cuh"
 
@@ -146,7 +146,8 @@ INLINE void open_mail() {
 // Copies 16 bytes to where `to` is in a block of the cluster.
 INLINE void post(Index turn, int block, const void* to, const void* from) {
     const Words words = *(const Words*)from;
-    asm volatile("{ .reg .u32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
+    asm volatile("{ .reg .u32 to, barrier;"
+                 "mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
                  "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
                  ::"r"(block), "r"(shared_address(to)), "r"(shared_address(&shared().arrived[turn & 1])),
                  "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
@@ -232,7 +233,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) SHAPE recur(const Argum
             Item& item = items[n];
             if (item.exists) {
                 float sums[SUMS] = {};
-                UNROLLED(i, SUMS) UNROLLED(k, PARTS) if (turn > 0) sums[i] += parts[k][item.row][i * UNITS + item.column];
+                UNROLLED(i, SUMS) UNROLLED(k, PARTS) {
+                    if (turn > 0) sums[i] += parts[k][item.row][i * UNITS + item.column];
+                }
                 item.apply(a, turn, sums);
             }
             if (turn < a.len) send(a, turn, item);
