@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Attention, Conv, DType, Expression, Gather, Joined, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Recurrence, Sweep,
-    Table, Take, Target, cpu, cuda,
+    Attention, Conv, DType, Expression, Gather, Joined, Linear, Matmul, Norm, Pass, Pool, Processor, Real, Recurrence,
+    Sweep, Table, Take, Target, cpu, cuda,
 };
 
 /// One piece of work. Each variant lists its arguments as `inputs -> outputs`; they are passed in that order, with a

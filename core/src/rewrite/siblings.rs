@@ -41,6 +41,8 @@ fn joined(graph: &Graph, first: &Node, second: &Node) -> Option<Node> {
     let folded = &[a, b].into_iter().find(folds).unwrap_or(a).folded;
     let suits = [first, second].iter().all(|node| node.site.phase == Phase::Backward)
         && a.shape == b.shape
+        // A batch norm's chains are better joined to the layers that read them.
+        && [a, b].iter().all(|chain| chain.coefficients.is_empty())
         && (!folds(&b) || b.folded == *folded)
         && first.inputs.iter().any(|input| second.inputs.contains(input) && graph.shape(*input) == a.shape);
     if !suits {
@@ -56,10 +58,10 @@ fn joined(graph: &Graph, first: &Node, second: &Node) -> Option<Node> {
         };
         results.extend(composer.include(&chain.formula, &node.inputs.iter().map(&mut place).collect::<Vec<_>>()));
     }
-    let formula = composer.finish(inputs.len(), results);
+    let chain @ Chain { formula, .. } = &composer.finish(inputs.len(), results, &a.shape, folded);
     let fits = formula.inputs + formula.results.len() <= Formula::MAX_OPERANDS
         && formula.instructions.len() <= Formula::MAX_INSTRUCTIONS;
-    let op = Op::Chain(Chain { formula, shape: a.shape.clone(), folded: folded.clone() });
+    let op = Op::Chain(chain.clone());
     fits.then(|| Node {
         op,
         inputs,

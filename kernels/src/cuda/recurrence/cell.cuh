@@ -2,8 +2,6 @@
 #pragma once
 #include "common.cuh"
 
-#define INLINE __device__ __forceinline__
-
 constexpr bool IS_LSTM = GATES == 4;
 // For each unit of a sample: the sums that a turn makes, and the values that it sends.
 constexpr int SUMS = GRADIENT ? 1 : GATES, SENT = GRADIENT ? GATES : 1;

@@ -64,6 +64,7 @@ INLINE Element as_factor(float value) {
 
 // A thread for each element. Any order of the terms will do, so a lane gets those that lie side by side in the mail.
 KERNEL pack_recurrent(const Arguments a) {
+    await_turn();
     constexpr int IN_WORD = V / 4;
     const Index at = thread_index(), tile = at / (64 * V * CHUNKS);
     const int word = at / IN_WORD % 4, holder = at / V % 32;
@@ -213,6 +214,7 @@ INLINE void send(const Arguments& a, Index turn, const Item& item) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) SHAPE recur(const Arguments a) {
+    await_turn();
     Weights weights;
     if constexpr (CLUSTER) weights.fetch(a, 0);
     Item items[ITEMS] = {};
