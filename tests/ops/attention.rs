@@ -262,6 +262,6 @@ fn scores_are_not_stored() {
 #[test]
 fn heads_are_split_and_joined_without_copies() {
     let report = plan(cpu(), Precision::F32, &[Array::zeros(&[2, 70, 192][..])], of_one_projection).report();
-    // Attention, the loss's gradient, and attention's; a copy for each third of the projection, and one for the result.
-    assert_eq!(report.timeline.len(), 3 + 4, "{report}");
+    // Attention, the loss's gradient, attention's, and the copy of the result.
+    assert_eq!(report.timeline.len(), 4, "{report}");
 }
