@@ -59,7 +59,29 @@ pub fn allocate(bytes: usize) -> Option<u64> {
     }
     // SAFETY: the size is not zero.
     let memory = unsafe { std::alloc::alloc(Layout::from_size_align(bytes, ALIGNMENT).ok()?) };
-    (!memory.is_null()).then(|| memory.expose_provenance() as u64)
+    if memory.is_null() {
+        return None;
+    }
+    #[cfg(target_os = "linux")]
+    ask_for_huge_pages(memory, bytes);
+    Some(memory.expose_provenance() as u64)
+}
+
+/// Kernels walk many rows at once, and with small pages each row costs a miss in the TLB. Only huge pages that lie wholly
+/// inside the memory are asked for, so it takes no more. A refusal does no harm.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(memory: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    const MADV_HUGEPAGE: i32 = 14;
+    unsafe extern "C" {
+        fn madvise(start: *mut u8, len: usize, advice: i32) -> i32;
+    }
+    let skipped = memory.align_offset(HUGE_PAGE);
+    let len = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: the pages lie within the memory, and this advice changes none of it.
+        unsafe { madvise(memory.add(skipped), len, MADV_HUGEPAGE) };
+    }
 }
 
 /// # Safety

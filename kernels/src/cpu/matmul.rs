@@ -1,29 +1,49 @@
-//! Matrix products and dense layers. A task makes one block of the result, and packs what it needs as it goes.
+//! Matrix products, dense layers and 1×1 convolutions.
+//!
+//! A task packs a block of the right factor into its L2 cache, and passes bands of the left one's rows over it. The sums
+//! go straight to the result, and meanwhile the next band and the next block are fetched.
 
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::multiply::{Product, Walk, panels};
-use super::simd::{LINE, padded, with_simd};
+use super::ahead::{Ahead, Cursor};
+use super::expression::transfer::{self, View};
+use super::multiply::{BAND, Product, Results, Walk};
+use super::simd::{LINE, Variant, each_line, padded, with_simd};
 use super::source::{Epilogue, Mask, Source};
 use super::team::{Limits, Shared, Team, block, part, unravel};
 use crate::Matmul;
 use crate::geometry::product;
 
-/// The longest side of a block, for which three squares fit in a thread's scratch.
-fn side(limits: Limits) -> usize {
-    ((limits.floats_each() * 2 / 3).isqrt() / 64 * 64).clamp(2 * LINE, 192)
+/// The most terms in a block.
+const DEPTH: usize = 256;
+/// The multiplications that are worth waking a thread for.
+const WORTHWHILE: usize = 1 << 18;
+
+/// The sizes of a thread's scratch, which do not shrink as any side of the product grows.
+struct Room {
+    depth: usize,
+    /// The floats for a block of the right factor, and for a band of the left.
+    right: usize,
+    left: usize,
+    /// The floats for results of a part of the terms.
+    partial: usize,
 }
 
-/// One thread's floats for a block of each factor and of the result, where `[m, n, k]` bounds the product.
-fn areas(limits: Limits, sizes: [usize; 3]) -> [usize; 3] {
-    let [m, n, k] = sizes.map(|size| padded(size.min(side(limits))));
-    [m * k, k * n, m * n]
+impl Room {
+    fn new(limits: Limits, &Matmul { m, n, k, .. }: &Matmul) -> Self {
+        let depth = (limits.floats_each() / 4 / BAND).clamp(LINE, DEPTH).min(k);
+        let right = product([depth, padded(n)]).min(limits.floats_each() / 2).max(depth * LINE);
+        let is_long = k >= 2 * DEPTH && limits.threads > 1;
+        let partial = if is_long { product([m, padded(n)]).min(limits.floats_each() / 3) } else { 0 };
+        Self { depth, right: padded(right), left: padded(depth * m.min(BAND)), partial: padded(partial) }
+    }
 }
 
-pub(super) fn scratch_floats(limits: Limits, &Matmul { m, n, k, .. }: &Matmul) -> usize {
-    product([limits.threads, areas(limits, [m, n, k]).iter().sum()])
+pub(super) fn scratch_floats(limits: Limits, shape: &Matmul) -> usize {
+    let Room { right, left, partial, .. } = Room::new(limits, shape);
+    product([limits.threads, right + left + partial])
 }
 
 /// `c = epilogue(mask(a) × b)`.
@@ -36,55 +56,200 @@ pub(super) fn run(
     c: &mut [f32],
     scratch: &mut [f32],
 ) {
-    let &Matmul { batch, m, n, k, transposed } = shape;
-    let (side, areas) = (side(team.limits), areas(team.limits, [m, n, k]));
-    let depth = padded(k.div_ceil(k.div_ceil(side))).min(side);
-    // Smaller blocks make more tasks, as long as each is still worth waking a thread for.
-    let wanted = team.limits.tasks().min(product([batch, m, n, k]) >> 18);
-    let (mut bands, mut width) = (m.div_ceil(side), side);
-    while batch * bands * n.div_ceil(width) < wanted {
-        match width {
-            65.. => width -= 64,
-            _ if m / bands >= 96 => bands *= 2,
-            33.. => width = 32,
+    let &Matmul { batch, m, n, k, .. } = shape;
+    let room = Room::new(team.limits, shape);
+    let (partial, scratch) = scratch.split_at_mut(team.limits.threads * room.partial);
+    let wanted = team.limits.tasks().min(product([batch, m, n, k]) / WORTHWHILE).max(1);
+    // Cutting the terms repeats no packing, so it comes first.
+    let parts = (1 + partial.len() / (batch * m * padded(n))).min(k / DEPTH).min(wanted).max(1);
+    let parts = if parts > team.limits.threads { parts - parts % team.limits.threads } else { parts };
+    let depth = k.div_ceil(parts).div_ceil(k.div_ceil(parts).div_ceil(room.depth));
+    let depth = padded(depth).min(room.depth);
+    let mut strips = n.div_ceil(room.right / depth / LINE * LINE);
+    let mut bands = 1;
+    while batch * parts * bands * strips < wanted {
+        // A task of few rows or columns spends its time packing, which only a thread with no work at all should.
+        let least = if batch * parts * bands * strips < team.limits.threads { 2 * LINE } else { 8 * LINE };
+        match [m / bands, n / strips] {
+            [rows, columns] if rows >= columns.max(2 * least) => bands *= 2,
+            [_, columns] if columns >= 2 * least => strips += 1,
             _ => break,
         }
     }
-    let (grid, c) = ([batch, bands, n.div_ceil(width)], Shared::new(c));
-    team.share(product(grid), scratch, areas.iter().sum(), &|task, scratch| {
-        let [index, band, strip] = unravel(task, grid);
-        let (rows, columns) = (part(band, bands, m), block(strip, width, n));
-        let (a, b, width) = (&a[index * m * k..][..m * k], &b[index * k * n..][..k * n], padded(columns.len()));
-        let (staged, scratch) = scratch.split_at_mut(areas[0]);
-        let (right, sums) = scratch.split_at_mut(areas[1]);
-        for terms in (0..k.div_ceil(depth)).map(|index| block(index, depth, k)) {
-            for (within, panel) in panels(team.simd, right, [terms.len(), columns.len()]) {
-                let (columns, step) = (columns.start + within.start..columns.start + within.end, padded(within.len()));
-                if transposed[1] {
-                    with_simd!(team.simd, |simd| transpose(simd, b, k, columns, terms.clone(), panel));
-                } else {
-                    Source::matrix(b, n, Mask::None).copy_block(team.simd, terms.clone(), columns, panel, step);
-                }
-            }
-            let (left, row_step, step): (&[f32], _, _) = if transposed[0] {
-                Source::matrix(a, m, mask).copy_block(team.simd, terms.clone(), rows.clone(), staged, rows.len());
-                (staged, 1, rows.len())
-            } else if let Mask::None = mask {
-                (&a[rows.start * k + terms.start..], k, 1)
-            } else {
-                Source::matrix(a, k, mask).copy_block(team.simd, rows.clone(), terms.clone(), staged, terms.len());
-                (staged, terms.len(), 1)
-            };
-            let walk = Walk::straight(terms.len(), step);
-            let product = Product { left, walk, right, width, add: terms.start > 0, lanewise: false };
-            product.run(team.simd, [1, 1, rows.len()], [0, 0, row_step], sums);
-        }
-        with_simd!(team.simd, |simd| for (row, sums) in rows.zip(sums.chunks(width)) {
-            // SAFETY: this task alone has these rows and columns.
-            let c = unsafe { c.part((index * m + row) * n + columns.start, columns.len()) };
-            epilogue.finish(simd, sums, columns.start, c);
-        });
+    let width = padded(n.div_ceil(strips));
+    let grid = [batch, parts, bands, n.div_ceil(width)];
+    let task = |task| {
+        let [index, piece, band, strip] = unravel(task, grid);
+        let [terms, rows] = [part(piece, parts, k), part(band, bands, m)];
+        (piece, Block { index, rows, columns: block(strip, width, n), terms })
+    };
+    let factors = Factors { simd: team.simd, shape, a, mask, b, depth };
+    let outputs = [Shared::new(c), Shared::new(partial)];
+    team.share(product(grid), scratch, room.right + room.left, &|index, scratch| {
+        let (piece, block) = task(index);
+        let (output, step) = if piece == 0 { (outputs[0], n) } else { (outputs[1], padded(n)) };
+        let first = (piece.saturating_sub(1) * batch + block.index) * m + block.rows.start;
+        let results = Results {
+            start: output.after(first * step + block.columns.start).start(),
+            step,
+            columns: block.columns.len(),
+            epilogue: if parts == 1 { epilogue.after(block.columns.start) } else { Epilogue::default() },
+        };
+        let next = (index + 1 < product(grid)).then(|| task(index + 1).1);
+        // SAFETY: this task alone has these rows and columns of this part's results.
+        unsafe { factors.multiply(block, next, results, scratch.split_at_mut(room.right)) };
     });
+    for piece in 1..parts {
+        let epilogue = if piece + 1 == parts { epilogue } else { Epilogue::default() };
+        team.rows(c, n, &|first, c| {
+            let sums = partial[((piece - 1) * batch * m + first) * padded(n)..].chunks(padded(n));
+            with_simd!(team.simd, |simd| for (c, sums) in c.chunks_mut(n).zip(sums) {
+                epilogue.finish(simd, sums, true, c);
+            });
+        });
+    }
+}
+
+/// Some terms of some results of one of the products.
+#[derive(Clone)]
+struct Block {
+    index: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    terms: Range<usize>,
+}
+
+struct Factors<'a> {
+    simd: Variant,
+    shape: &'a Matmul,
+    a: &'a [f32],
+    mask: Mask<'a>,
+    b: &'a [f32],
+    /// The terms that are packed at once.
+    depth: usize,
+}
+
+/// A factor's part in a block, as it is stored.
+struct Stored {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    width: usize,
+}
+
+impl Stored {
+    fn new(index: usize, mut sides: [(Range<usize>, usize); 2], transposed: bool) -> Self {
+        sides.rotate_left(usize::from(transposed));
+        let [(rows, height), (columns, width)] = sides;
+        Self { rows: index * height + rows.start..index * height + rows.end, columns, width }
+    }
+
+    fn cursor(&self, values: &[f32]) -> Cursor {
+        let start = self.rows.start * self.width + self.columns.start;
+        Cursor::new(values, start, [self.rows.len(), self.columns.len()], self.width)
+    }
+}
+
+impl Factors<'_> {
+    /// The first of a block's bands, and its first terms.
+    fn first(&self, Block { index, rows, columns, terms }: Block) -> Block {
+        let rows = rows.start..rows.end.min(rows.start + BAND);
+        Block { index, rows, columns, terms: terms.start..terms.end.min(terms.start + self.depth) }
+    }
+
+    fn stored(&self, block: Block) -> [Stored; 2] {
+        let &Matmul { m, n, k, transposed, .. } = self.shape;
+        [
+            Stored::new(block.index, [(block.rows, m), (block.terms.clone(), k)], transposed[0]),
+            Stored::new(block.index, [(block.terms, k), (block.columns, n)], transposed[1]),
+        ]
+    }
+
+    /// `next` is the task that this thread will probably do next.
+    ///
+    /// # Safety
+    /// `results` has the block's rows, which nothing else uses meanwhile.
+    unsafe fn multiply(&self, whole: Block, next: Option<Block>, results: Results, areas: (&mut [f32], &mut [f32])) {
+        let (right, staged) = areas;
+        let gate = if let Mask::Relu(output) = self.mask { output } else { &[] };
+        for first in whole.terms.clone().step_by(self.depth) {
+            let rest = Block { terms: first..whole.terms.end, ..whole.clone() };
+            let is_last = rest.terms.len() <= self.depth;
+            let later = Block { terms: first + self.depth..whole.terms.end, ..whole.clone() };
+            let later = if is_last { next.clone() } else { Some(later) }.map(|block| self.first(block));
+            self.pack(self.first(rest.clone()), right);
+            let mut ahead = Ahead::default();
+            if let Some(block) = later.clone() {
+                ahead.set(&[Cursor::default(), Cursor::default(), self.stored(block)[1].cursor(self.b)]);
+            }
+            for top in whole.rows.clone().step_by(BAND) {
+                let [band, below] = [top, top + BAND].map(|top| Block { rows: top..whole.rows.end, ..rest.clone() });
+                if let Some(below) = if below.rows.is_empty() { later.clone() } else { Some(self.first(below)) } {
+                    let [left, _] = self.stored(below);
+                    ahead.set(&[left.cursor(self.a), left.cursor(gate)]);
+                }
+                let band = self.first(band);
+                let (left, [row_step, step]) = self.stage(band.clone(), staged);
+                let walk = Walk::straight(band.terms.len(), step);
+                let add = first > whole.terms.start;
+                let product = Product { left, walk, right, width: padded(results.columns), add, lanewise: false };
+                let results = Results {
+                    start: results.start.wrapping_add((top - whole.rows.start) * results.step),
+                    epilogue: if is_last { results.epilogue } else { Epilogue::default() },
+                    ..results
+                };
+                // SAFETY: passed on from the caller.
+                unsafe { product.write(self.simd, [1, 1, band.rows.len()], [0, 0, row_step], results, &mut ahead) };
+            }
+        }
+    }
+
+    /// A band of the left factor, and the steps between its rows and its terms. A transposed one is copied, because
+    /// its terms may all fall in one set of the cache.
+    fn stage<'s>(&'s self, band: Block, staged: &'s mut [f32]) -> (&'s [f32], [usize; 2]) {
+        let [Stored { rows, columns, width }, _] = self.stored(band);
+        let (values, step) = if matches!(self.mask, Mask::None) && (!self.shape.transposed[0] || width <= BAND) {
+            (&self.a[rows.start * width + columns.start..], width)
+        } else {
+            Source::matrix(self.a, width, self.mask).copy_block(
+                self.simd,
+                rows,
+                columns.clone(),
+                staged,
+                columns.len(),
+            );
+            (&*staged, columns.len())
+        };
+        (values, if self.shape.transposed[0] { [1, step] } else { [step, 1] })
+    }
+
+    /// Writes a block of the right factor as [`panels`](super::multiply::panels).
+    fn pack(&self, block: Block, right: &mut [f32]) {
+        let [depth, len] = [block.terms.len(), block.columns.len()];
+        let [_, Stored { rows, columns, width }] = self.stored(block);
+        let panel = self.simd.registers[1];
+        let right = &mut right[..depth * padded(len)];
+        if len != padded(len) {
+            right[len / panel * panel * depth..].fill(0.0);
+        }
+        if self.shape.transposed[1] {
+            return with_simd!(self.simd, |simd| for (top, to) in
+                rows.clone().step_by(panel).zip(right.chunks_mut(depth * panel))
+            {
+                transpose(simd, self.b, width, top..rows.end.min(top + panel), columns.clone(), to);
+            });
+        }
+        // A few rows at a time, so that both sides are gone through in order.
+        with_simd!(self.simd, |simd| for top in (0..depth).step_by(8) {
+            each_line!(once, len, |span| {
+                let left = span.start & !(panel - 1);
+                let step = panel.min(padded(len) - left);
+                for row in top..depth.min(top + 8) {
+                    let line = span.after((rows.start + row) * width + columns.start).load(simd, self.b);
+                    Span { start: left * depth + row * step + span.start - left, len: LINE }.store(line, right);
+                }
+            });
+        });
+    }
 }
 
 /// Writes some rows and columns of a matrix of `width` columns, transposed, to rows that are padded to whole lines.
@@ -97,31 +262,10 @@ pub(super) fn transpose<S: Simd>(
     columns: Range<usize>,
     to: &mut [f32],
 ) {
-    let (lanes, step) = (S::f32s::LEN, padded(rows.len()));
-    let from = &from[rows.start * width + columns.start..];
-    if columns.len() < lanes {
-        for (row, column) in (0..rows.len()).flat_map(|row| (0..columns.len()).map(move |column| (row, column))) {
-            to[column * step + row] = from[row * width + column];
-        }
-        return;
-    }
-    for top in (0..rows.len()).step_by(lanes) {
-        for left in (0..columns.len()).step_by(lanes).map(|left| left.min(columns.len() - lanes)) {
-            let mut square = [S::f32s::splat(simd, 0.0); LINE];
-            for (row, vector) in square.iter_mut().enumerate().take(lanes) {
-                let row = (top + row).min(rows.len() - 1);
-                *vector = S::f32s::from_slice(simd, &from[row * width + left..][..lanes]);
-            }
-            // Each perfect shuffle rotates the bits of an element's place by one.
-            for _ in 0..lanes.ilog2() {
-                let before = square;
-                for pair in 0..lanes / 2 {
-                    (square[2 * pair], square[2 * pair + 1]) = before[pair].interleave(before[pair + lanes / 2]);
-                }
-            }
-            for (column, vector) in square.iter().enumerate().take(lanes) {
-                vector.store_slice(&mut to[(left + column) * step + top..][..lanes]);
-            }
-        }
-    }
+    let size = [columns.len(), rows.len()];
+    let from = &from[rows.start * width + columns.start..(rows.end - 1) * width + columns.end];
+    let to = &mut to[..columns.len() * padded(rows.len())];
+    let from = View { start: from.as_ptr().cast_mut(), size, strides: [1, width] };
+    // SAFETY: both views were just cut from their slices.
+    unsafe { transfer::transpose(simd, from, View { start: to.as_mut_ptr(), size, strides: [padded(size[1]), 1] }) };
 }

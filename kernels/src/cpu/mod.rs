@@ -1,5 +1,6 @@
 //! The CPU back end. This file turns addresses into slices; `docs/cpu-kernels.md` says how the kernels work.
 
+mod ahead;
 mod attention;
 mod conv;
 mod expression;
@@ -37,12 +38,11 @@ fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
     match kernel {
         Kernel::Expression(expression) => expression::scratch_floats(limits, expression),
         Kernel::Matmul(shape) => matmul::scratch_floats(limits, shape),
-        Kernel::Linear(linear, pass) => {
-            // As for any number of rows, so that the scratch does not grow with the batch.
-            let shape = Linear { rows: usize::MAX, ..*linear }.as_matmul(*pass);
-            matmul::scratch_floats(limits, &shape).max(Source::sum_floats(limits, linear.outputs))
-        }
-        Kernel::Conv(conv, pass) => conv::scratch_floats(limits, conv, *pass),
+        Kernel::Linear(linear, pass) => linear_floats(limits, linear, *pass),
+        Kernel::Conv(conv, pass) => match conv::as_linear(limits, conv) {
+            Some(linear) => linear_floats(limits, &linear, *pass),
+            None => conv::scratch_floats(limits, conv, *pass),
+        },
         Kernel::Attention(shape) => attention::forward_floats(limits, shape),
         Kernel::AttentionGradient(shape) => attention::gradient_floats(limits, shape),
         Kernel::Recurrence(shape) => recurrence::scratch_floats(shape, false),
@@ -53,6 +53,12 @@ fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
         | Kernel::NormInputGradient(norm) => norm::scratch_floats(limits, norm),
         _ => 0,
     }
+}
+
+/// As for any number of rows, so that the scratch does not grow with the batch.
+fn linear_floats(limits: Limits, linear: &Linear, pass: Pass) -> usize {
+    let shape = Linear { rows: usize::MAX, ..*linear }.as_matmul(pass);
+    matmul::scratch_floats(limits, &shape).max(Source::sum_floats(limits, linear.outputs))
 }
 
 pub(crate) fn scratch_bytes(kernel: &Kernel, target: &Target, threads: usize) -> usize {
@@ -258,6 +264,12 @@ impl<'a> Arguments<'a> {
     }
 
     unsafe fn conv(&self, team: Team, conv: &Conv, pass: Pass, scratch: &mut [f32]) {
+        if let Some(linear) = conv::as_linear(team.limits, conv) {
+            // A dense layer has no packed weight among its arguments.
+            let arguments = [0, 1, 2, if pass == Pass::WeightGradient { 3 } else { 4 }, 4].map(|index| self.0[index]);
+            // SAFETY: the others are the same.
+            return unsafe { Arguments(&arguments).linear(team, &linear, pass, scratch) };
+        }
         let inputs = conv.batch * product(conv.window.input) * conv.in_channels;
         let outputs = conv.batch * product(conv.stored_output()) * conv.out_channels;
         let weights = conv.out_channels * conv.patch_len();

@@ -4,16 +4,23 @@
 //! patches of an image. The right factor comes in [`panels`].
 
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use fearless_simd::{f32x16, prelude::*};
 
-use super::simd::{LINE, Span, Variant, padded, with_simd};
+use super::ahead::Ahead;
+use super::simd::{LINE, Span, Variant, opaque, padded, prefetch, with_simd};
+use super::source::Epilogue;
 use super::team::block;
 
 /// The floats of the right factor that stay in the L1 cache while the left one's rows go by.
 const CACHED: usize = 6 << 10;
-/// The rows that go by.
-pub(super) const ROWS: usize = 384;
+/// The rows that go by: enough that fetching those floats from further out is a small part of the time.
+pub(super) const BAND: usize = 48;
+/// With no more terms than this, a product is limited by its stores, so it writes a few whole rows at a time.
+const SHALLOW: usize = 64;
+/// The terms that go with one line of prefetching. That is about the rate at which one core can read memory.
+const STRIDE: usize = 4;
 
 /// Where the terms of a row of the left factor lie, from the row's start: in `runs` runs of `len` terms.
 #[derive(Clone, Copy)]
@@ -61,59 +68,140 @@ pub(super) struct Product<'a> {
     pub lanewise: bool,
 }
 
+/// Where a product's rows go.
+#[derive(Clone, Copy)]
+pub(super) struct Results<'a> {
+    pub start: *mut f32,
+    /// From one row to the next.
+    pub step: usize,
+    /// The columns that are stored.
+    pub columns: usize,
+    pub epilogue: Epilogue<'a>,
+}
+
 impl Product<'_> {
     /// Makes a row of `sums` for each row of the left factor. Those start at `i * steps[0] + j * steps[1] +
     /// k * steps[2]`, for every `[i, j, k]` below `counts`.
     pub fn run(self, variant: Variant, counts: [usize; 3], steps: [usize; 3], sums: &mut [f32]) {
-        let (Walk { runs, run_step, len, step }, rows) = (self.walk, counts.iter().product::<usize>());
-        if runs * len == 0 {
-            return if self.add {
-            } else {
-                sums[..rows * self.width].fill(0.0)
-            };
-        }
-        let last_row: usize = (0..3).map(|axis| (counts[axis] - 1) * steps[axis]).sum();
-        assert!(last_row + (runs - 1) * run_step + (len - 1) * step < self.left.len());
-        assert!(runs * len * self.width <= self.right.len() && self.width == padded(self.width));
-
-        let (mut starts, mut listed, mut done) = ([0; ROWS], 0, 0);
-        for first in (0..counts[0]).flat_map(|i| (0..counts[1]).map(move |j| i * steps[0] + j * steps[1])) {
-            for k in 0..counts[2] {
-                starts[listed] = first + k * steps[2];
-                listed += 1;
-                if listed == ROWS || done + listed == rows {
-                    self.sweep(variant, &starts[..listed], &mut sums[done * self.width..][..listed * self.width]);
-                    (done, listed) = (done + listed, 0);
-                }
-            }
-        }
+        self.run_fetching(variant, counts, steps, sums, &mut Ahead::default());
     }
 
-    /// Passes the rows over each piece of the right factor in turn. `run` has checked the bounds.
-    fn sweep(self, variant: Variant, starts: &[usize], sums: &mut [f32]) {
-        let ([height, panel], Walk { runs, run_step, len, step }) = (variant.registers, self.walk);
-        if self.lanewise {
-            return with_simd!(variant, |simd| self.lanes(simd, starts, sums));
+    /// [`Product::run`], which fetches some of `ahead` as it goes.
+    pub fn run_fetching(
+        self,
+        variant: Variant,
+        counts: [usize; 3],
+        steps: [usize; 3],
+        sums: &mut [f32],
+        ahead: &mut Ahead,
+    ) {
+        let sums = &mut sums[..counts.iter().product::<usize>() * self.width];
+        if self.walk.runs * self.walk.len == 0 {
+            return if self.add {
+            } else {
+                sums.fill(0.0)
+            };
         }
-        for column in (0..self.width).step_by(panel) {
-            let width = panel.min(self.width - column);
-            let piece_len = len.div_ceil(len.div_ceil(CACHED / width));
-            let piece_runs = if piece_len < len { 1 } else { CACHED / width / len };
-            for run in (0..runs).step_by(piece_runs) {
-                for term in (0..len).step_by(piece_len) {
-                    let piece = Product {
-                        left: &self.left[run * run_step + term * step..],
-                        walk: Walk { runs: piece_runs.min(runs - run), len: piece_len.min(len - term), ..self.walk },
-                        right: &self.right[column * runs * len + (run * len + term) * width..],
-                        add: self.add || run + term > 0,
-                        ..self
-                    };
-                    // SAFETY: the piece lies within the whole, and `sums` has a row for each start.
-                    with_simd!(variant, |simd| unsafe {
-                        piece.panel(simd, [height, width], starts, &mut sums[column..])
-                    });
+        let results =
+            Results { start: sums.as_mut_ptr(), step: self.width, columns: self.width, epilogue: Epilogue::default() };
+        // SAFETY: `sums` has all those rows.
+        unsafe { self.write(variant, counts, steps, results, ahead) };
+    }
+
+    /// [`Product::run_fetching`] for rows that may be part of a larger matrix. There is at least one term.
+    ///
+    /// # Safety
+    /// `results` has a row for each row of the left factor, which nothing else uses meanwhile.
+    pub unsafe fn write(
+        self,
+        variant: Variant,
+        counts: [usize; 3],
+        steps: [usize; 3],
+        mut results: Results,
+        ahead: &mut Ahead,
+    ) {
+        let Walk { runs, run_step, len, step } = self.walk;
+        let last_row: usize = (0..3).map(|axis| (counts[axis] - 1) * steps[axis]).sum();
+        assert!(last_row + (runs - 1) * run_step + (len - 1) * step < self.left.len());
+        assert!(runs * len * self.width <= self.right.len() && self.width == padded(results.columns));
+        assert!(results.epilogue.bias.is_empty() || results.epilogue.bias.len() >= results.columns);
+
+        let mut rows: usize = counts.iter().product();
+        let [height, panel] = variant.registers;
+        let band =
+            if runs * len <= SHALLOW && self.width > panel && results.step * rows > CACHED { height } else { BAND };
+        let mut starts = [0; BAND + 2];
+        let mut place = [0; 3];
+        with_simd!(variant, |simd| while rows > 0 {
+            let starts = &mut starts[..if rows <= band + 2 { rows } else { band }];
+            let mut listed = 0;
+            while listed < starts.len() {
+                let [i, j, k] = place;
+                let count = (counts[2] - k).min(starts.len() - listed);
+                let first = i * steps[0] + j * steps[1] + k * steps[2];
+                (0..count).for_each(|row| starts[listed + row] = first + opaque(row) * steps[2]);
+                listed += count;
+                place = match () {
+                    () if k + count < counts[2] => [i, j, k + count],
+                    () if j + 1 < counts[1] => [i, j + 1, 0],
+                    () => [i + 1, 0, 0],
+                };
+            }
+            // SAFETY: the factors' bounds were checked above, and the caller vouches for the results.
+            unsafe {
+                match self.lanewise {
+                    true => self.lanes(simd, starts, from_raw_parts_mut(results.start, starts.len() * LINE)),
+                    false => self.sweep(simd, variant.registers, starts, results, ahead),
                 }
             }
+            results.start = results.start.wrapping_add(starts.len() * results.step);
+            rows -= starts.len();
+        });
+    }
+
+    /// Passes some rows over each piece of the right factor in turn.
+    ///
+    /// # Safety
+    /// The walk from each start stays in `left`, `right` is whole, and `results` has a row for each start.
+    #[inline(always)]
+    unsafe fn sweep<S: Simd>(
+        self,
+        simd: S,
+        [height, panel]: [usize; 2],
+        starts: &[usize],
+        results: Results,
+        ahead: &mut Ahead,
+    ) {
+        let Walk { runs, run_step, len, step } = self.walk;
+        let mut column = 0;
+        while column < self.width {
+            let width = panel.min(self.width - column);
+            let [piece_runs, piece_len] = match () {
+                () if runs * len * width <= CACHED => [runs, len],
+                () if len * width <= CACHED => [CACHED / (len * width), len],
+                () => [1, len.div_ceil(len.div_ceil(CACHED / width))],
+            };
+            let [mut run, mut term] = [0, 0];
+            while run < runs {
+                let piece = Product {
+                    left: &self.left[run * run_step + term * step..],
+                    walk: Walk { runs: piece_runs.min(runs - run), len: piece_len.min(len - term), ..self.walk },
+                    right: &self.right[column * runs * len + (run * len + term) * width..],
+                    add: self.add || run + term > 0,
+                    width,
+                    ..self
+                };
+                [run, term] = if term + piece_len < len { [run, term + piece_len] } else { [run + piece_runs, 0] };
+                let results = Results {
+                    start: results.start.wrapping_add(column),
+                    columns: width.min(results.columns - column),
+                    epilogue: if run < runs { Epilogue::default() } else { results.epilogue.after(column) },
+                    ..results
+                };
+                // SAFETY: the piece lies within the whole.
+                unsafe { piece.panel(simd, height, starts, results, ahead) };
+            }
+            column += panel;
         }
     }
 
@@ -135,8 +223,14 @@ impl Product<'_> {
     /// # Safety
     /// As for [`Product::block`], for each of `starts`.
     #[inline(always)]
-    unsafe fn panel<S: Simd>(self, simd: S, [height, width]: [usize; 2], mut starts: &[usize], sums: &mut [f32]) {
-        let mut sums = sums.as_mut_ptr();
+    unsafe fn panel<S: Simd>(
+        self,
+        simd: S,
+        height: usize,
+        mut starts: &[usize],
+        mut results: Results,
+        ahead: &mut Ahead,
+    ) {
         while !starts.is_empty() {
             // Eight rows are better done as four and four than as six and two.
             let rows = height.min(if starts.len() <= 8 && starts.len() > 6 { 4 } else { starts.len() });
@@ -144,63 +238,133 @@ impl Product<'_> {
             macro_rules! of_height {
                 ($vectors:literal) => {
                     match rows {
-                        5.. => self.block::<S, 6, $vectors>(simd, now, sums),
-                        3.. => self.block::<S, 4, $vectors>(simd, now, sums),
-                        _ => self.block::<S, 2, $vectors>(simd, now, sums),
+                        5.. => self.block::<S, 6, $vectors>(simd, now, results, ahead),
+                        3.. => self.block::<S, 4, $vectors>(simd, now, results, ahead),
+                        _ => self.block::<S, 2, $vectors>(simd, now, results, ahead),
                     }
                 };
             }
             // SAFETY: passed on from the caller.
             unsafe {
-                match (S::f32s::LEN, width / S::f32s::LEN) {
+                match (S::f32s::LEN, self.width / S::f32s::LEN) {
                     (16, 1) => of_height!(1),
                     (16, 2) | (8, _) => of_height!(2),
                     (16, 3) => of_height!(3),
                     _ => of_height!(4),
                 }
             }
-            (starts, sums) = (later, sums.wrapping_add(rows * self.width));
+            starts = later;
+            results.start = results.start.wrapping_add(rows * results.step);
         }
     }
 
     /// The micro-kernel: up to `R` rows times a panel of `V` vectors.
     ///
     /// # Safety
-    /// The walk from each start stays in `left`, `right` has `V` vectors for each term, and `sums` has as many in each
-    /// row, `width` apart.
+    /// The walk from each start stays in `left`, `right` has `V` vectors for each term, and `results` has a row for
+    /// each start, with no more columns than that.
     #[inline(always)]
-    unsafe fn block<S: Simd, const R: usize, const V: usize>(self, simd: S, starts: &[usize], sums: *mut f32) {
+    unsafe fn block<S: Simd, const R: usize, const V: usize>(
+        self,
+        simd: S,
+        starts: &[usize],
+        results: Results,
+        ahead: &mut Ahead,
+    ) {
         let lanes = S::f32s::LEN;
         // SAFETY: the caller's promises cover each address. A missing row repeats the last, and is not stored.
         unsafe {
             let mut rows = [self.left.as_ptr(); R];
             for (index, row) in rows.iter_mut().enumerate() {
                 *row = row.add(*starts.get_unchecked(index.min(starts.len() - 1)));
+                for line in 0..V * lanes / LINE {
+                    prefetch(results.start.wrapping_add((R + index) * results.step + line * LINE));
+                }
             }
             let mut right = self.right.as_ptr();
             let mut totals = [[S::f32s::splat(simd, 0.0); V]; R];
+            let current = ahead.current();
+            let mut cursor = *current;
             for run in 0..self.walk.runs {
                 let mut at = run * self.walk.run_step;
-                for _ in 0..self.walk.len {
-                    let columns = std::slice::from_raw_parts(right, V * lanes);
-                    for row in 0..R {
-                        let factor = S::f32s::splat(simd, *rows[row].add(at));
-                        for column in 0..V {
-                            let values = S::f32s::from_slice(simd, &columns[column * lanes..][..lanes]);
-                            totals[row][column] = values.mul_add(factor, totals[row][column]);
+                macro_rules! add_terms {
+                    ($count:expr) => {
+                        for _ in 0..$count {
+                            let columns = from_raw_parts(right, V * lanes);
+                            for row in 0..R {
+                                let factor = S::f32s::splat(simd, *rows[row].add(at));
+                                for column in 0..V {
+                                    let values = S::f32s::from_slice(simd, &columns[column * lanes..][..lanes]);
+                                    totals[row][column] = values.mul_add(factor, totals[row][column]);
+                                }
+                            }
+                            at = opaque(at + self.walk.step);
+                            right = right.add(V * lanes);
+                        }
+                    };
+                }
+                for _ in 0..self.walk.len / STRIDE {
+                    cursor.fetch();
+                    add_terms!(STRIDE);
+                }
+                add_terms!(self.walk.len % STRIDE);
+            }
+            *current = cursor;
+            results.store(simd, totals, starts.len(), self.add);
+        }
+    }
+}
+
+impl Results<'_> {
+    /// # Safety
+    /// There are `rows` rows, which is `R` or one fewer.
+    #[inline(always)]
+    unsafe fn store<S: Simd, const R: usize, const V: usize>(
+        self,
+        simd: S,
+        mut totals: [[S::f32s; V]; R],
+        rows: usize,
+        add: bool,
+    ) {
+        let lanes = S::f32s::LEN;
+        let zero = S::f32s::splat(simd, 0.0);
+        let mut spilled = [[zero; V]; R];
+        macro_rules! each {
+            (|$row:ident, $column:ident| $body:expr) => {
+                for $row in 0..R {
+                    for $column in 0..V {
+                        if $row + 1 < R || $row < rows {
+                            $body
                         }
                     }
-                    (at, right) = (at + self.walk.step, right.add(V * lanes));
                 }
-            }
-            for (row, totals) in totals.into_iter().enumerate() {
-                if row + 1 < R || row < starts.len() {
-                    for (column, total) in totals.into_iter().enumerate() {
-                        let sums = std::slice::from_raw_parts_mut(sums.add(row * self.width + column * lanes), lanes);
-                        if self.add { total + S::f32s::from_slice(simd, sums) } else { total }.store_slice(sums);
-                    }
+            };
+        }
+        // SAFETY: only the columns of those rows are touched, any bias is as long, and a vector is laid out as an array.
+        unsafe {
+            if self.columns < V * lanes {
+                each!(|row, column| spilled[row][column] = totals[row][column]);
+                for (row, sums) in spilled[..rows].iter().enumerate() {
+                    let y = from_raw_parts_mut(self.start.add(row * self.step), self.columns);
+                    self.epilogue.finish(simd, from_raw_parts(sums.as_ptr().cast(), V * lanes), add, y);
                 }
+                return;
             }
+            std::hint::assert_unchecked(!self.start.is_null());
+            let place = |row, column| from_raw_parts_mut(self.start.add(row * self.step).add(column * lanes), lanes);
+            if add {
+                each!(|row, column| totals[row][column] += S::f32s::from_slice(simd, place(row, column)));
+            }
+            if !self.epilogue.bias.is_empty() {
+                let bias = |column| from_raw_parts(self.epilogue.bias.as_ptr().add(column * lanes), lanes);
+                each!(|row, column| totals[row][column] += S::f32s::from_slice(simd, bias(column)));
+            }
+            if self.epilogue.relu {
+                each!(|row, column| {
+                    totals[row][column] = totals[row][column].simd_le(zero).select(zero, totals[row][column]);
+                });
+            }
+            each!(|row, column| totals[row][column].store_slice(place(row, column)));
         }
     }
 }

@@ -81,7 +81,7 @@ pub(super) fn padded(len: usize) -> usize {
     len.div_ceil(LINE).saturating_mul(LINE)
 }
 
-/// Up to a line of an array's elements. A whole line is one load or store; a short one is slow.
+/// Up to a line of an array's elements. A whole line or half of one is a load or a store; others are slow.
 #[derive(Clone, Copy)]
 pub(super) struct Span {
     pub start: usize,
@@ -98,7 +98,7 @@ impl Span {
     #[inline(always)]
     fn line<T: Copy + Default>(self, values: &[T]) -> [T; LINE] {
         let mut line = [T::default(); LINE];
-        line[..self.len].copy_from_slice(&values[self.start..][..self.len]);
+        self.copy(&values[self.start..], &mut line);
         line
     }
 
@@ -114,7 +114,17 @@ impl Span {
 
     #[inline(always)]
     pub fn store<S: Simd>(self, line: f32x16<S>, values: &mut [f32]) {
-        values[self.start..][..self.len].copy_from_slice(&line.as_slice()[..self.len]);
+        self.copy(line.as_slice(), &mut values[self.start..]);
+    }
+
+    /// Most layers have a multiple of half a line of channels, so that length is compiled apart too.
+    #[inline(always)]
+    fn copy<T: Copy>(self, from: &[T], to: &mut [T]) {
+        const HALF: usize = LINE / 2;
+        match (self.len, from.first_chunk::<HALF>(), to.first_chunk_mut()) {
+            (HALF, Some(from), Some(to)) => *to = *from,
+            (len, ..) => to[..len].copy_from_slice(&from[..len]),
+        }
     }
 }
 
@@ -160,4 +170,16 @@ pub(super) fn prefetch(address: *const f32) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
+}
+
+/// Hides a number from the optimiser, at no cost. It would give each use of an index in an unrolled loop a register of
+/// its own, and run out of them.
+#[inline(always)]
+pub(super) fn opaque(#[allow(unused_mut, reason = "only some processors write it")] mut number: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) number, options(pure, nomem, nostack, preserves_flags));
+    }
+    number
 }

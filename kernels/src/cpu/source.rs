@@ -144,11 +144,21 @@ impl Epilogue<'_> {
         if self.bias.is_empty() { f32x16::splat(simd, 0.0) } else { channels.load(simd, self.bias) }
     }
 
-    /// Finishes the channels of one pixel from `first` on.
+    /// For the channels from `first` on.
     #[inline(always)]
-    pub fn finish<S: Simd>(self, simd: S, sums: &[f32], first: usize, y: &mut [f32]) {
-        each_line!(y.len(), |span| {
-            let value = Span { len: LINE, ..span }.load(simd, sums) + self.bias(simd, span.after(first));
+    pub fn after(self, first: usize) -> Self {
+        Self { bias: self.bias.get(first..).unwrap_or_default(), ..self }
+    }
+
+    /// Finishes one row, from sums that are padded to whole lines. With `add`, `y` holds more of their terms.
+    #[inline(always)]
+    pub fn finish<S: Simd>(self, simd: S, sums: &[f32], add: bool, y: &mut [f32]) {
+        each_line!(once, y.len(), |span| {
+            let mut value = Span { len: LINE, ..span }.load(simd, sums);
+            if add {
+                value += span.load(simd, y);
+            }
+            value += self.bias(simd, span);
             span.store(if self.relu { gated(simd, value, value) } else { value }, y);
         });
     }

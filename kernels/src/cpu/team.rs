@@ -114,6 +114,11 @@ fn fork(workers: Range<usize>, scratch: &mut [f32], each: usize, run: &(dyn Fn(u
     rayon::join(|| fork(workers.start..middle, left, each, run), || fork(middle..workers.end, right, each, run));
 }
 
+/// Cuts areas of these lengths off the start of `scratch`.
+pub(super) fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
+    lens.map(|len| scratch.split_off_mut(..len).expect("the scratch holds all its areas"))
+}
+
 /// Block `index` of `0..len`, cut into blocks of `size`.
 pub(super) fn block(index: usize, size: usize, len: usize) -> Range<usize> {
     index * size..len.min((index + 1) * size)
@@ -148,6 +153,21 @@ unsafe impl<T: Send> Sync for Shared<'_, T> {}
 impl<'a, T: Copy> Shared<'a, T> {
     pub fn new(values: &'a mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
+    /// The elements from `first` on.
+    pub fn after(self, first: usize) -> Self {
+        assert!(first <= self.len);
+        Self { start: self.start.wrapping_add(first), len: self.len - first, ..self }
+    }
+
+    /// For a part that is not one run.
+    pub fn start(self) -> *mut T {
+        self.start
+    }
+
+    pub fn len(self) -> usize {
+        self.len
     }
 
     /// # Safety

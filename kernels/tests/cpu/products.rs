@@ -2,15 +2,17 @@
 
 use tare_kernels::{Conv, DType, Kernel, Linear, Matmul, Pass, Window};
 
-use crate::harness::{Argument, Random, assert_close, expect, indices, input, output, run, when};
+use crate::harness::Argument::{self, Absent};
+use crate::harness::{Random, assert_close, expect, floats, indices, input, output, run, when};
 
 #[test]
 fn matmul() {
     let random = &mut Random::new(1);
-    for _ in 0..40 {
-        let [m, n, k] = [(); 3].map(|()| {
-            let most = random.pick(&[3, 40, 70, 230]);
-            random.size(1, most)
+    for index in 0..52 {
+        let [m, n, k] = [0, 1, 2].map(|side| {
+            // In the last cases one side is long enough to be cut up.
+            let most = random.pick(if index < 40 { &[3, 40, 70, 230] } else { &[3, 40, 70] });
+            if index >= 40 && index % 3 == side { random.size(600, 1500) } else { random.size(1, most) }
         });
         let (batch, transposed) = (random.size(1, 2), [random.flag(), random.flag()]);
         let (a, b, mut c) = (random.reals(batch * m * k), random.reals(batch * k * n), vec![0.0; batch * m * n]);
@@ -102,7 +104,7 @@ impl Reference {
     /// Winners are compared only where the arithmetic is exact.
     fn check_forward(&self, conv: &Conv, tolerance: f64) {
         let (bias, winners) = (when(conv.bias, input(&self.bias)), when(conv.pool, Argument::Output(self.y.len())));
-        let arguments = [input(&self.x), input(&self.weight), bias, Argument::Absent, output(self.y.len()), winners];
+        let arguments = [input(&self.x), input(&self.weight), bias, Absent, output(self.y.len()), winners];
         run(&Kernel::Conv(*conv, Pass::Forward), &arguments, |outputs, context| {
             assert_close(&outputs[0], &self.y, tolerance, context);
             assert!(!conv.pool || tolerance > 0.0 || outputs[1] == self.winners, "wrong winners: {context}");
@@ -117,8 +119,7 @@ impl Reference {
 
     fn check(&self, conv: &Conv, tolerance: f64) {
         self.check_forward(conv, tolerance);
-        let arguments =
-            [input(&self.dy), self.mask(conv), input(&self.weight), Argument::Absent, output(self.dx.len())];
+        let arguments = [input(&self.dy), self.mask(conv), input(&self.weight), Absent, output(self.dx.len())];
         expect(&Kernel::Conv(*conv, Pass::InputGradient), &arguments, &[&self.dx], tolerance);
         self.check_weight_gradient(&Kernel::Conv(*conv, Pass::WeightGradient), conv, tolerance);
     }
@@ -134,10 +135,10 @@ pub fn block(batch: usize, [in_channels, out_channels]: [usize; 2], input: [usiz
 #[test]
 fn linear() {
     let random = &mut Random::new(2);
-    for _ in 0..20 {
-        let [rows, inputs, outputs] = [(); 3].map(|()| {
-            let most = random.pick(&[3, 40, 300]);
-            random.size(1, most)
+    for index in 0..32 {
+        let [rows, inputs, outputs] = [0, 1, 2].map(|side| {
+            let most = random.pick(if index < 20 { &[3, 40, 300] } else { &[40, 100] });
+            if index >= 20 && index % 3 == side { random.size(600, 1500) } else { random.size(1, most) }
         });
         let (bias, relu) = (random.flag(), random.flag());
         let conv = Conv { bias, relu, pool: false, ..block(rows, [inputs, outputs], [1, 1], 1) };
@@ -196,6 +197,31 @@ fn pooled_convolution_with_many_channels() {
 }
 
 #[test]
+fn wide_3x3_convolution_is_exact_on_small_integers() {
+    let random = &mut Random::new(9);
+    for _ in 0..24 {
+        let (channels, groups) = ([(); 2].map(|()| random.pick(&[16, 24, 33, 70, 150])), random.pick(&[1, 1, 2]));
+        let window =
+            random_window(random, [3, 3], [1, 1], [1, 1], if channels[0] * channels[1] < 1700 { 30 } else { 9 });
+        let conv = block(random.size(1, 5), channels.map(|channels| channels * groups), [1, 1], 3);
+        let pool = groups > 1 && random.flag();
+        let conv = Conv { groups, window, bias: random.flag(), relu: random.flag(), pool, ..conv };
+        Reference::new(&conv, |len| random.integers(len)).check(&conv, 0.0);
+    }
+}
+
+#[test]
+fn pointwise_convolution() {
+    let random = &mut Random::new(10);
+    for _ in 0..12 {
+        let channels = [(); 2].map(|()| random.pick(&[3, 16, 24, 100, 300]));
+        let conv = block(random.size(1, 3), channels, [random.size(1, 20), random.size(1, 20)], 1);
+        let conv = Conv { bias: random.flag(), relu: random.flag(), pool: false, ..conv };
+        Reference::new(&conv, |len| random.integers(len)).check(&conv, 0.0);
+    }
+}
+
+#[test]
 fn depthwise_convolution() {
     let random = &mut Random::new(7);
     for _ in 0..24 {
@@ -229,6 +255,28 @@ fn convolution_with_small_groups() {
 fn convolution_rounds_little() {
     let (random, conv) = (&mut Random::new(5), block(5, [48, 40], [18, 14], 3));
     Reference::new(&conv, |len| random.reals(len)).check(&conv, 3e-5);
+}
+
+/// The errors that `docs/cpu-kernels.md` states, as shares of the results' root mean square.
+#[test]
+fn winograd_rounds_as_stated() {
+    let (random, conv) = (&mut Random::new(5), Conv { relu: false, pool: false, ..block(3, [128, 96], [16, 16], 3) });
+    let case = Reference::new(&conv, |len| random.reals(len));
+    let check = |pass, arguments: &[Argument], expected: &[f64], [usual, worst]: [f64; 2]| {
+        run(&Kernel::Conv(conv, pass), arguments, |outputs, context| {
+            let size = |values: &[f64]| (values.iter().map(|x| x * x).sum::<f64>() / values.len() as f64).sqrt();
+            let pairs = floats(&outputs[0]).into_iter().zip(expected);
+            let errors: Vec<_> = pairs.map(|(actual, expected)| f64::from(actual) - expected).collect();
+            let largest = errors.iter().fold(0.0, |largest, error| error.abs().max(largest));
+            let [actual, largest] = [size(&errors), largest].map(|error| error / size(expected));
+            assert!(actual < usual && largest < worst, "errors of {actual:e} and {largest:e}: {context}");
+        });
+    };
+    let [x, weight, bias, dy] = [&case.x, &case.weight, &case.bias, &case.dy].map(|values| input(values));
+    let [y, dx, dweight, dbias] = [&case.y, &case.dx, &case.dweight, &case.dbias].map(|values| output(values.len()));
+    check(Pass::Forward, &[x.clone(), weight.clone(), bias, Absent, y, Absent], &case.y, [4e-7, 4e-6]);
+    check(Pass::InputGradient, &[dy.clone(), Absent, weight, Absent, dx], &case.dx, [1.5e-6, 2e-5]);
+    check(Pass::WeightGradient, &[dy, Absent, x, dweight, dbias], &case.dweight, [1.5e-6, 2e-5]);
 }
 
 #[test]

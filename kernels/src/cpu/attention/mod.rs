@@ -10,7 +10,7 @@ mod matrix;
 mod scores;
 
 use super::simd::{LINE, padded};
-use super::team::{Limits, Team};
+use super::team::{Limits, Team, carve};
 use crate::geometry::product;
 use crate::{Attention, Scoring};
 use matrix::{Input, Output};
@@ -54,11 +54,6 @@ impl Sizes {
         let keys = (limits.floats_each() / for_each_key / LINE * LINE).clamp(LINE, BLOCK).min(attention.keys);
         Self { keys, rows: strip * width, scores: keys * strip, sums: keys * width, masks: masks * keys * strip }
     }
-}
-
-/// Cuts areas of these lengths off the start of `scratch`.
-fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
-    lens.map(|len| scratch.split_off_mut(..len).expect("the scratch holds all its areas"))
 }
 
 pub(super) fn forward_floats(limits: Limits, attention: &Attention) -> usize {

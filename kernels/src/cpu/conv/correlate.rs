@@ -4,19 +4,28 @@
 //! pixel, so each *phase* of the pixels (their place modulo the stride) is a correlation of its own. Every pixel is
 //! then written once, by one task.
 
-use super::patches::{Axis, Patches, Tile, Tiling, size_of_tile};
-use super::{Groups, gcd};
-use crate::cpu::multiply::{Product, ROWS};
+use std::ops::Range;
+
+use super::patches::{Axis, Patches, Tile, Tiling, cursor, size_of_tile};
+use super::winograd::{Transform, Winograd};
+use super::{Groups, ROWS, gcd};
+use crate::cpu::ahead::{Ahead, Cursor};
+use crate::cpu::matmul::transpose;
+use crate::cpu::multiply::{Product, Walk};
 use crate::cpu::simd::{LINE, each_line, padded, with_simd};
 use crate::cpu::source::{Epilogue, Source};
-use crate::cpu::team::{Limits, Shared, Team, block, unravel};
+use crate::cpu::team::{Limits, Shared, Team, block, carve, unravel};
 use crate::geometry::product;
 use crate::{Conv, Pass};
+
+/// The channels that one task packs of a unit. It divides [`Winograd::DEPTH`].
+const PACKED: usize = 16;
 
 /// How a pass is cut up. A *unit* is a block of one group's filters; as many are packed at once as there is room for.
 struct Plan {
     /// For the input gradient, those of a phase that is as large as any.
     patches: Patches,
+    winograd: Option<Winograd>,
     groups: usize,
     /// The channels that one group reads and writes.
     channels: [usize; 2],
@@ -38,33 +47,56 @@ impl Plan {
             });
         }
         let patches = Patches::new(axes, limits.fast, lanewise);
-        let room = limits.floats / 2 / product([patches.taps(), channels[0]]);
-        let width = padded(channels[1]).min((room / LINE * LINE).clamp(LINE, if lanewise { LINE } else { 8 * LINE }));
-        let units_at_once = (room / width).clamp(1, product([groups, channels[1].div_ceil(width)]));
-        let unit = if conv.pool && pass == Pass::Forward { 2 } else { 1 };
-        let tiling = Tiling::of(patches.whole(ROWS), unit).shrink(|size| {
-            product(size) <= ROWS
-                && patches.floats(size, channels[0]).saturating_add(product(size) * width) <= limits.floats_each()
+        let winograd = Winograd::of(limits, conv, pass);
+        let unit = winograd.map_or(1 + usize::from(conv.pool && pass == Pass::Forward), |winograd| winograd.side);
+        let tiling = Tiling::of(patches.whole(ROWS), unit);
+        let mut plan = Self { patches, winograd, groups, channels, width: LINE, units_at_once: 1, tiling };
+        let room = limits.floats / 2 / plan.unit_floats();
+        let strips = channels[1].div_ceil(LINE);
+        plan.width = strips.div_ceil(strips.div_ceil(room.clamp(1, if lanewise { 1 } else { 8 }))) * LINE;
+        plan.units_at_once =
+            (limits.floats / 2 / plan.unit_floats()).clamp(1, product([groups, channels[1].div_ceil(plan.width)]));
+        plan.tiling = tiling.shrink(|size| {
+            let floats = plan.floats_each(size);
+            match winograd {
+                Some(winograd) => winograd.suits(limits, size, floats),
+                None => product(size) <= ROWS && floats <= limits.floats_each(),
+            }
         });
-        Self { patches, groups, channels, width, units_at_once, tiling }
+        plan
+    }
+
+    fn unit_floats(&self) -> usize {
+        match self.winograd {
+            Some(winograd) => winograd.floats(self.channels[0], self.width),
+            None => product([self.patches.taps(), self.channels[0], self.width]),
+        }
     }
 
     fn packed_floats(&self) -> usize {
-        product([self.units_at_once, self.patches.taps(), self.channels[0], self.width])
+        product([self.units_at_once, self.unit_floats()])
     }
 
-    fn staged_floats(&self) -> usize {
-        self.patches.floats(self.tiling.size, self.channels[0])
+    /// For a tile of this size: its pixels, their planes, and its sums or their planes.
+    fn areas(&self, size: [usize; 3]) -> [usize; 3] {
+        let Some(winograd) = self.winograd else {
+            return [self.patches.floats(size, self.channels[0]), 0, product([product(size), self.width])];
+        };
+        let depth = padded(self.channels[0].min(Winograd::DEPTH));
+        let [squares, positions] = [winograd.squares(size), product(winograd.rounded(size))];
+        // The sums take the pixels' place in the end.
+        let pixels = self.patches.floats(winograd.rounded(size), depth).max(product([positions, self.width]));
+        [pixels, winograd.floats(squares, depth), winograd.floats(squares, self.width)]
     }
 
-    fn floats_each(&self) -> usize {
-        self.staged_floats().saturating_add(product(self.tiling.size) * self.width)
+    fn floats_each(&self, size: [usize; 3]) -> usize {
+        self.areas(size).into_iter().fold(0, usize::saturating_add)
     }
 }
 
 pub(super) fn scratch_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
     let plan = Plan::new(limits, conv, pass);
-    product([limits.threads, plan.floats_each()]).saturating_add(plan.packed_floats())
+    product([limits.threads, plan.floats_each(plan.tiling.size)]).saturating_add(plan.packed_floats())
 }
 
 /// Where a correlation's filters lie in the weight.
@@ -87,6 +119,17 @@ struct Sink<'a> {
     first: [usize; 2],
     spacing: [usize; 2],
     epilogue: Epilogue<'a>,
+}
+
+impl Sink<'_> {
+    /// For fetching where a tile goes, if its pixels are neighbours.
+    fn cursor(&self, [images, rows, columns]: &Tile, all: usize, channels: Range<usize>) -> Cursor {
+        let shift = usize::from(self.winners.is_some());
+        let pixels =
+            [images.clone(), rows.start >> shift..rows.end >> shift, columns.start >> shift..columns.end >> shift];
+        let values = std::ptr::slice_from_raw_parts(self.values.start(), self.values.len());
+        if self.spacing == [1; 2] { cursor(values, self.size, all, &pixels, channels) } else { Cursor::default() }
+    }
 }
 
 pub fn forward(
@@ -145,59 +188,152 @@ impl Correlation<'_> {
         let (Self { team, plan, patches, .. }, [inputs, outputs]) = (self, self.plan.channels);
         let (packed, scratch) = scratch.split_at_mut(plan.packed_floats());
         let (blocks, whole) = (outputs.div_ceil(plan.width), patches.whole(self.conv.batch));
-        let (all_units, unit_floats) = (plan.groups * blocks, patches.taps() * inputs * plan.width);
+        let (all_units, unit_floats) = (plan.groups * blocks, plan.unit_floats());
         for units in (0..all_units.div_ceil(plan.units_at_once)).map(|at| block(at, plan.units_at_once, all_units)) {
             let unit =
                 |index| ((units.start + index) / blocks, block((units.start + index) % blocks, plan.width, outputs));
-            let (shared, strips) = (Shared::new(packed), plan.width / LINE);
-            team.split(units.len() * strips, unit_floats / strips, &|tasks| {
-                for task in tasks {
-                    let (group, filters) = unit(task / strips);
-                    self.pack(group, filters, task % strips * LINE, shared, task / strips * unit_floats);
+            // Each task packs a few of the channels that a unit reads.
+            let (shared, pieces) = (Shared::new(packed), inputs.div_ceil(PACKED));
+            team.split(units.len() * pieces, unit_floats / pieces, &|tasks| {
+                for [index, piece] in tasks.map(|task| unravel(task, [units.len(), pieces])) {
+                    let (group, filters) = unit(index);
+                    self.pack(group, filters, block(piece, PACKED, inputs), shared, index * unit_floats);
                 }
             });
             let tiling = plan.tiling.at_least(team.limits.tasks().div_ceil(units.len()), whole);
             let tiles = tiling.count(whole);
-            team.share(units.len() * tiles, scratch, plan.floats_each(), &|task, scratch| {
+            team.share(units.len() * tiles, scratch, plan.floats_each(plan.tiling.size), &|task, scratch| {
                 let ((group, filters), tile) = (unit(task / tiles), tiling.tile(task % tiles, whole));
-                let (left, sums) = scratch.split_at_mut(plan.staged_floats());
+                let [left, planes, sums] = carve(scratch, plan.areas(plan.tiling.size));
                 let read = if patches.lanewise { filters.clone() } else { group * inputs..(group + 1) * inputs };
-                let (steps, walk) = patches.stage(team.simd, &self.source, &tile, read, left);
                 let (right, width) = (&packed[task / tiles * unit_floats..], padded(filters.len()));
+                let written = group * outputs + filters.start..group * outputs + filters.end;
+                let next = tiling.tile((task + 1) % tiles, whole);
+                let [source, gate] = patches.cursors(&self.source, &next, read.clone());
+                let mut ahead = Ahead::default();
+                ahead.set(&[
+                    Cursor::default(),
+                    source,
+                    gate,
+                    self.sink.cursor(&tile, plan.groups * outputs, written.clone()),
+                ]);
+                if let Some(winograd) = plan.winograd {
+                    self.multiply_planes(winograd, &tile, read, (right, width), [left, planes, sums], &mut ahead);
+                    return self.finish(&tile, winograd.rounded(size_of_tile(&tile)), written, left);
+                }
+                let (steps, walk) = patches.stage(team.simd, &self.source, &tile, read, left);
                 let product = Product { left, walk, right, width, add: false, lanewise: patches.lanewise };
-                product.run(team.simd, size_of_tile(&tile), steps, sums);
-                self.finish(&tile, group * outputs + filters.start, filters.len(), sums);
+                product.run_fetching(team.simd, size_of_tile(&tile), steps, sums, &mut ahead);
+                self.finish(&tile, size_of_tile(&tile), written, sums);
             });
         }
     }
 
-    /// Packs the line of a unit's filters from `column` on into its panel. The unit starts at `start` in `packed`.
-    fn pack(&self, group: usize, filters: std::ops::Range<usize>, column: usize, packed: Shared<f32>, start: usize) {
-        if column >= filters.len() {
-            return;
-        }
-        let (Filters { weight, tap_steps, channel_steps, .. }, [down, across]) = (self.filters, self.patches.axes);
-        let ([inputs, _], panel) = (self.plan.channels, self.team.simd.registers[1]);
-        let (left, count) = (column / panel * panel, LINE.min(filters.len() - column));
-        let step = panel.min(padded(filters.len()) - left);
-        let start = start + left * self.patches.taps() * inputs + column - left;
-        let first = group * (weight.len() / self.plan.groups) + (filters.start + column) * channel_steps[1];
-        for channel in 0..inputs {
-            for (row, tap) in (0..down.taps).flat_map(|row| (0..across.taps).map(move |tap| (row, tap))) {
-                let offset = row as isize * tap_steps[0] + tap as isize * tap_steps[1];
-                let from =
-                    &weight[(first + self.filters.start + channel * channel_steps[0]).wrapping_add_signed(offset)..];
-                // SAFETY: this task alone has these columns of this unit.
-                let line = unsafe { packed.part(start + ((row * across.taps + tap) * inputs + channel) * step, LINE) };
-                for (lane, value) in line.iter_mut().enumerate() {
-                    *value = if lane < count { from[lane * channel_steps[1]] } else { 0.0 };
+    /// Leaves the sums of a tile's whole squares in `pixels`.
+    fn multiply_planes(
+        &self,
+        winograd: Winograd,
+        tile: &Tile,
+        channels: Range<usize>,
+        (filters, width): (&[f32], usize),
+        [pixels, planes, sums]: [&mut [f32]; 3],
+        ahead: &mut Ahead,
+    ) {
+        let simd = self.team.simd;
+        let grid = winograd.grid(size_of_tile(tile));
+        let squares = product(grid);
+        let [filters_pitch, sums_pitch] =
+            [Winograd::pitch(channels.len(), self.plan.width), Winograd::pitch(squares, width)];
+        for first in (0..channels.len()).step_by(Winograd::DEPTH) {
+            let len = Winograd::DEPTH.min(channels.len() - first);
+            let read = channels.start + first..channels.start + first + len;
+            let steps = winograd.stage(simd, &self.patches, &self.source, tile, read, pixels);
+            let pitch = Winograd::pitch(squares, len);
+            let to = (&mut *planes, winograd.in_planes(grid, padded(len), pitch));
+            winograd.transform(simd, Transform::FromPixels, (grid, padded(len)), (pixels, steps), to);
+            for plane in 0..winograd.plane_count() {
+                let start = plane * filters_pitch + first * width;
+                if winograd.floats(channels.len(), width) > self.team.limits.floats_each() / 2 {
+                    ahead.set(&[Cursor::new(filters, start + filters_pitch, [1, len * width], 0)]);
                 }
+                let (left, right) = (&planes[plane * pitch..], &filters[start..]);
+                let product =
+                    Product { left, walk: Walk::straight(len, 1), right, width, add: first > 0, lanewise: false };
+                product.run_fetching(
+                    simd,
+                    [1, 1, squares],
+                    [0, 0, padded(len)],
+                    &mut sums[plane * sums_pitch..],
+                    ahead,
+                );
             }
+        }
+        let [_, rows, columns] = winograd.rounded(size_of_tile(tile));
+        let to = (pixels, winograd.in_pixels([rows * columns * width, columns * width, width]));
+        winograd.transform(
+            simd,
+            Transform::ToResults,
+            (grid, width),
+            (sums, winograd.in_planes(grid, width, sums_pitch)),
+            to,
+        );
+    }
+
+    /// Packs some of the channels that a unit's filters read. The unit starts at `start` in `packed`.
+    fn pack(&self, group: usize, filters: Range<usize>, channels: Range<usize>, packed: Shared<f32>, start: usize) {
+        let Filters { weight, tap_steps, channel_steps, .. } = self.filters;
+        let [down, across] = self.patches.axes;
+        let [inputs, panel, width] = [self.plan.channels[0], self.team.simd.registers[1], padded(filters.len())];
+        for column in (0..width).step_by(LINE) {
+            let [left, count] = [column / panel * panel, LINE.min(filters.len() - column)];
+            let step = panel.min(width - left);
+            let first = group * (weight.len() / self.plan.groups) + (filters.start + column) * channel_steps[1];
+            let Some(winograd) = self.plan.winograd else {
+                let start = start + left * self.patches.taps() * inputs + column - left;
+                for channel in channels.clone() {
+                    for (row, tap) in (0..down.taps).flat_map(|row| (0..across.taps).map(move |tap| (row, tap))) {
+                        let offset = row as isize * tap_steps[0] + tap as isize * tap_steps[1];
+                        let at = (first + self.filters.start + channel * channel_steps[0]).wrapping_add_signed(offset);
+                        // SAFETY: this task alone has these channels of this unit.
+                        let line =
+                            unsafe { packed.part(start + ((row * across.taps + tap) * inputs + channel) * step, LINE) };
+                        line.fill(0.0);
+                        let from = &weight[at..][..(count - 1) * channel_steps[1] + 1];
+                        line.iter_mut().zip(from.chunks(channel_steps[1])).for_each(|(to, from)| *to = from[0]);
+                    }
+                }
+                continue;
+            };
+            let mut taps = [[[0.0; LINE]; 9]; PACKED];
+            with_simd!(self.team.simd, |simd| for (channel, taps) in channels.clone().zip(&mut taps) {
+                let from = &weight[first + channel * channel_steps[0]..];
+                transpose(simd, from, channel_steps[1], 0..count, 0..9, taps.as_flattened_mut());
+                if self.filters.start > 0 {
+                    taps.reverse();
+                }
+            });
+            // Each block of channels is a right factor of its own.
+            let top = channels.start - channels.start % Winograd::DEPTH;
+            let within = left * Winograd::DEPTH.min(inputs - top) + (channels.start - top) * step + column - left;
+            let grid = [1, 1, channels.len()];
+            let from = (taps.as_flattened().as_flattened(), [0, 0, 9 * LINE, 3 * LINE, LINE]);
+            let steps = winograd.in_planes(grid, step, Winograd::pitch(inputs, self.plan.width));
+            // SAFETY: this task alone has these channels of this unit.
+            unsafe {
+                winograd.transform_shared(
+                    self.team.simd,
+                    Transform::FromTaps,
+                    (grid, LINE),
+                    from,
+                    (packed.after(start + top * width + within), steps),
+                )
+            };
         }
     }
 
-    /// Writes `len` channels of a tile, from channel `first` on.
-    fn finish(&self, tile: &Tile, first: usize, len: usize, sums: &[f32]) {
+    /// Writes some channels of a tile, from the sums of a tile of size `stored`.
+    fn finish(&self, tile: &Tile, stored: [usize; 3], written: Range<usize>, sums: &[f32]) {
+        let [first, len] = [written.start, written.len()];
         let ([images, rows, columns], width) = (size_of_tile(tile), padded(len));
         let (channels, shift) = (self.plan.groups * self.plan.channels[1], usize::from(self.sink.winners.is_some()));
         with_simd!(self.team.simd, |simd| for index in (0..images * rows).step_by(1 << shift) {
@@ -206,7 +342,9 @@ impl Correlation<'_> {
             let row = (image * size[0] + corner[0] + (y >> shift) * spacing[0]) * size[1];
             let start = (row + corner[1] + (x >> shift) * spacing[1]) * channels + first;
             let step = spacing[1] * channels;
-            let (upper, lower) = sums[index * columns * width..].split_at(columns * width);
+            let (upper, lower) =
+                sums[(index / rows * stored[1] + index % rows) * stored[2] * width..].split_at(stored[2] * width);
+            let upper = &upper[..columns * width];
             // SAFETY: this task alone has these channels of this tile.
             unsafe {
                 match winners {
@@ -217,7 +355,7 @@ impl Correlation<'_> {
                     }),
                     None => {
                         for (x, sums) in upper.chunks_exact(width).enumerate() {
-                            epilogue.finish(simd, sums, first, values.part(start + x * step, len));
+                            epilogue.after(first).finish(simd, sums, false, values.part(start + x * step, len));
                         }
                     }
                 }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use crate::Conv;
+use crate::cpu::ahead::Cursor;
 use crate::cpu::multiply::Walk;
 use crate::cpu::simd::{LINE, Variant, padded, with_simd};
-use crate::cpu::source::Source;
-use crate::cpu::team::{block, unravel};
+use crate::cpu::source::{Mask, Source};
+use crate::cpu::team::{block, part, unravel};
 use crate::geometry::product;
 
 /// A filter's path along one axis. Tap `t` at position `p` reads pixel `origin + p * stride + t * dilation`.
@@ -49,7 +50,7 @@ pub(super) type Tile = [Range<usize>; 3];
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
     pub size: [usize; 3],
-    /// Rows and columns come in multiples of this, so that no tile splits a pooling window.
+    /// Rows and columns come in multiples of this, so that no tile splits a pooling window or a Winograd square.
     unit: usize,
 }
 
@@ -88,12 +89,30 @@ impl Tiling {
 
     pub fn tile(self, index: usize, whole: [usize; 3]) -> Tile {
         let place = unravel(index, self.grid(whole));
-        [0, 1, 2].map(|axis| block(place[axis], self.size[axis], whole[axis]))
+        let [rows, columns] = [1, 2].map(|axis| block(place[axis], self.size[axis], whole[axis]));
+        [part(place[0], self.grid(whole)[0], whole[0]), rows, columns]
     }
 }
 
 pub(super) fn size_of_tile(tile: &Tile) -> [usize; 3] {
     tile.each_ref().map(Range::len)
+}
+
+/// For fetching some pixels of images of this size: some of their channels if they are whole rows, and otherwise all.
+pub(super) fn cursor(
+    images: *const [f32],
+    size: [usize; 2],
+    all: usize,
+    pixels: &Tile,
+    channels: Range<usize>,
+) -> Cursor {
+    let first = ((pixels[0].start * size[0] + pixels[1].start) * size[1] + pixels[2].start) * all;
+    let rows = (pixels[0].len() - 1) * size[0] + pixels[1].len();
+    if pixels[2].len() == size[1] {
+        Cursor::new(images, first + channels.start, [rows * size[1], channels.len()], all)
+    } else {
+        Cursor::new(images, first, [rows, pixels[2].len() * all], size[1] * all)
+    }
 }
 
 /// The patches under a filter. A patch is ordered by tap row, tap column and channel.
@@ -126,6 +145,28 @@ impl Patches {
         padded(match self.overlap {
             true => product([images, self.axes[0].extent(rows), self.axes[1].extent(columns), channels]),
             false => product([images, rows, columns, self.taps(), channels]),
+        })
+    }
+
+    /// For fetching some channels of the pixels under a tile, and of their mask if that is as large.
+    pub fn cursors(&self, source: &Source, tile: &Tile, channels: Range<usize>) -> [Cursor; 2] {
+        let shift = usize::from(matches!(source.mask, Mask::Pool(_)));
+        let [rows, columns] = [0, 1].map(|index| {
+            let (axis, positions) = (self.axes[index], &tile[index + 1]);
+            let [first, end] =
+                [axis.pixel(positions.start, 0), axis.pixel(positions.end - 1, axis.taps.max(1) - 1) + 1];
+            let clip = |pixel: isize| (pixel.max(0) as usize >> shift).min(source.size[index]);
+            clip(first)..clip(end)
+        });
+        let gate = if let Mask::Relu(output) = source.mask { output } else { &[] };
+        [source.values, gate].map(|values| {
+            cursor(
+                values,
+                source.size,
+                source.channels,
+                &[tile[0].clone(), rows.clone(), columns.clone()],
+                channels.clone(),
+            )
         })
     }
 

@@ -9,7 +9,7 @@ mod link;
 mod machine;
 pub(super) mod math;
 mod program;
-mod transfer;
+pub(super) mod transfer;
 
 use std::ops::Range;
 

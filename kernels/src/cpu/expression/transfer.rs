@@ -8,7 +8,7 @@ use crate::cpu::simd::{LINE, padded};
 
 /// A tile of one operand.
 #[derive(Clone, Copy)]
-pub(super) struct View {
+pub(in crate::cpu) struct View {
     pub start: *mut f32,
     /// Rows and columns.
     pub size: [usize; 2],
@@ -136,7 +136,7 @@ unsafe fn copy_elements(from: View, to: View, columns: Range<usize>) {
 /// # Safety
 /// As for [`copy`].
 #[inline(always)]
-unsafe fn transpose<S: Simd>(simd: S, from: View, to: View) {
+pub(in crate::cpu) unsafe fn transpose<S: Simd>(simd: S, from: View, to: View) {
     const SIDE: usize = 4;
     let [rows, columns] = from.size;
     let [whole_rows, whole_columns] = from.size.map(|size| size - size % SIDE);
