@@ -60,6 +60,15 @@ impl Ahead {
         self.current = 0;
     }
 
+    /// Fetches up to so many lines.
+    #[inline(always)]
+    pub fn fetch(&mut self, lines: usize) {
+        let current = self.current();
+        let mut cursor = *current;
+        (0..lines).for_each(|_| cursor.fetch());
+        *current = cursor;
+    }
+
     /// The first that is not done, if any is.
     #[inline(always)]
     pub fn current(&mut self) -> &mut Cursor {

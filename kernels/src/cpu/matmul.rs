@@ -90,7 +90,7 @@ pub(super) fn run(
         let (output, step) = if piece == 0 { (outputs[0], n) } else { (outputs[1], padded(n)) };
         let first = (piece.saturating_sub(1) * batch + block.index) * m + block.rows.start;
         let results = Results {
-            start: output.after(first * step + block.columns.start).start(),
+            start: output.after(first * step + block.columns.start).all().cast(),
             step,
             columns: block.columns.len(),
             epilogue: if parts == 1 { epilogue.after(block.columns.start) } else { Epilogue::default() },

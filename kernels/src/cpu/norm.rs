@@ -3,7 +3,7 @@
 use fearless_simd::{f32x16, prelude::*};
 
 use super::reduce::{self, Terms};
-use super::simd::{Span, each_line, gated, padded, with_simd};
+use super::simd::{Span, each_line, gated, padded, prefetch, with_simd};
 use super::team::{Limits, Shared, Team};
 use crate::Norm;
 use crate::geometry::product;
@@ -24,6 +24,11 @@ impl Terms<2> for Offsets<'_> {
     fn terms<S: Simd>(self, simd: S, elements: Span, channels: Span) -> [f32x16<S>; 2] {
         let offset = elements.load(simd, self.x) - channels.load(simd, self.origins);
         [offset, offset * offset]
+    }
+
+    #[inline(always)]
+    fn prefetch(self, element: usize) {
+        prefetch(self.x.as_ptr().wrapping_add(element));
     }
 }
 
@@ -66,6 +71,12 @@ impl Terms<2> for (Layer<'_>, &[f32], &[f32]) {
         let [centred, y] = layer.apply(simd, elements.load(simd, x), channels);
         let dy = layer.gate(simd, elements.load(simd, dy), y);
         [dy * centred, dy]
+    }
+
+    #[inline(always)]
+    fn prefetch(self, element: usize) {
+        prefetch(self.1.as_ptr().wrapping_add(element));
+        prefetch(self.2.as_ptr().wrapping_add(element));
     }
 }
 

@@ -10,7 +10,9 @@ use super::team::{GRAIN, Limits, Shared, Team, block, part, unravel};
 use crate::geometry::product;
 
 /// The columns that one task folds.
-const COLUMNS: usize = 256;
+const COLUMNS: usize = 1024;
+/// The floats of each operand that are gone through out of order, while the next as many are fetched.
+const BLOCK: usize = 2048;
 /// The terms that are summed in `f32`.
 pub(super) const FEW: usize = 8;
 
@@ -70,6 +72,9 @@ fn fold<const N: usize>(
 pub(super) trait Terms<const N: usize>: Copy + Sync {
     /// Those of up to a line of elements, which lie in `columns`.
     fn terms<S: Simd>(self, simd: S, elements: Span, columns: Span) -> [f32x16<S>; N];
+
+    /// Asks for an element's operands early. It may be past the end.
+    fn prefetch(self, element: usize);
 }
 
 fn plus<const N: usize>(a: [f64; N], b: [f64; N]) -> [f64; N] {
@@ -107,12 +112,16 @@ fn add_rows<S: Simd, const N: usize>(
     first: usize,
     totals: &mut [[f64; N]],
 ) {
-    for rows in (0..rows.div_ceil(16 * FEW)).map(|index| block(index, 16 * FEW, rows)) {
+    let height = (BLOCK / width).max(1).next_multiple_of(FEW);
+    for rows in (0..rows.div_ceil(height)).map(|index| block(index, height, rows)) {
+        let mut next = start + rows.end * width + first;
         each_line!(once, totals.len(), |span| {
             let (columns, mut wide) = (span.after(first), [[0.0; LINE]; N]);
             for few in rows.clone().step_by(FEW) {
                 let mut narrow = [f32x16::splat(simd, 0.0); N];
                 for row in few..rows.end.min(few + FEW) {
+                    terms.prefetch(if width <= COLUMNS { next } else { start + (row + height) * width + columns.start });
+                    next += LINE;
                     let terms = terms.terms(simd, columns.after(start + row * width), columns);
                     for index in 0..N {
                         narrow[index] += terms[index];

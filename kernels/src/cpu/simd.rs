@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use fearless_simd::{Fallback, Level, f32x16, prelude::*, u32x16};
+use fearless_simd::{Fallback, Level, f32x16, i32x16, mask32x16, prelude::*, u32x16};
 
 /// The floats in the widest vector, and in a cache line. Scratch is padded to this whatever the machine.
 pub(super) const LINE: usize = 16;
@@ -108,8 +108,8 @@ impl Span {
     }
 
     #[inline(always)]
-    pub fn load_bytes<S: Simd>(self, simd: S, values: &[u8]) -> u32x16<S> {
-        u32x16::load_array(simd, self.line(values).map(u32::from))
+    pub fn load_integers<S: Simd, T: Copy + Default + Into<u32>>(self, simd: S, values: &[T]) -> u32x16<S> {
+        u32x16::load_array(simd, self.line(values).map(T::into))
     }
 
     #[inline(always)]
@@ -119,7 +119,7 @@ impl Span {
 
     /// Most layers have a multiple of half a line of channels, so that length is compiled apart too.
     #[inline(always)]
-    fn copy<T: Copy>(self, from: &[T], to: &mut [T]) {
+    pub fn copy<T: Copy>(self, from: &[T], to: &mut [T]) {
         const HALF: usize = LINE / 2;
         match (self.len, from.first_chunk::<HALF>(), to.first_chunk_mut()) {
             (HALF, Some(from), Some(to)) => *to = *from,
@@ -158,7 +158,13 @@ pub(super) use each_line;
 /// `values`, with zeros wherever `gate <= 0`. A NaN in the gate lets the value pass.
 #[inline(always)]
 pub(super) fn gated<S: Simd>(simd: S, values: f32x16<S>, gate: f32x16<S>) -> f32x16<S> {
-    gate.simd_le(0.0).select(f32x16::splat(simd, 0.0), values)
+    kept(values, !gate.simd_le(f32x16::splat(simd, 0.0)))
+}
+
+/// `values`, with zeros outside the mask. This is cheaper than a selection.
+#[inline(always)]
+pub(super) fn kept<S: Simd>(values: f32x16<S>, mask: mask32x16<S>) -> f32x16<S> {
+    (values.bitcast::<i32x16<S>>() & mask.to_vector()).bitcast()
 }
 
 /// Asks for a cache line early, where Rust has a way to. The address may be any.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use fearless_simd::{f32x16, prelude::*, u32x16};
 
 use super::reduce;
-use super::simd::{LINE, Span, Variant, each_line, gated, with_simd};
+use super::simd::{LINE, Span, Variant, each_line, gated, prefetch, with_simd};
 use super::team::{Limits, Shared, Team};
 use crate::Conv;
 
@@ -85,7 +85,7 @@ impl<'a> Source<'a> {
             }),
             Mask::Pool(winners) => each_line!(len, |span| for window in x / 2..(x + count).div_ceil(2) {
                 let from = span.after(first + window * all);
-                let (value, winners) = (from.load(simd, values), from.load_bytes(simd, winners));
+                let (value, winners) = (from.load(simd, values), from.load_integers(simd, winners));
                 for side in 0..2 {
                     let pixel = (2 * window + side).wrapping_sub(x);
                     let won = winners.simd_eq((y % 2 * 2 + side) as u32);
@@ -123,10 +123,18 @@ impl reduce::Terms<1> for Source<'_> {
             Mask::None => value,
             Mask::Relu(output) => gated(simd, value, elements.load(simd, output)),
             Mask::Pool(winners) => elements
-                .load_bytes(simd, winners)
+                .load_integers(simd, winners)
                 .simd_eq(u32::from(Conv::BLOCKED))
                 .select(f32x16::splat(simd, 0.0), value),
         }]
+    }
+
+    #[inline(always)]
+    fn prefetch(self, element: usize) {
+        prefetch(self.values.as_ptr().wrapping_add(element));
+        if let Mask::Relu(output) = self.mask {
+            prefetch(output.as_ptr().wrapping_add(element));
+        }
     }
 }
 

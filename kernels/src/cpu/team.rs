@@ -162,12 +162,8 @@ impl<'a, T: Copy> Shared<'a, T> {
     }
 
     /// For a part that is not one run.
-    pub fn start(self) -> *mut T {
-        self.start
-    }
-
-    pub fn len(self) -> usize {
-        self.len
+    pub fn all(self) -> *mut [T] {
+        std::ptr::slice_from_raw_parts_mut(self.start, self.len)
     }
 
     /// # Safety

@@ -127,8 +127,7 @@ impl Sink<'_> {
         let shift = usize::from(self.winners.is_some());
         let pixels =
             [images.clone(), rows.start >> shift..rows.end >> shift, columns.start >> shift..columns.end >> shift];
-        let values = std::ptr::slice_from_raw_parts(self.values.start(), self.values.len());
-        if self.spacing == [1; 2] { cursor(values, self.size, all, &pixels, channels) } else { Cursor::default() }
+        if self.spacing == [1; 2] { cursor(self.values.all(), self.size, all, &pixels, channels) } else { Cursor::default() }
     }
 }
 

@@ -124,7 +124,7 @@ fn list_terms<S: Simd>(simd: S, dy: &Source, filters: Range<usize>, tile: &Tile,
                 ((tile[0].start + image) * dy.size[0] + tile[1].start / 2 + row) * dy.size[1] + tile[2].start / 2;
             for column in 0..columns / 2 {
                 let from = span.after((start + column) * dy.channels + filters.start);
-                let places = from.load_bytes(simd, winners);
+                let places = from.load_integers(simd, winners);
                 let corner = image * steps[0] + 2 * (row * steps[1] + column * LINE);
                 let offsets = ((places >> 1) & 1) * steps[1] as u32 + (places & 1) * LINE as u32 + corner as u32;
                 (to[2 * window], to[2 * window + 1]) = (*from.load(simd, values), *f32x16::from_bits(offsets));

@@ -254,7 +254,7 @@ unsafe fn each_square<S: Simd, const I: usize, const O: usize>(
     let end = |steps: Steps, side: usize| {
         corner(steps, grid.map(|len| len - 1)) + (side - 1) * (steps[3] + steps[4]) + channels
     };
-    assert!(end(read, I) <= from.len() && end(written, O) <= to.len() && channels == padded(channels));
+    assert!(end(read, I) <= from.len() && end(written, O) <= to.all().len() && channels == padded(channels));
     for image in 0..grid[0] {
         for y in 0..grid[1] {
             for x in 0..grid[2] {
@@ -274,7 +274,7 @@ unsafe fn each_square<S: Simd, const I: usize, const O: usize>(
                     let start = corner(written, [image, y, x]) + lane * lanes;
                     unrolled!(row in O, {
                         // SAFETY: likewise.
-                        let first = unsafe { to.start().add(opaque(start + row * written[3])) };
+                        let first = unsafe { to.all().cast::<f32>().add(opaque(start + row * written[3])) };
                         unrolled!(column in O, {
                             let value = combine::<S, I>(&matrix[column], &halfway[row]) / divisor;
                             // SAFETY: likewise.

@@ -2,17 +2,30 @@
 
 use fearless_simd::{f32x16, prelude::*, u32x16};
 
+use super::link::AHEAD;
 use super::math::{self, each_lane};
-use crate::cpu::simd::{LINE, gated};
+use crate::cpu::simd::{LINE, prefetch};
 use crate::{Binary, Function, Real, Unary};
+
+/// Where a value lies, and which of its lines differ.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// One number, in all lanes of one line.
+    Number,
+    /// A row, repeated down the tile. Only its first few lines need be read, and they stay in the L1 cache.
+    Row,
+    Tile,
+    /// A tile of an operand, which probably goes on after it.
+    Operand,
+}
 
 /// The arguments and the result of a function.
 #[derive(Clone, Copy)]
 pub(super) struct Lines {
     pub sources: [*const f32; 3],
-    /// From one line of each source to the next: a line, or 0.
-    pub strides: [usize; 3],
     pub target: *mut f32,
+    /// Those of the sources and of the target.
+    pub kinds: [Kind; 4],
     pub count: usize,
 }
 
@@ -34,8 +47,10 @@ macro_rules! each {
 impl Lines {
     #[inline(always)]
     unsafe fn load<S: Simd>(self, simd: S, source: usize, line: usize) -> f32x16<S> {
+        let start = self.sources[source].wrapping_add(if self.kinds[source] == Kind::Number { 0 } else { line * LINE });
+        prefetch(start.wrapping_add(AHEAD * LINE));
         // SAFETY: as for `apply`.
-        f32x16::load_array_ref(simd, unsafe { &*self.sources[source].add(line * self.strides[source]).cast() })
+        f32x16::load_array_ref(simd, unsafe { &*start.cast() })
     }
 
     #[inline(always)]
@@ -101,9 +116,8 @@ unsafe fn unary<S: Simd>(simd: S, function: Unary, lines: Lines) {
         Unary::LeakyRelu(Real(leak)) => each!(simd, lines, |x| x.simd_gt(0.0).select(x, x * leak)),
         Unary::Gelu => each!(simd, lines, |x| x * math::normal(x).below),
         Unary::Silu => each!(simd, lines, |x| x * math::sigmoid(x)),
-        Unary::Clamp(Real(low), Real(high)) => each!(simd, lines, |x| math::at_most(math::at_least(x, low), high)),
         Unary::GeluTanh => each!(simd, lines, |x| x * math::sigmoid(x * (x * x * GELU_CUBIC + GELU_LINEAR))),
-        Unary::Affine(..) | Unary::Sqrt | Unary::Relu | Unary::Flush(_) => unreachable!("it is chained"),
+        Unary::Affine(..) | Unary::Sqrt | Unary::Relu | Unary::Clamp(..) | Unary::Flush(_) => unreachable!("it is chained"),
     }
 }
 
@@ -126,7 +140,6 @@ unsafe fn slope<S: Simd>(simd: S, function: Unary, lines: Lines) {
         Unary::Tanh => each!(simd, lines, |dy, y| dy * (one - y * y)),
         Unary::Sigmoid => each!(simd, lines, |dy, y| dy * (one - y) * y),
         Unary::Softplus => each!(simd, lines, |dy, x| dy * math::sigmoid(x)),
-        Unary::Relu => each!(simd, lines, |dy, y| gated(simd, dy, y)),
         Unary::LeakyRelu(Real(leak)) => each!(simd, lines, |dy, x| x.simd_gt(0.0).select(dy, dy * leak)),
         Unary::Gelu => each!(simd, lines, |dy, x| {
             let normal = math::normal(x);
@@ -136,14 +149,11 @@ unsafe fn slope<S: Simd>(simd: S, function: Unary, lines: Lines) {
             let gate = math::sigmoid(x);
             dy * gate * (one + x * (one - gate))
         }),
-        Unary::Clamp(Real(low), Real(high)) => {
-            each!(simd, lines, |dy, x| (x.simd_ge(low) & x.simd_le(high)).select(dy, zero));
-        }
         Unary::GeluTanh => each!(simd, lines, |dy, x| {
             let gate = math::sigmoid(x * (x * x * GELU_CUBIC + GELU_LINEAR));
             dy * gate * (one + x * (one - gate) * (x * x * (3.0 * GELU_CUBIC) + GELU_LINEAR))
         }),
         Unary::Flush(_) => each!(simd, lines, |dy| dy),
-        Unary::Affine(..) | Unary::Exp | Unary::Ln => unreachable!("it is chained"),
+        Unary::Affine(..) | Unary::Exp | Unary::Ln | Unary::Relu | Unary::Clamp(..) => unreachable!("it is chained"),
     }
 }

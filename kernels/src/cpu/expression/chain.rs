@@ -4,14 +4,13 @@
 //! This comes close to a loop that is written for the formula, and rounds as the separate loops would.
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
-use super::apply::Lines;
+use super::apply::{Kind, Lines};
 use super::link::{Link, Operation, run_strip};
 use crate::cpu::simd::{LINE, Variant, with_simd};
 
 /// The lines in a strip: three quarters of the vector registers of AVX2 or NEON.
-const STRIP: usize = 6;
+pub(super) const STRIP: usize = 6;
 /// A longer chain is run in pieces.
 pub(super) const MOST_LINKS: usize = 32;
 
@@ -20,6 +19,8 @@ pub(super) struct Chain<'a> {
     simd: Variant,
     links: &'a mut [MaybeUninit<Link>; MOST_LINKS],
     len: usize,
+    /// The floats after which the lines of a [`Kind::Row`] repeat, or a multiple of that.
+    pub period: usize,
     /// Whether it has not been flushed since this was set.
     pub is_unbroken: bool,
 }
@@ -27,7 +28,7 @@ pub(super) struct Chain<'a> {
 impl<'a> Chain<'a> {
     #[inline(always)]
     pub fn new(simd: Variant, links: &'a mut [MaybeUninit<Link>; MOST_LINKS]) -> Self {
-        Self { simd, links, len: 0, is_unbroken: true }
+        Self { simd, links, len: 0, period: usize::MAX, is_unbroken: true }
     }
 
     #[inline(always)]
@@ -48,11 +49,11 @@ impl<'a> Chain<'a> {
         let mut link = Link { operation, lines, loads: true, stores: true, least: None };
         let latest = self.links().last().map(|last| last.lines.target.cast_const());
         let is_latest = [0, 1].map(|at| Some(lines.sources[at]) == latest);
-        if !is_latest[0] && (is_latest[1] || lines.strides[0] == 0) {
+        if !is_latest[0] && (is_latest[1] || lines.kinds[0] == Kind::Number) {
             link.swap();
         }
         match link.operation {
-            Operation::Multiply if link.lines.strides[1] == 0 && lines.count > 1 => {
+            Operation::Multiply if link.lines.kinds[1] == Kind::Number && lines.count > 1 => {
                 // SAFETY: a value of one line is not among these longer ones, so it has been computed.
                 link.operation = Operation::Scale(unsafe { *link.lines.sources[1] });
             }
@@ -75,41 +76,45 @@ impl<'a> Chain<'a> {
     pub fn flush(&mut self) {
         self.is_unbroken = false;
         if self.len > 0 {
-            self.run::<false>();
+            self.run();
             self.len = 0;
         }
     }
 
-    /// Flushes, and then does the same for `repeats` further tiles. Values outside `room` move on by their length.
+    /// Flushes, and then does the same for `repeats` further tiles. Operands move on by their length.
     ///
     /// # Safety
     /// What was promised to `push` holds for those tiles too.
-    pub unsafe fn flush_and_repeat(&mut self, repeats: usize, room: Range<*const f32>) {
+    pub unsafe fn flush_and_repeat(&mut self, repeats: usize) {
         for _ in 0..if self.len > 0 { repeats } else { 0 } {
-            self.run::<true>();
+            self.run();
             for Link { lines, .. } in self.links() {
                 let len = lines.count * LINE;
-                let next = |value: *const f32| if room.contains(&value) { value } else { value.wrapping_add(len) };
-                lines.sources = lines.sources.map(next);
-                lines.target = next(lines.target).cast_mut();
+                let [.., target] = lines.kinds.map(|kind| if kind == Kind::Operand { len } else { 0 });
+                for (source, kind) in lines.sources.iter_mut().zip(lines.kinds) {
+                    *source = source.wrapping_add(if kind == Kind::Operand { len } else { 0 });
+                }
+                lines.target = lines.target.wrapping_add(target);
             }
         }
         self.flush();
     }
 
-    /// `STREAMS` says that the operands go on after this tile.
     #[inline(never)]
-    fn run<const STREAMS: bool>(&mut self) {
-        let variant = self.simd;
+    fn run(&mut self) {
+        let Self { simd: variant, period, .. } = *self;
         let links = &*self.links();
         let count = links[0].lines.count;
         // SAFETY: as promised to `push`.
         with_simd!(variant, |simd| unsafe {
-            for strip in 0..count / STRIP {
-                run_strip::<_, STRIP, STREAMS>(simd, links, strip * STRIP);
+            let mut in_row = 0;
+            for first in (0..count / STRIP).map(|strip| strip * STRIP * LINE) {
+                run_strip::<_, STRIP>(simd, links, [0, in_row, first, first]);
+                in_row += STRIP * LINE;
+                in_row -= if in_row >= period { period } else { 0 };
             }
-            for line in count - count % STRIP..count {
-                run_strip::<_, 1, false>(simd, links, line);
+            for first in (count - count % STRIP..count).map(|line| line * LINE) {
+                run_strip::<_, 1>(simd, links, [0, first, first, first]);
             }
         });
     }

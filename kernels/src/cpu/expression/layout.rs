@@ -86,6 +86,15 @@ impl Layout {
         self.each(axes).map(|axis| self.extent[axis]).product()
     }
 
+    /// How many of the first tiles along `axes` are whole, and follow each other in any operand that they are dense in.
+    pub fn alike(&self, shape: &[usize], axes: Axes) -> usize {
+        match shape {
+            [len] => len / self.extent[0],
+            [len, _] if [self.cut, axes & self.spanned] == [0b01, 0b11] => len / self.extent[0],
+            _ => 0,
+        }
+    }
+
     pub fn first_tile(&self) -> Tile {
         Tile { start: [0; MAX_RANK], size: self.extent }
     }

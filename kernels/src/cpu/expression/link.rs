@@ -1,14 +1,15 @@
 //! The functions that a [chain](super::chain) is made of, and their arithmetic.
 
-use fearless_simd::{f32x16, i32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 
-use super::apply::Lines;
-use crate::cpu::simd::{LINE, gated, prefetch};
+use super::apply::{Kind, Lines};
+use super::math::{at_least, at_most};
+use crate::cpu::simd::{LINE, gated, kept, prefetch};
 use crate::{Binary, Function, Real, Unary};
 
 /// How many lines ahead an operand is fetched: enough to cover the latency of memory. The processor's own prefetcher
 /// does less well here, since one instruction loads several operands in turn.
-const AHEAD: usize = 48;
+pub(super) const AHEAD: usize = 48;
 
 /// A function of the value in registers, and perhaps of another in memory.
 #[derive(Clone, Copy)]
@@ -26,7 +27,13 @@ pub(super) enum Operation {
     Square,
     Sqrt,
     Relu,
+    Clamp(f32, f32),
     Flush(f32),
+    /// The slopes of ReLU and of `Clamp`: the gradient is in registers, or else what decides.
+    Gated,
+    Gating,
+    Within(f32, f32),
+    Admitting(f32, f32),
 }
 
 impl Operation {
@@ -44,6 +51,9 @@ impl Operation {
             Function::Unary(Unary::Pow(Real(2.0))) => Self::Square,
             Function::Unary(Unary::Sqrt) => Self::Sqrt,
             Function::Unary(Unary::Relu) => Self::Relu,
+            Function::Unary(Unary::Clamp(Real(low), Real(high))) => Self::Clamp(low, high),
+            Function::Slope(Unary::Relu) => Self::Gated,
+            Function::Slope(Unary::Clamp(Real(low), Real(high))) => Self::Within(low, high),
             Function::Unary(Unary::Flush(Real(least))) => Self::Flush(least),
             _ => return None,
         })
@@ -57,6 +67,8 @@ impl Operation {
             Self::Subtract => Some(Self::SubtractFrom),
             Self::Divide => Some(Self::DivideInto),
             Self::Blend(p, q) => Some(Self::Blend(q, p)),
+            Self::Gated => Some(Self::Gating),
+            Self::Within(low, high) => Some(Self::Admitting(low, high)),
             _ => None,
         }
     }
@@ -91,9 +103,10 @@ impl Link {
                 _ => return false,
             };
             self.lines.sources[1] = next.lines.sources[1];
-            self.lines.strides[1] = next.lines.strides[1];
+            self.lines.kinds[1] = next.lines.kinds[1];
         }
         self.lines.target = next.lines.target;
+        self.lines.kinds[3] = next.lines.kinds[3];
         self.stores = true;
         true
     }
@@ -103,17 +116,17 @@ impl Link {
         if let Some(swapped) = self.operation.swapped() {
             self.operation = swapped;
             self.lines.sources.swap(0, 1);
-            self.lines.strides.swap(0, 1);
+            self.lines.kinds.swap(0, 1);
         }
     }
 }
 
-/// Takes `N` lines, from `first` on, through all the links.
+/// Takes `N` lines through all the links. `firsts` has the first line's place in a value of each [`Kind`], in floats.
 ///
 /// # Safety
 /// Every link has those lines.
 #[inline(always)]
-pub(super) unsafe fn run_strip<S: Simd, const N: usize, const PREFETCH: bool>(simd: S, links: &[Link], first: usize) {
+pub(super) unsafe fn run_strip<S: Simd, const N: usize>(simd: S, links: &[Link], firsts: [usize; 4]) {
     let mut values = [f32x16::splat(simd, 0.0); N];
     for Link { operation, lines, loads, stores, least } in links {
         macro_rules! update {
@@ -124,12 +137,13 @@ pub(super) unsafe fn run_strip<S: Simd, const N: usize, const PREFETCH: bool>(si
                 }
             };
             (|$value:pat_param, $other:ident in $source:literal| $body:expr) => {{
-                let stride = lines.strides[$source];
-                let start = lines.sources[$source].wrapping_add(first * stride);
+                let kind = lines.kinds[$source];
+                let start = lines.sources[$source].wrapping_add(firsts[kind as usize]);
+                let stride = if kind == Kind::Number { 0 } else { LINE };
+                if kind == Kind::Operand {
+                    (0..N).for_each(|at| prefetch(start.wrapping_add((at + AHEAD) * LINE)));
+                }
                 for (at, slot) in values.iter_mut().enumerate() {
-                    if PREFETCH {
-                        prefetch(start.wrapping_add((at + AHEAD) * stride));
-                    }
                     let $value = *slot;
                     // SAFETY: as the caller promises.
                     let $other = f32x16::load_array_ref(simd, unsafe { &*start.add(at * stride).cast() });
@@ -154,13 +168,21 @@ pub(super) unsafe fn run_strip<S: Simd, const N: usize, const PREFETCH: bool>(si
             Operation::Square => update!(|x| x * x),
             Operation::Sqrt => update!(|x| x.sqrt()),
             Operation::Relu => update!(|x| gated(simd, x, x)),
+            Operation::Clamp(low, high) => update!(|x| at_most(at_least(x, low), high)),
+            Operation::Gated => update!(|dy, y in 1| gated(simd, dy, y)),
+            Operation::Gating => update!(|y, dy in 1| gated(simd, dy, y)),
+            Operation::Within(low, high) => update!(|dy, x in 1| kept(dy, x.simd_ge(low) & x.simd_le(high))),
+            Operation::Admitting(low, high) => update!(|x, dy in 1| kept(dy, x.simd_ge(low) & x.simd_le(high))),
             Operation::Flush(least) => update!(|x| flushed(x, least)),
         }
         if let Some(least) = *least {
             update!(|x| flushed(x, least));
         }
         if *stores {
-            let target = lines.target.wrapping_add(first * LINE);
+            let target = lines.target.wrapping_add(firsts[Kind::Tile as usize]);
+            if lines.kinds[3] == Kind::Operand {
+                (0..N).for_each(|at| prefetch(target.wrapping_add((at + AHEAD) * LINE)));
+            }
             for (at, value) in values.iter().enumerate() {
                 // SAFETY: as the caller promises.
                 value.store_array(unsafe { &mut *target.add(at * LINE).cast() });
@@ -169,8 +191,7 @@ pub(super) unsafe fn run_strip<S: Simd, const N: usize, const PREFETCH: bool>(si
     }
 }
 
-/// With a mask of bits, which is cheaper than a selection.
 #[inline(always)]
 fn flushed<S: Simd>(x: f32x16<S>, least: f32) -> f32x16<S> {
-    (x.bitcast::<i32x16<S>>() & !x.abs().simd_lt(least).to_vector()).bitcast()
+    kept(x, !x.abs().simd_lt(least))
 }

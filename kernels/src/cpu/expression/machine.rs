@@ -6,8 +6,8 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use fearless_simd::prelude::*;
 
-use super::apply::{Lines, apply};
-use super::chain::{Chain, MOST_LINKS};
+use super::apply::{Kind, Lines, apply};
+use super::chain::{Chain, MOST_LINKS, STRIP};
 use super::layout::Tile;
 use super::link::Operation;
 use super::program::{Action, BEGUN, MAX_STEPS, Program, RESIZED, Step};
@@ -73,12 +73,15 @@ impl<'a> Machine<'a> {
         let chain = &mut Chain::new(self.simd, links);
         let steps = &program.lists[list];
         // The tiles before this one are whole, and follow each other in every operand that is used in place.
-        let alike = if let [len] = self.shape { tiles.end.min(len / program.layout.len(axes)) } else { 0 };
+        let alike = tiles.end.min(program.layout.alike(self.shape, axes));
         let mut index = tiles.start;
         with_simd!(self.simd, |simd| while index < tiles.end {
             let (moved, resized) = program.layout.seek(&mut self.tile, self.shape, axes, index);
             let events = moved | if resized { RESIZED } else { 0 } | if index == tiles.start { BEGUN } else { 0 };
             chain.is_unbroken = true;
+            let columns = self.tile.size[program.layout.across];
+            let period = columns * (LINE >> columns.trailing_zeros().min(LINE.ilog2()));
+            chain.period = if period < STRIP * LINE { period * (STRIP * LINE).div_ceil(period) } else { period };
             for (at, step) in steps.iter().enumerate() {
                 if step.triggers & events != 0 {
                     // SAFETY: the steps before it have run, and `with` vouches for the operands.
@@ -87,9 +90,9 @@ impl<'a> Machine<'a> {
             }
             index += 1;
             // If a tile was one chain and nothing else, so are those like it, and their steps need no second look.
-            let repeats = if chain.is_unbroken { alike.saturating_sub(index) } else { 0 };
+            let repeats = if chain.is_unbroken && events & BEGUN == 0 { alike.saturating_sub(index) } else { 0 };
             // SAFETY: they are among this walk's tiles.
-            unsafe { chain.flush_and_repeat(repeats, self.room.cast_const()..self.room.wrapping_add(ROOM)) };
+            unsafe { chain.flush_and_repeat(repeats) };
             index += repeats;
         });
     }
@@ -117,6 +120,16 @@ impl<'a> Machine<'a> {
     fn view(&self, operand: usize, size: [usize; 2]) -> View {
         let (offset, strides) = self.locate(operand);
         View { start: self.addresses[operand].cast::<f32>().wrapping_add(offset), size, strides }
+    }
+
+    #[inline(always)]
+    fn kind(&self, steps: &[Step], step: usize, value: *const f32) -> Kind {
+        match steps[step] {
+            Step { form: 0, .. } => Kind::Number,
+            Step { action: Action::Spread, sources, keeps_room: true, .. } if steps[sources[0]].form == 1 << self.program.layout.across => Kind::Row,
+            _ if (self.room.cast_const()..self.room.wrapping_add(ROOM)).contains(&value) => Kind::Tile,
+            _ => Kind::Operand,
+        }
     }
 
     /// Returns where the step's value is.
@@ -154,9 +167,10 @@ impl<'a> Machine<'a> {
                     finish_line(target, len);
                 }
                 Action::Apply(function) => {
-                    let strides = step.sources.map(|source| if steps[source].form == 0 { 0 } else { LINE });
                     let sources = if function.arity() == 0 { [target.cast_const(); 3] } else { [0, 1, 2].map(source) };
-                    let lines = Lines { sources, strides, target, count: len.div_ceil(LINE) };
+                    let kinds = [0, 1, 2].map(|which| self.kind(steps, step.sources[which], sources[which]));
+                    let kinds = [kinds[0], kinds[1], kinds[2], if output.is_some() { Kind::Operand } else { Kind::Tile }];
+                    let lines = Lines { sources, target, kinds, count: len.div_ceil(LINE) };
                     if let Some(operation) = Operation::of(function) {
                         chain.push(operation, lines, step.is_last_use);
                     } else {

@@ -48,6 +48,8 @@ pub(super) struct Step {
     pub output: Option<usize>,
     /// For its first two sources, whether nothing reads their values afterwards, on this tile or the next.
     pub is_last_use: [bool; 2],
+    /// Whether no other value ever takes its room.
+    pub keeps_room: bool,
     /// The last step that reads its value.
     last_reader: usize,
 }
@@ -111,6 +113,7 @@ impl<'a> Program<'a> {
             if matches!(step.action, Action::Clear(..) | Action::Feed(..) | Action::Store(_)) {
                 continue;
             }
+            step.keeps_room = !is_passing(step);
             let ends_here = |source: &Step| source.last_reader == index && is_passing(source);
             step.is_last_use = [0, 1].map(|at| earlier.get(step.sources[at]).is_some_and(ends_here));
             // The latest room to come free is the likeliest to be in the cache.
@@ -152,6 +155,7 @@ impl List<'_> {
             offset: 0,
             output: None,
             is_last_use: [false; 2],
+            keeps_room: false,
             last_reader: usize::MAX,
         });
         index

@@ -4,8 +4,9 @@
 use fearless_simd::{f32x16, prelude::*};
 
 use super::Plan;
-use super::strip::{Area, line_at};
+use super::strip::line_at;
 use super::terms::{MAX_TERMS, Term};
+use crate::cpu::ahead::Ahead;
 use crate::cpu::simd::{LINE, Span, with_simd};
 use crate::cpu::source::Source;
 use crate::cpu::team::{Shared, Team, block, part};
@@ -32,18 +33,12 @@ impl Plan {
                 let (staged, gradients) = scratch.split_at_mut(self.source_floats(self.tiling.size));
                 for index in part(task, parts, tiles) {
                     let tile = self.tiling.tile(index, self.whole());
-                    let [images, rows, columns] = &tile;
-                    let sources = self.under(&tile);
-                    let results = Area {
-                        image: images.start,
-                        corner: [rows.start as isize, columns.start as isize],
-                        size: [rows.len(), columns.len()],
-                        pitch: columns.len() * self.width * LINE,
-                    };
+                    let [sources, results] = [self.under(&tile), self.over(&tile)];
+                    let ahead = &mut self.ahead(index, &x, dy.values);
                     for (strip, sums) in strips.clone().zip(slot.chunks_mut(self.strip_floats())) {
                         self.stage(team.simd, &x, &sources, strip, staged);
                         self.stage(team.simd, &dy, &results, strip, gradients);
-                        with_simd!(team.simd, |simd| self.add_tile(simd, terms, results.size, staged, gradients, sums));
+                        with_simd!(team.simd, |simd| self.add_tile(simd, terms, results.size, [staged, gradients], sums, ahead));
                     }
                 }
             });
@@ -64,14 +59,15 @@ impl Plan {
         simd: S,
         terms: &[Term],
         [rows, columns]: [usize; 2],
-        staged: &[f32],
-        gradients: &[f32],
+        [staged, gradients]: [&[f32]; 2],
         sums: &mut [f32],
+        ahead: &mut Ahead,
     ) {
         let steps = self.steps();
         let last = (rows - 1) * steps[0] + (columns - 1) * steps[1];
         assert!(terms.iter().all(|term| last + term.offset + LINE <= staged.len()));
         assert!(rows * columns * self.width * LINE <= gradients.len());
+        let lines = (columns * self.lines_each()).div_ceil(self.width * terms.len().div_ceil(TOGETHER));
         let line = Span { start: 0, len: LINE };
         for (result, sums) in sums.chunks_mut(terms.len() * LINE).enumerate() {
             for (terms, sums) in terms.chunks(TOGETHER).zip(sums.chunks_mut(TOGETHER * LINE)) {
@@ -80,6 +76,7 @@ impl Plan {
                     std::array::from_fn(|index| staged[terms[index.min(terms.len() - 1)].offset..].as_ptr());
                 let mut totals = [f32x16::splat(simd, 0.0); TOGETHER];
                 for y in 0..rows {
+                    ahead.fetch(lines);
                     for x in 0..columns {
                         let at = ((y * columns + x) * self.width + result) * LINE;
                         // SAFETY: no position lies beyond the last, which was checked above in both operands.

@@ -7,6 +7,7 @@ use super::places::{Place, Places, TOGETHER};
 use super::strip::line_at;
 use super::terms::{MAX_TERMS, Term};
 use crate::Pass;
+use crate::cpu::ahead::Ahead;
 use crate::cpu::conv::patches::Tile;
 use crate::cpu::simd::{LINE, Span, gated, prefetch, with_simd};
 use crate::cpu::source::{Epilogue, Source};
@@ -58,6 +59,7 @@ impl Plan {
                 let tile = self.tiling.tile(task / parts, self.whole());
                 let area = self.under(&tile);
                 let mut places = Places::new();
+                let ahead = &mut if parts == 1 { self.ahead(task, &source, results.all()) } else { Ahead::default() };
                 let mine = part(task % parts, parts, divisible);
                 for index in mine.start..if mine.end == divisible { strips.len() } else { mine.end } {
                     let strip = strips.start + index;
@@ -65,7 +67,7 @@ impl Plan {
                     let packed = &packed[index * self.strip_floats()..][..self.strip_floats()];
                     let whole = self.sweep(&tile, strip, staged, terms, results, epilogue.relu);
                     // SAFETY: this task alone has these strips of this tile.
-                    with_simd!(team.simd, |simd| unsafe { self.each_phase(simd, &tile, whole, packed, &mut places) });
+                    with_simd!(team.simd, |simd| unsafe { self.each_phase(simd, &tile, whole, packed, &mut places, ahead) });
                 }
             });
         }
@@ -122,9 +124,11 @@ impl Plan {
         whole: Sweep,
         packed: &[f32],
         places: &mut Places,
+        ahead: &mut Ahead,
     ) {
         let [down, across] = &self.paths;
         let channels = self.conv.groups * self.width;
+        let lines = (TOGETHER * self.lines_each()).div_ceil(down.phases * across.phases * self.width);
         let mut first = 0;
         for y in 0..down.phases {
             for x in 0..across.phases {
@@ -139,7 +143,7 @@ impl Plan {
                         ..whole
                     };
                     // SAFETY: passed on from the caller.
-                    unsafe { sweep.run(simd, blocks) };
+                    unsafe { sweep.run(simd, blocks, ahead, lines) };
                 }
                 first += count;
             }
@@ -151,11 +155,12 @@ impl Sweep<'_> {
     /// # Safety
     /// Nothing else uses the results' pixels in the channels of this strip.
     #[inline(always)]
-    unsafe fn run<S: Simd>(&self, simd: S, blocks: &[[Place; TOGETHER]]) {
+    unsafe fn run<S: Simd>(&self, simd: S, blocks: &[[Place; TOGETHER]], ahead: &mut Ahead, lines: usize) {
         let Some([.., last]) = blocks.last() else { return };
         assert!(self.terms.iter().all(|term| last.source + term.offset + LINE <= self.staged.len()));
         let line = Span { start: 0, len: LINE };
         for places in blocks {
+            ahead.fetch(lines);
             let sources = places.map(|place| self.staged.as_ptr().wrapping_add(place.source));
             let mut sums = [line.load(simd, self.bias); TOGETHER];
             for (term, weights) in self.terms.iter().zip(self.weights.as_chunks::<LINE>().0) {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use fearless_simd::{f32x16, prelude::*};
 
 use super::{MAX_GROUP, Plan};
-use crate::cpu::conv::patches::Tile;
+use crate::cpu::ahead::{Ahead, Cursor};
+use crate::cpu::conv::patches::{Tile, cursor};
 use crate::cpu::simd::{LINE, Variant, prefetch, with_simd};
 use crate::cpu::source::Source;
 
@@ -18,7 +19,46 @@ pub(super) struct Area {
     pub pitch: usize,
 }
 
+impl Area {
+    /// For fetching all channels of its pixels, in images of this size.
+    pub fn cursor(&self, images: *const [f32], size: [usize; 2], channels: usize) -> Cursor {
+        let [rows, columns] = [0, 1].map(|axis| {
+            let clip = |pixel: isize| (pixel.max(0) as usize).min(size[axis]);
+            clip(self.corner[axis])..clip(self.corner[axis] + self.size[axis] as isize)
+        });
+        cursor(images, size, channels, &[self.image..self.image + 1, rows, columns], 0..channels)
+    }
+}
+
 impl Plan {
+    /// The results of a tile.
+    pub(super) fn over(&self, [images, rows, columns]: &Tile) -> Area {
+        let [down, across] = self.paths.map(|path| path.phases);
+        Area {
+            image: images.start,
+            corner: [rows.start * down, columns.start * across].map(|pixel| pixel as isize),
+            size: [rows.len() * down, columns.len() * across],
+            pitch: columns.len() * self.width * LINE,
+        }
+    }
+
+    /// For fetching the sources and the results of the tile after this one. Strips would go through them out of order.
+    pub(super) fn ahead(&self, tile: usize, source: &Source, results: *const [f32]) -> Ahead {
+        let next = self.tiling.tile((tile + 1) % self.tiling.count(self.whole()), self.whole());
+        let mut ahead = Ahead::default();
+        ahead.set(&[
+            self.under(&next).cursor(source.values, source.size, source.channels),
+            self.over(&next).cursor(results, self.paths.map(|path| path.results), self.conv.groups * self.width),
+        ]);
+        ahead
+    }
+
+    /// The lines of sources and results for each position of a strip, with some to spare for a tile's edges.
+    pub(super) fn lines_each(&self) -> usize {
+        let [down, across] = &self.paths;
+        down.step * across.step * self.depth + down.phases * across.phases * self.width + 1
+    }
+
     /// A strip's groups. The last overlaps the one before it if that makes it whole.
     pub(super) fn groups(&self, strip: usize) -> Range<usize> {
         let end = self.conv.groups.min((strip + 1) * LINE);
