@@ -6,6 +6,7 @@ result goes to standard error as a JSON line.
 """
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -37,6 +38,19 @@ def built_program() -> str:
     command = ["cargo", "build", "--release", "-p", "tare-benches", "--bin", "zoo", "--message-format", "json"]
     messages = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout
     return next(path for line in messages.splitlines() if (path := json.loads(line).get("executable")))
+
+
+def hold_to(threads: int | None, avx2: bool = False) -> None:
+    """For this process and those that it starts. tare takes a thread for each processor that it may use."""
+    if threads:
+        allowed = sorted(os.sched_getaffinity(0))
+        if not 0 < threads <= len(allowed):
+            sys.exit(f"--threads is {threads}, but there are {len(allowed)} processors")
+        os.sched_setaffinity(0, allowed[:threads])
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+    if avx2:
+        os.environ.update(TARE_SIMD="avx2", ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2",
+                          MKL_ENABLE_INSTRUCTIONS="AVX2")
 
 
 def peer(models: str, device: str, precisions: str, modes: str, batch: list[str]) -> list[str]:
@@ -95,6 +109,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, help="default: each model's usual one on a GPU, and 20 on the CPU")
     parser.add_argument("--precisions", help="default: tf32,bf16 on a GPU and f32 on the CPU")
     parser.add_argument("--rivals", help="PyTorch's modes; default: tuned,compile on a GPU and eager,tuned on the CPU")
+    parser.add_argument("--threads", type=int, help="hold both sides to this many processors")
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
+    parser.add_argument("--rounds", type=int, default=1, help="let the sides take turns, and keep each one's best")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     precisions = options.precisions or ("tf32,bf16" if on_gpu else "f32")
@@ -103,11 +120,18 @@ def main() -> None:
     batch = [] if size is None else [str(size)]
 
     program = str(options.zoo.resolve()) if options.zoo else built_program()
-    ours = results([program, "time", options.models, options.device, precisions, *batch])
+    hold_to(options.threads, options.avx2)
+    timing = [program, "time", options.models, options.device, precisions, *batch]
+    ours = results(timing)
     models = list(dict.fromkeys(row["model"] for row in ours))
     compiles = on_gpu and "compile" in rivals.split(",")
     peaks = compiled_peaks(models, options.device, precisions, batch) if compiles else {}
-    print_table(ours, results(peer(",".join(models), options.device, precisions, rivals, batch)), peaks)
+    rival = peer(",".join(models), options.device, precisions, rivals, batch)
+    theirs = results(rival)
+    for _ in range(options.rounds - 1):
+        ours = [min(pair, key=lambda row: row["step_ms"]) for pair in zip(ours, results(timing), strict=True)]
+        theirs += results(rival)
+    print_table(ours, theirs, peaks)
 
 
 if __name__ == "__main__":

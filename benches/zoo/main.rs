@@ -18,6 +18,7 @@ use models::{Entry, ZOO, parameter_count, training_step};
 const USAGE: &str = "usage:
     zoo time MODELS DEVICE PRECISIONS [BATCH]   print a JSON line for each model's training step
     zoo step MODELS DEVICE PRECISION            run one step, for a profiler
+    zoo predict MODELS DEVICE BATCH             print a JSON line for each model's prediction, from host to host
     zoo export MODELS FOLDER                    write NAME.onnx, and samples of its work in NAME.json
 
 MODELS is `all` or a list such as vgg,gpt. DEVICE is cpu or cuda. PRECISIONS is a list of f32, tf32 and bf16.
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         ["time", models, device, precisions] => time_all(models, device, precisions, None),
         ["time", models, device, precisions, batch] => time_all(models, device, precisions, Some(batch)),
         ["step", models, device, precision] => step_once(models, device, precision),
+        ["predict", models, device, batch] => predict_all(models, device, batch),
         ["export", models, folder] => export_all(models, Path::new(folder)),
         _ => Err(USAGE.into()),
     };
@@ -56,14 +58,26 @@ fn precision(name: &str) -> Outcome<Precision> {
     Ok(all.find(|it| it.to_string() == name).ok_or(format!("no precision '{name}': there are f32, tf32, bf16"))?)
 }
 
+fn batch_size(text: &str) -> Outcome<usize> {
+    Ok(text.parse::<u32>().map_err(|_| format!("the batch size '{text}' is not a whole number"))? as usize)
+}
+
+/// The median over some blocks. `seconds_each` is given a number of runs.
+fn median_seconds(blocks: usize, mut seconds_each: impl FnMut(usize) -> Outcome<f64>) -> Outcome<f64> {
+    seconds_each(1)?;
+    let count = ((BLOCK_SECONDS / seconds_each(2)?) as usize).max(1);
+    let mut times = (0..blocks).map(|_| seconds_each(count)).collect::<Outcome<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(times[blocks / 2])
+}
+
 fn time_all(models: &str, device: &str, precisions: &str, batch: Option<&str>) -> Outcome {
     let device: Device = device.parse()?;
     let precisions = precisions.split(',').map(precision).collect::<Outcome<Vec<_>>>()?;
-    let size = |text: &str| text.parse::<u32>().map_err(|_| format!("the batch size '{text}' is not a whole number"));
-    let batch = batch.map(size).transpose()?;
+    let batch = batch.map(batch_size).transpose()?;
     for entry in chosen(models)? {
         for &precision in &precisions {
-            let batch = batch.map_or(entry.usual_batch, |batch| batch as usize);
+            let batch = batch.unwrap_or(entry.usual_batch);
             let row = time(entry, device, precision, batch).map_err(|error| format!("{}: {error}", entry.name))?;
             println!("{row}");
         }
@@ -84,11 +98,7 @@ fn time(entry: &Entry, device: Device, precision: Precision, batch: usize) -> Ou
     };
     seconds_a_step(1)?;
     let first_step = started.elapsed();
-    seconds_a_step(1)?;
-    let count = ((BLOCK_SECONDS / seconds_a_step(2)?) as usize).max(1);
-    let blocks = if device.is_cuda() { 7 } else { 3 };
-    let mut times = (0..blocks).map(|_| seconds_a_step(count)).collect::<Outcome<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
+    let seconds = median_seconds(if device.is_cuda() { 7 } else { 3 }, seconds_a_step)?;
 
     let loss = step.results()?[0].item()?;
     if !loss.is_finite() {
@@ -101,7 +111,7 @@ fn time(entry: &Entry, device: Device, precision: Precision, batch: usize) -> Ou
         "device": device.to_string(),
         "precision": precision.to_string(),
         "parameters": parameter_count(&model),
-        "step_ms": 1e3 * times[blocks / 2],
+        "step_ms": 1e3 * seconds,
         "planned_mib": report.peak_bytes as f64 / MIB,
         "kernels": report.timeline.len(),
         "first_step_s": first_step.as_secs_f64(),
@@ -116,6 +126,26 @@ fn step_once(models: &str, device: &str, name: &str) -> Outcome {
         training_step(&(entry.build)(), &entry.batch(entry.usual_batch)?, device, precision(name)?)?.run(&[])?;
     }
     Ok(device.synchronize()?)
+}
+
+fn predict_all(models: &str, device: &str, batch: &str) -> Outcome {
+    let (device, batch): (Device, _) = (device.parse()?, batch_size(batch)?);
+    for entry in chosen(models)? {
+        let seconds = predict(entry, device, batch).map_err(|error| format!("{}: {error}", entry.name))?;
+        println!("{}", json!({"model": entry.name, "batch": batch, "device": device.to_string(), "ms": 1e3 * seconds}));
+    }
+    Ok(())
+}
+
+fn predict(entry: &Entry, device: Device, batch: usize) -> Outcome<f64> {
+    let [x, _] = entry.batch(batch)?;
+    let values = x.to_vec()?;
+    let predictor = Predictor::new((entry.build)()).device(device);
+    median_seconds(7, |count| {
+        let started = Instant::now();
+        (0..count).try_for_each(|_| predictor.predict(Values::from(values.clone()).with_shape(x.shape())).map(drop))?;
+        Ok(started.elapsed().as_secs_f64() / count as f64)
+    })
 }
 
 fn export_all(models: &str, folder: &Path) -> Outcome {

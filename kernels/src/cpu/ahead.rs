@@ -33,14 +33,16 @@ impl Cursor {
 
     #[inline(always)]
     pub fn fetch(&mut self) {
-        if self.next < self.end {
-            prefetch(std::ptr::without_provenance(self.next));
-            self.next += LINE * size_of::<f32>();
-        } else if self.later_runs > 0 {
+        if self.next >= self.end {
+            if self.later_runs == 0 {
+                return;
+            }
             self.later_runs -= 1;
             self.end += self.step;
             self.next = self.end - self.len;
         }
+        prefetch(std::ptr::without_provenance(self.next));
+        self.next += LINE * size_of::<f32>();
     }
 }
 
@@ -48,16 +50,24 @@ impl Cursor {
 #[derive(Default)]
 pub(super) struct Ahead {
     /// The most urgent first.
-    cursors: [Cursor; 4],
-    /// Those before this one are done.
+    cursors: [Cursor; 8],
+    /// Those before the first of these are done, and so are those after the second.
     current: usize,
+    last: usize,
 }
 
 impl Ahead {
+    pub fn of(cursors: &[Cursor]) -> Self {
+        let mut ahead = Self::default();
+        ahead.set(cursors);
+        ahead
+    }
+
     /// Replaces the most urgent cursors.
     pub fn set(&mut self, cursors: &[Cursor]) {
         self.cursors[..cursors.len()].copy_from_slice(cursors);
         self.current = 0;
+        self.last = self.last.max(cursors.len() - 1);
     }
 
     /// Fetches up to so many lines.
@@ -72,7 +82,7 @@ impl Ahead {
     /// The first that is not done, if any is.
     #[inline(always)]
     pub fn current(&mut self) -> &mut Cursor {
-        while self.current + 1 < self.cursors.len() && self.cursors[self.current].is_done() {
+        while self.current < self.last && self.cursors[self.current].is_done() {
             self.current += 1;
         }
         &mut self.cursors[self.current]

@@ -18,10 +18,12 @@ use crate::geometry::product;
 
 /// The most terms in a block.
 const DEPTH: usize = 256;
+/// The floats in a small page.
+const PAGE: usize = 1024;
 /// The multiplications that are worth waking a thread for.
 const WORTHWHILE: usize = 1 << 18;
 
-/// The sizes of a thread's scratch, which do not shrink as any side of the product grows.
+/// The sizes of a thread's scratch, which do not shrink as a layer gets more rows.
 struct Room {
     depth: usize,
     /// The floats for a block of the right factor, and for a band of the left.
@@ -32,11 +34,13 @@ struct Room {
 }
 
 impl Room {
-    fn new(limits: Limits, &Matmul { m, n, k, .. }: &Matmul) -> Self {
+    fn new(limits: Limits, &Matmul { m, n, k, transposed, .. }: &Matmul) -> Self {
         let depth = (limits.floats_each() / 4 / BAND).clamp(LINE, DEPTH).min(k);
         let right = product([depth, padded(n)]).min(limits.floats_each() / 2).max(depth * LINE);
-        let is_long = k >= 2 * DEPTH && limits.threads > 1;
-        let partial = if is_long { product([m, padded(n)]).min(limits.floats_each() / 3) } else { 0 };
+        // A layer's rows are not known here, unless they are the terms.
+        let results = product([m, padded(n)]);
+        let may_cut = limits.threads > 1 && k >= 2 * DEPTH && (!transposed[0] || results <= limits.floats_each());
+        let partial = if may_cut { results.min(limits.floats_each() / 3) } else { 0 };
         Self { depth, right: padded(right), left: padded(depth * m.min(BAND)), partial: padded(partial) }
     }
 }
@@ -203,22 +207,23 @@ impl Factors<'_> {
         }
     }
 
-    /// A band of the left factor, and the steps between its rows and its terms. A transposed one is copied, because
-    /// its terms may all fall in one set of the cache.
+    /// A band of the left factor, and the steps between its rows and its terms. A transposed one is copied if its
+    /// terms are whole pages apart, since they then fall in too few sets of the L2 cache.
     fn stage<'s>(&'s self, band: Block, staged: &'s mut [f32]) -> (&'s [f32], [usize; 2]) {
         let [Stored { rows, columns, width }, _] = self.stored(band);
-        let (values, step) = if matches!(self.mask, Mask::None) && (!self.shape.transposed[0] || width <= BAND) {
-            (&self.a[rows.start * width + columns.start..], width)
-        } else {
-            Source::matrix(self.a, width, self.mask).copy_block(
-                self.simd,
-                rows,
-                columns.clone(),
-                staged,
-                columns.len(),
-            );
-            (&*staged, columns.len())
-        };
+        let (values, step) =
+            if matches!(self.mask, Mask::None) && (!self.shape.transposed[0] || !width.is_multiple_of(PAGE)) {
+                (&self.a[rows.start * width + columns.start..], width)
+            } else {
+                Source::matrix(self.a, width, self.mask).copy_block(
+                    self.simd,
+                    rows,
+                    columns.clone(),
+                    staged,
+                    columns.len(),
+                );
+                (&*staged, columns.len())
+            };
         (values, if self.shape.transposed[0] { [1, step] } else { [step, 1] })
     }
 

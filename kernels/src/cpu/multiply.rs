@@ -17,8 +17,6 @@ use super::team::block;
 const CACHED: usize = 6 << 10;
 /// The rows that go by: enough that fetching those floats from further out is a small part of the time.
 pub(super) const BAND: usize = 48;
-/// With no more terms than this, a product is limited by its stores, so it writes a few whole rows at a time.
-const SHALLOW: usize = 64;
 /// The terms that go with one line of prefetching. That is about the rate at which one core can read memory.
 const STRIDE: usize = 4;
 
@@ -82,19 +80,8 @@ pub(super) struct Results<'a> {
 impl Product<'_> {
     /// Makes a row of `sums` for each row of the left factor. Those start at `i * steps[0] + j * steps[1] +
     /// k * steps[2]`, for every `[i, j, k]` below `counts`.
-    pub fn run(self, variant: Variant, counts: [usize; 3], steps: [usize; 3], sums: &mut [f32]) {
-        self.run_fetching(variant, counts, steps, sums, &mut Ahead::default());
-    }
-
-    /// [`Product::run`], which fetches some of `ahead` as it goes.
-    pub fn run_fetching(
-        self,
-        variant: Variant,
-        counts: [usize; 3],
-        steps: [usize; 3],
-        sums: &mut [f32],
-        ahead: &mut Ahead,
-    ) {
+    /// Some of `ahead` is fetched meanwhile.
+    pub fn run(self, variant: Variant, counts: [usize; 3], steps: [usize; 3], sums: &mut [f32], ahead: &mut Ahead) {
         let sums = &mut sums[..counts.iter().product::<usize>() * self.width];
         if self.walk.runs * self.walk.len == 0 {
             return if self.add {
@@ -108,7 +95,7 @@ impl Product<'_> {
         unsafe { self.write(variant, counts, steps, results, ahead) };
     }
 
-    /// [`Product::run_fetching`] for rows that may be part of a larger matrix. There is at least one term.
+    /// [`Product::run`] for rows that may be part of a larger matrix. There is at least one term.
     ///
     /// # Safety
     /// `results` has a row for each row of the left factor, which nothing else uses meanwhile.
@@ -127,13 +114,10 @@ impl Product<'_> {
         assert!(results.epilogue.bias.is_empty() || results.epilogue.bias.len() >= results.columns);
 
         let mut rows: usize = counts.iter().product();
-        let [height, panel] = variant.registers;
-        let band =
-            if runs * len <= SHALLOW && self.width > panel && results.step * rows > CACHED { height } else { BAND };
         let mut starts = [0; BAND + 2];
         let mut place = [0; 3];
         with_simd!(variant, |simd| while rows > 0 {
-            let starts = &mut starts[..if rows <= band + 2 { rows } else { band }];
+            let starts = &mut starts[..if rows <= BAND + 2 { rows } else { BAND }];
             let mut listed = 0;
             while listed < starts.len() {
                 let [i, j, k] = place;

@@ -95,7 +95,8 @@ pub(super) fn max<P: Place>(team: Team, pool: &Pool, x: &[f32], y: &mut [f32], p
                     let mut winner = u32x16::splat(simd, (downs.start * size[1] + acrosses.start) as u32);
                     for down in downs.clone() {
                         for across in acrosses.clone() {
-                            let pixel = (top + down - padding[0]) * input[1] + position * stride[1] + across - padding[1];
+                            let pixel =
+                                (top + down - padding[0]) * input[1] + position * stride[1] + across - padding[1];
                             prefetch(x.as_ptr().wrapping_add((pixel + stride[0] * input[1]) * channels + span.start));
                             let value = span.after(pixel * channels).load(simd, x);
                             let stays = value.simd_le(best) | best.is_nan();

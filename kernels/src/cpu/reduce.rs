@@ -120,7 +120,11 @@ fn add_rows<S: Simd, const N: usize>(
             for few in rows.clone().step_by(FEW) {
                 let mut narrow = [f32x16::splat(simd, 0.0); N];
                 for row in few..rows.end.min(few + FEW) {
-                    terms.prefetch(if width <= COLUMNS { next } else { start + (row + height) * width + columns.start });
+                    terms.prefetch(if width <= COLUMNS {
+                        next
+                    } else {
+                        start + (row + height) * width + columns.start
+                    });
                     next += LINE;
                     let terms = terms.terms(simd, columns.after(start + row * width), columns);
                     for index in 0..N {

@@ -8,6 +8,7 @@ use super::matrix::{Matrix, Output};
 use super::scores::Block;
 use super::{BLOCK, Operands, Sizes, WIDEST_STRIP, carve};
 use crate::Attention;
+use crate::cpu::ahead::Ahead;
 use crate::cpu::expression::math::exp;
 use crate::cpu::simd::{LINE, Variant, padded, with_simd};
 use crate::cpu::team::{Team, block, unravel};
@@ -31,7 +32,7 @@ struct Running {
 
 impl Forward<'_> {
     pub fn run(&self, team: Team, scratch: &mut [f32]) {
-        let Operands { attention, k, v, .. } = self.operands;
+        let Operands { attention, q, k, v, .. } = self.operands;
         let sizes = Sizes::new(team.limits, attention);
         let strip = team.simd.registers[1];
         let band = if attention.all_heads() < team.limits.tasks() { WIDEST_STRIP } else { BLOCK };
@@ -39,18 +40,24 @@ impl Forward<'_> {
         team.share(grid[0] * grid[1], scratch, areas(sizes).iter().sum(), &|task, scratch| {
             let [head, index] = unravel(task, grid);
             let band = block(index, band, attention.queries);
+            let mut ahead = Ahead::default();
+            if grid[1] == 1 {
+                let [q, k, v] = [(q, attention.queries), (k, sizes.keys), (v, sizes.keys)]
+                    .map(|(input, rows)| input.layout.cursor(input.values, head + 1, 0..rows));
+                ahead.set(&[k, v, q, self.y.layout.cursor(self.y.values.all(), head + 1, band.clone())]);
+            }
             let later = band.start + 1..attention.keys;
             let skips = attention.scoring.is_causal()
                 && (later.is_empty() || [k, v].iter().all(|side| side.rows(head, later.clone()).is_finite()));
             for first in band.clone().step_by(strip) {
                 let queries = first..band.end.min(first + strip);
                 let seen = if skips { attention.keys.min(queries.end) } else { attention.keys };
-                self.strip(team.simd, sizes, Block { head, queries, keys: 0..seen }, scratch);
+                self.strip(team.simd, sizes, Block { head, queries, keys: 0..seen }, scratch, &mut ahead);
             }
         });
     }
 
-    fn strip(&self, variant: Variant, sizes: Sizes, whole: Block, scratch: &mut [f32]) {
+    fn strip(&self, variant: Variant, sizes: Sizes, whole: Block, scratch: &mut [f32], ahead: &mut Ahead) {
         let Block { head, queries, keys } = whole;
         let value_width = self.operands.attention.value_width;
         let [q, sums, weights, masks] = carve(scratch, areas(sizes));
@@ -60,9 +67,15 @@ impl Forward<'_> {
         sums.fill(0.0);
         for index in 0..keys.len().div_ceil(sizes.keys) {
             let block = Block { head, queries: queries.clone(), keys: block(index, sizes.keys, keys.end) };
-            block.prepare(variant, &self.operands, q, weights, masks);
+            block.prepare(variant, &self.operands, q, [weights, masks], ahead);
             with_simd!(variant, |simd| running.weigh(simd, self.operands.attention, &block, masks, weights, sums));
-            self.operands.v.rows(head, block.keys).transposed().multiply_add(variant, weights, queries.len(), sums);
+            self.operands.v.rows(head, block.keys).transposed().multiply_add(
+                variant,
+                weights,
+                queries.len(),
+                sums,
+                ahead,
+            );
         }
         // The queries are done with, so their area takes the outputs.
         Matrix::padded(sums, [value_width, queries.len()]).store_transposed(variant, q);

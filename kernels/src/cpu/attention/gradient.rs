@@ -7,6 +7,7 @@ use fearless_simd::{f32x16, prelude::*};
 use super::matrix::{Input, Matrix, Output};
 use super::scores::Block;
 use super::{BLOCK, Operands, Sizes, WIDEST_STRIP, carve};
+use crate::cpu::ahead::Ahead;
 use crate::cpu::expression::math::exp;
 use crate::cpu::simd::{LINE, Variant, each_line, gated, padded, with_simd};
 use crate::cpu::team::{Team, block, unravel};
@@ -31,6 +32,7 @@ struct Areas<'a> {
     masks: &'a mut [f32],
     dk: &'a mut [f32],
     dv: &'a mut [f32],
+    ahead: Ahead,
 }
 
 pub(super) fn areas(sizes: Sizes) -> [usize; 7] {
@@ -81,8 +83,9 @@ impl Gradient<'_> {
     fn task(&self, variant: Variant, sizes: Sizes, owned: Owned, whole: Block, scratch: &mut [f32]) {
         let attention = self.operands.attention;
         let [first, second, weights, gradients, masks, dk, dv] = carve(scratch, areas(sizes));
-        let mut areas = Areas { rows: [first, second], weights, gradients, masks, dk, dv };
         let head = whole.head;
+        let ahead = if owned == Owned::All { self.ahead(head + 1, sizes) } else { Ahead::default() };
+        let mut areas = Areas { rows: [first, second], weights, gradients, masks, dk, dv, ahead };
         for keys in pieces(whole.keys, sizes.keys) {
             areas.dk.fill(0.0);
             areas.dv.fill(0.0);
@@ -105,6 +108,17 @@ impl Gradient<'_> {
                 }
             }
         }
+    }
+
+    /// For fetching the first rows of a head.
+    fn ahead(&self, head: usize, sizes: Sizes) -> Ahead {
+        let Operands { attention, q, k, v, .. } = self.operands;
+        let [queries, keys] = [attention.queries.min(BLOCK), sizes.keys];
+        let read = |input: Input, rows| input.layout.cursor(input.values, head, 0..rows);
+        let written = |output: Output, rows| output.layout.cursor(output.values.all(), head, 0..rows);
+        let [q, y, dy] = [q, self.y, self.dy].map(|input| read(input, queries));
+        let [dk, dv] = [self.dk, self.dv].map(|output| written(output, keys));
+        Ahead::of(&[read(k, keys), read(v, keys), q, y, dy, written(self.dq, queries), dk, dv])
     }
 
     #[inline(always)]
@@ -131,20 +145,20 @@ impl Gradient<'_> {
         let [k, v] = [self.operands.k, self.operands.v].map(|input| input.rows(block.head, block.keys.clone()));
         let size @ [_, strip] = [block.keys.len(), block.queries.len()];
         q.store_transposed(variant, areas.rows[0]);
-        block.prepare(variant, &self.operands, areas.rows[0], areas.weights, areas.masks);
+        block.prepare(variant, &self.operands, areas.rows[0], [areas.weights, areas.masks], &mut areas.ahead);
         dy.store_transposed(variant, areas.rows[0]);
-        v.multiply(variant, areas.rows[0], strip, areas.gradients);
+        v.multiply(variant, areas.rows[0], strip, areas.gradients, &mut areas.ahead);
         with_simd!(variant, |simd| summary.pass_back(simd, scoring, block, areas));
 
         let [first, second] = &mut areas.rows;
         if owned != Owned::Queries {
             dy.pack(variant, first);
-            Matrix::padded(areas.weights, size).multiply_add(variant, first, value_width, areas.dv);
+            Matrix::padded(areas.weights, size).multiply_add(variant, first, value_width, areas.dv, &mut areas.ahead);
             q.pack(variant, first);
-            Matrix::padded(areas.gradients, size).multiply_add(variant, first, width, areas.dk);
+            Matrix::padded(areas.gradients, size).multiply_add(variant, first, width, areas.dk, &mut areas.ahead);
         }
         if owned != Owned::Keys {
-            k.transposed().multiply(variant, areas.gradients, strip, first);
+            k.transposed().multiply(variant, areas.gradients, strip, first, &mut areas.ahead);
             Matrix::padded(first, [width, strip]).store_transposed(variant, second);
             // SAFETY: this task alone has these queries.
             let rows = unsafe { self.dq.rows(block.head, block.queries.clone()) };

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use crate::Attention;
+use crate::cpu::ahead::{Ahead, Cursor};
 use crate::cpu::matmul::transpose;
 use crate::cpu::multiply::{Product, Walk, panels};
-use crate::cpu::simd::{Variant, padded, with_simd};
+use crate::cpu::simd::{Variant, each_line, padded, with_simd};
 use crate::cpu::team::Shared;
 
 /// Where the elements of an argument lie.
@@ -24,6 +25,11 @@ impl Layout {
         let shape = [attention.samples, attention.heads, rows, columns];
         let span = 1 + shape.iter().zip(strides).map(|(len, stride)| (len - 1) * stride).sum::<usize>();
         Self { heads: attention.heads, columns, strides, span }
+    }
+
+    /// For fetching some rows of a head, which may be past the last.
+    pub fn cursor(&self, values: *const [f32], head: usize, rows: Range<usize>) -> Cursor {
+        Cursor::new(values, self.start(head, rows.start), [rows.len(), self.columns], self.strides[2])
     }
 
     fn start(&self, head: usize, row: usize) -> usize {
@@ -113,22 +119,22 @@ impl<'a> Matrix<'a> {
 
     /// Writes it as the right factor of a product.
     pub fn pack(&self, variant: Variant, to: &mut [f32]) {
-        for (columns, panel) in panels(variant, to, [self.rows, self.columns]) {
+        with_simd!(variant, |simd| for (columns, panel) in panels(variant, to, [self.rows, self.columns]) {
             for (row, to) in panel.chunks_mut(padded(columns.len())).enumerate() {
-                to[..columns.len()].copy_from_slice(&self.row(row)[columns.clone()]);
+                each_line!(columns.len(), |span| span.store(span.after(columns.start).load(simd, self.row(row)), to));
             }
-        }
+        });
     }
 
     /// Sets `sums` to its product with a packed factor that has `columns` columns.
-    pub fn multiply(&self, variant: Variant, right: &[f32], columns: usize, sums: &mut [f32]) {
-        self.product(right, columns).run(variant, [1, 1, self.rows], [0, 0, self.row_step], sums);
+    pub fn multiply(&self, variant: Variant, right: &[f32], columns: usize, sums: &mut [f32], ahead: &mut Ahead) {
+        self.product(right, columns).run(variant, [1, 1, self.rows], [0, 0, self.row_step], sums, ahead);
     }
 
     /// Adds that product to `sums`.
-    pub fn multiply_add(&self, variant: Variant, right: &[f32], columns: usize, sums: &mut [f32]) {
+    pub fn multiply_add(&self, variant: Variant, right: &[f32], columns: usize, sums: &mut [f32], ahead: &mut Ahead) {
         let product = Product { add: true, ..self.product(right, columns) };
-        product.run(variant, [1, 1, self.rows], [0, 0, self.row_step], sums);
+        product.run(variant, [1, 1, self.rows], [0, 0, self.row_step], sums, ahead);
     }
 
     fn product(&self, right: &'a [f32], columns: usize) -> Product<'a> {

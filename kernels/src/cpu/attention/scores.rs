@@ -5,6 +5,7 @@ use std::ops::Range;
 use fearless_simd::{f32x16, prelude::*};
 
 use super::Operands;
+use crate::cpu::ahead::Ahead;
 use crate::cpu::simd::{LINE, Span, Variant, padded};
 use crate::{Mask, Scoring};
 
@@ -24,8 +25,15 @@ pub(super) struct Line<S: Simd> {
 
 impl Block {
     /// Multiplies the keys with the transposed queries, and brings the masks' operands into the same layout.
-    pub fn prepare(&self, variant: Variant, operands: &Operands, q: &[f32], products: &mut [f32], masks: &mut [f32]) {
-        operands.k.rows(self.head, self.keys.clone()).multiply(variant, q, self.queries.len(), products);
+    pub fn prepare(
+        &self,
+        variant: Variant,
+        operands: &Operands,
+        q: &[f32],
+        [products, masks]: [&mut [f32]; 2],
+        ahead: &mut Ahead,
+    ) {
+        operands.k.rows(self.head, self.keys.clone()).multiply(variant, q, self.queries.len(), products, ahead);
         let present = operands.masks.iter().filter(|mask| !mask.values.is_empty());
         for (mask, to) in present.zip(masks.chunks_mut(self.floats())) {
             mask.rows(self.head, self.queries.clone()).columns(self.keys.clone()).store_transposed(variant, to);

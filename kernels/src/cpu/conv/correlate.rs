@@ -37,6 +37,16 @@ struct Plan {
 
 impl Plan {
     fn new(limits: Limits, conv: &Conv, pass: Pass) -> Self {
+        let direct = Self::by(None, limits, conv, pass);
+        let attempt = |winograd: Winograd| {
+            let plan = Self::by(Some(winograd), limits, conv, pass);
+            let is_worthwhile = winograd.is_worthwhile(plan.tiling.size, plan.width, plan.channels[1]);
+            (is_worthwhile && plan.floats(limits) <= winograd.room).then_some(plan)
+        };
+        Winograd::choices(limits, conv, pass, direct.floats(limits)).find_map(attempt).unwrap_or(direct)
+    }
+
+    fn by(winograd: Option<Winograd>, limits: Limits, conv: &Conv, pass: Pass) -> Self {
         let (mut axes, Groups { count: groups, mut channels, lanewise }) = (Axis::of(conv), Groups::of(limits, conv));
         if pass == Pass::InputGradient {
             channels.rotate_left(usize::from(!lanewise));
@@ -47,19 +57,18 @@ impl Plan {
             });
         }
         let patches = Patches::new(axes, limits.fast, lanewise);
-        let winograd = Winograd::of(limits, conv, pass);
         let unit = winograd.map_or(1 + usize::from(conv.pool && pass == Pass::Forward), |winograd| winograd.side);
         let tiling = Tiling::of(patches.whole(ROWS), unit);
         let mut plan = Self { patches, winograd, groups, channels, width: LINE, units_at_once: 1, tiling };
-        let room = limits.floats / 2 / plan.unit_floats();
+        let room = winograd.map_or(limits.floats, |winograd| winograd.room) / 2;
+        let most = (room / plan.unit_floats()).clamp(1, if lanewise { 1 } else { 8 });
         let strips = channels[1].div_ceil(LINE);
-        plan.width = strips.div_ceil(strips.div_ceil(room.clamp(1, if lanewise { 1 } else { 8 }))) * LINE;
-        plan.units_at_once =
-            (limits.floats / 2 / plan.unit_floats()).clamp(1, product([groups, channels[1].div_ceil(plan.width)]));
+        plan.width = LINE * if winograd.is_some() { strips.div_ceil(strips.div_ceil(most)) } else { strips.min(most) };
+        plan.units_at_once = (room / plan.unit_floats()).clamp(1, product([groups, channels[1].div_ceil(plan.width)]));
         plan.tiling = tiling.shrink(|size| {
             let floats = plan.floats_each(size);
             match winograd {
-                Some(winograd) => winograd.suits(limits, size, floats),
+                Some(winograd) => winograd.suits(limits, size, floats, plan.packed_floats()),
                 None => product(size) <= ROWS && floats <= limits.floats_each(),
             }
         });
@@ -92,11 +101,14 @@ impl Plan {
     fn floats_each(&self, size: [usize; 3]) -> usize {
         self.areas(size).into_iter().fold(0, usize::saturating_add)
     }
+
+    fn floats(&self, limits: Limits) -> usize {
+        product([limits.threads, self.floats_each(self.tiling.size)]).saturating_add(self.packed_floats())
+    }
 }
 
 pub(super) fn scratch_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
-    let plan = Plan::new(limits, conv, pass);
-    product([limits.threads, plan.floats_each(plan.tiling.size)]).saturating_add(plan.packed_floats())
+    Plan::new(limits, conv, pass).floats(limits)
 }
 
 /// Where a correlation's filters lie in the weight.
@@ -127,7 +139,11 @@ impl Sink<'_> {
         let shift = usize::from(self.winners.is_some());
         let pixels =
             [images.clone(), rows.start >> shift..rows.end >> shift, columns.start >> shift..columns.end >> shift];
-        if self.spacing == [1; 2] { cursor(self.values.all(), self.size, all, &pixels, channels) } else { Cursor::default() }
+        if self.spacing == [1; 2] {
+            cursor(self.values.all(), self.size, all, &pixels, channels)
+        } else {
+            Cursor::default()
+        }
     }
 }
 
@@ -209,8 +225,7 @@ impl Correlation<'_> {
                 let written = group * outputs + filters.start..group * outputs + filters.end;
                 let next = tiling.tile((task + 1) % tiles, whole);
                 let [source, gate] = patches.cursors(&self.source, &next, read.clone());
-                let mut ahead = Ahead::default();
-                ahead.set(&[
+                let mut ahead = Ahead::of(&[
                     Cursor::default(),
                     source,
                     gate,
@@ -222,7 +237,7 @@ impl Correlation<'_> {
                 }
                 let (steps, walk) = patches.stage(team.simd, &self.source, &tile, read, left);
                 let product = Product { left, walk, right, width, add: false, lanewise: patches.lanewise };
-                product.run_fetching(team.simd, size_of_tile(&tile), steps, sums, &mut ahead);
+                product.run(team.simd, size_of_tile(&tile), steps, sums, &mut ahead);
                 self.finish(&tile, size_of_tile(&tile), written, sums);
             });
         }
@@ -258,13 +273,7 @@ impl Correlation<'_> {
                 let (left, right) = (&planes[plane * pitch..], &filters[start..]);
                 let product =
                     Product { left, walk: Walk::straight(len, 1), right, width, add: first > 0, lanewise: false };
-                product.run_fetching(
-                    simd,
-                    [1, 1, squares],
-                    [0, 0, padded(len)],
-                    &mut sums[plane * sums_pitch..],
-                    ahead,
-                );
+                product.run(simd, [1, 1, squares], [0, 0, padded(len)], &mut sums[plane * sums_pitch..], ahead);
             }
         }
         let [_, rows, columns] = winograd.rounded(size_of_tile(tile));

@@ -29,24 +29,29 @@ struct Plan {
 
 impl Plan {
     fn new(limits: Limits, conv: &Conv) -> Self {
+        let direct = Self::by(None, limits, conv);
+        let attempt = |winograd: Winograd| {
+            let plan = Self::by(Some(winograd), limits, conv);
+            let sides =
+                [0, 1].map(|side| [plan.block[side], [conv.in_channels, conv.out_channels][side] / conv.groups]);
+            // Both operands are transformed for each block, so one of its sides may be short.
+            let is_worthwhile = sides.iter().any(|&[block, all]| winograd.is_worthwhile(plan.tiling.size, block, all));
+            (is_worthwhile && plan.floats(limits) <= winograd.room).then_some(plan)
+        };
+        let choices = Winograd::choices(limits, conv, Pass::WeightGradient, direct.floats(limits));
+        choices.filter(|_| !direct.sparse).find_map(attempt).unwrap_or(direct)
+    }
+
+    fn by(winograd: Option<Winograd>, limits: Limits, conv: &Conv) -> Self {
         let (axes, sparse) = (Axis::of(conv), sparse::applies(limits, conv));
         let Groups { channels: [inputs, outputs], lanewise, .. } = Groups::of(limits, conv);
-        let winograd = Winograd::of(limits, conv, Pass::WeightGradient).filter(|_| !sparse);
         // Dense sums over overlapping patches go an image at a time, which needs images of some size.
         let overlap = sparse || winograd.is_some() || limits.fast && product(axes.map(|axis| axis.positions)) >= 48;
         let patches = Patches::new(axes, overlap, lanewise);
         let inputs = if sparse { padded(inputs) } else { inputs };
-        let mut block = [
-            inputs.min(64),
-            padded(outputs).min(if lanewise {
-                LINE
-            } else if winograd.is_some() {
-                64
-            } else {
-                128
-            }),
-        ];
-        let room = |block| limits.floats / 2 / slot_floats(&patches, winograd, block);
+        let (most, floats) = winograd.map_or((128, limits.floats), |winograd| (Winograd::DEPTH, winograd.room));
+        let mut block = [inputs.min(64), padded(outputs).min(if lanewise { LINE } else { most })];
+        let room = |block| floats / 2 / slot_floats(&patches, winograd, block);
         let crowded = |block: [usize; 2]| sparse && block[1] * sparse::FLOATS_PER_FILTER > limits.floats_each() / 2;
         while crowded(block) && block[1] > LINE {
             block[1] = padded(block[1] / 2);
@@ -63,11 +68,16 @@ impl Plan {
             Tiling::of(patches.whole(images), winograd.map_or(1 + usize::from(sparse), |winograd| winograd.side));
         let plan = Self { patches, sparse, winograd, block, slots, tiling };
         let tiling = tiling.shrink(|size| match (winograd, plan.floats_each(size)) {
-            (Some(winograd), floats) => winograd.suits(limits, size, floats),
+            (Some(winograd), floats) => winograd.suits(limits, size, floats, product([slots, plan.slot_floats()])),
             (None, floats) if sparse => sparse::suits(&patches, size) && floats <= limits.floats_each(),
             (None, floats) => product(size) <= ROWS && floats <= limits.floats_each(),
         });
         Self { tiling, ..plan }
+    }
+
+    fn floats(&self, limits: Limits) -> usize {
+        let slots = product([self.slots, self.slot_floats()]);
+        product([limits.threads, self.floats_each(self.tiling.size)]).saturating_add(slots)
     }
 
     /// Patches of the output's gradient.
@@ -131,7 +141,7 @@ impl Plan {
         for plane in 0..winograd.plane_count() {
             let (left, right) = (&left[plane * pitches[0]..], &right[plane * pitches[1]..]);
             let product = Product { left, walk: Walk::straight(squares, depth), right, width, add, lanewise: false };
-            product.run_fetching(simd, [1, 1, job.inputs.len()], [0, 0, 1], &mut sums[plane * pitches[2]..], ahead);
+            product.run(simd, [1, 1, job.inputs.len()], [0, 0, 1], &mut sums[plane * pitches[2]..], ahead);
         }
     }
 
@@ -168,7 +178,7 @@ impl Plan {
             false => Walk::straight(images * rows * columns, steps[2]),
         };
         let product = Product { left, walk, right, width: padded(job.outputs.len()), add: true, lanewise };
-        product.run_fetching(simd, [1, patch.runs, patch.len], [0, patch.run_step, patch.step], sums, ahead);
+        product.run(simd, [1, patch.runs, patch.len], [0, patch.run_step, patch.step], sums, ahead);
     }
 
     /// Adds up a block's slots for up to a line of its filters, from `first` on. Each is ordered by channel and tap.
@@ -241,9 +251,7 @@ pub(super) struct Job<'a> {
 }
 
 pub(super) fn scratch_floats(limits: Limits, conv: &Conv) -> usize {
-    let plan = Plan::new(limits, conv);
-    product([limits.threads, plan.floats_each(plan.tiling.size)])
-        .saturating_add(product([plan.slots, plan.slot_floats()]))
+    Plan::new(limits, conv).floats(limits)
 }
 
 pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], scratch: &mut [f32]) {
@@ -281,8 +289,7 @@ pub fn run(team: Team, conv: &Conv, dy: Source, x: Source, dweight: &mut [f32], 
                 let [tile, next] = [index, (index + 1) % tiles].map(|index| tiling.tile(index, whole));
                 let [inputs, _] = plan.patches.cursors(&x, &next, job.inputs.clone());
                 let [outputs, gate] = plan.positions().cursors(&dy, &next, job.outputs.clone());
-                let ahead = &mut Ahead::default();
-                ahead.set(&[inputs, outputs, gate]);
+                let ahead = &mut Ahead::of(&[inputs, outputs, gate]);
                 match plan.winograd {
                     Some(winograd) => plan.add_planes(team.simd, winograd, &job, &tile, turn > 0, sums, scratch, ahead),
                     None => plan.add_tile(team.simd, &job, &tile, sums, scratch, ahead),

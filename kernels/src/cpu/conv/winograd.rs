@@ -91,34 +91,43 @@ pub(super) type Steps = [usize; 5];
 pub(super) struct Winograd {
     /// Of a square.
     pub side: usize,
+    /// The floats of scratch that the pass keeps to.
+    pub room: usize,
 }
 
 impl Winograd {
     /// The channels that go through a transform and the products at once.
     pub const DEPTH: usize = 64;
 
-    /// With fewer channels than a line, the transforms cost more than they save.
-    pub fn of(limits: Limits, conv: &Conv, pass: Pass) -> Option<Self> {
+    /// The sizes that save work, the best first. `direct` is the scratch that the pass would take otherwise.
+    ///
+    /// Planes take more scratch than that. Before a norm or an activation, whose result is computed again rather than
+    /// saved, a plan has the memory to spare. A layer with those steps fused has none, and keeps to `direct`.
+    pub fn choices(limits: Limits, conv: &Conv, pass: Pass, direct: usize) -> impl Iterator<Item = Self> {
         let window = &conv.window;
         let is_plain = [window.size, window.stride, window.dilation] == [[3; 2], [1; 2], [1; 2]];
-        let is_wide = conv.in_channels.min(conv.out_channels) / conv.groups >= LINE;
-        let positions = if pass == Pass::InputGradient { window.input } else { window.output };
-        // The transforms and the small products make a multiplication dearer, the more so with larger squares.
-        let cost = |side: usize, dearer: usize| {
-            product([Self { side }.plane_count(), dearer, Self { side }.squares([1, positions[0], positions[1]])])
-        };
-        let side = if pass != Pass::Forward && cost(4, 6) <= cost(2, 5) { 4 } else { 2 };
-        let pays = cost(side, 5) <= product([9, 4, positions[0], positions[1]]);
-        // The least room for a few squares of `DEPTH` channels.
-        let has_room = limits.floats_each() >= 32 << 10;
-        (limits.fast && is_plain && is_wide && pays && has_room).then_some(Self { side })
+        // With fewer channels, the transforms cost more than they save.
+        let applies = limits.fast && is_plain && conv.in_channels.min(conv.out_channels) / conv.groups >= LINE;
+        let room = if conv.relu || conv.pool { direct.min(limits.floats) } else { limits.floats };
+        let [large, small] = [4, 2].map(|side| Self { side, room });
+        let [height, width] = if pass == Pass::InputGradient { window.input } else { window.output };
+        // Transforms and short products make a multiplication dearer, by about a half and a quarter.
+        let cost = |it: Self, quarters| product([it.plane_count(), it.squares([1, height, width]), quarters]);
+        let large_pays = pass != Pass::Forward && cost(large, 6) <= cost(small, 5);
+        let small_pays = cost(small, 5) <= product([9, height, width, 4]);
+        [large_pays.then_some(large), small_pays.then_some(small)].into_iter().flatten().filter(move |_| applies)
     }
 
-    /// Whether a tile that takes `floats` of a thread's scratch is small enough. The transforms want it in the L2 cache,
-    /// but the products must have enough squares to pay for reading the filters or the sums from further out.
-    pub fn suits(self, limits: Limits, size: [usize; 3], floats: usize) -> bool {
-        let room = if self.squares(size) <= ENOUGH { limits.floats / 2 / limits.threads } else { limits.floats_each() };
-        floats <= room
+    /// Whether a tile that takes `floats` for each thread is small enough, beside the `shared` floats of filters or
+    /// sums. The transforms want it in the L2 cache, but the products need enough squares.
+    pub fn suits(self, limits: Limits, size: [usize; 3], floats: usize, shared: usize) -> bool {
+        let fits = product([floats, limits.threads]).saturating_add(shared) <= self.room;
+        fits && (self.squares(size) <= ENOUGH || floats <= limits.floats_each() / 2)
+    }
+
+    /// Whether the room has left tiles of a useful size, and blocks of enough of all `channels`.
+    pub fn is_worthwhile(self, size: [usize; 3], block: usize, channels: usize) -> bool {
+        self.squares(size) >= 3 * self.side && block >= channels.min(self.side * LINE * 3 / 4)
     }
 
     pub fn plane_count(self) -> usize {

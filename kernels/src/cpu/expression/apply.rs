@@ -117,7 +117,9 @@ unsafe fn unary<S: Simd>(simd: S, function: Unary, lines: Lines) {
         Unary::Gelu => each!(simd, lines, |x| x * math::normal(x).below),
         Unary::Silu => each!(simd, lines, |x| x * math::sigmoid(x)),
         Unary::GeluTanh => each!(simd, lines, |x| x * math::sigmoid(x * (x * x * GELU_CUBIC + GELU_LINEAR))),
-        Unary::Affine(..) | Unary::Sqrt | Unary::Relu | Unary::Clamp(..) | Unary::Flush(_) => unreachable!("it is chained"),
+        Unary::Affine(..) | Unary::Sqrt | Unary::Relu | Unary::Clamp(..) | Unary::Flush(_) => {
+            unreachable!("it is chained")
+        }
     }
 }
 

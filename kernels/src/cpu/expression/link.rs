@@ -24,6 +24,9 @@ pub(super) enum Operation {
     Affine(f32, f32),
     Scale(f32),
     ScaleAndAdd(f32),
+    /// `Subtract`, times a [`Kind::Row`], and perhaps plus another: a norm.
+    Standardize(*const f32),
+    StandardizeAndAdd(*const f32, *const f32),
     Square,
     Sqrt,
     Relu,
@@ -94,8 +97,15 @@ impl Link {
         if self.stores || self.least.is_some() {
             return false;
         }
+        let row = Some(next.lines.sources[1]).filter(|_| next.lines.kinds[1] == Kind::Row);
         if let Operation::Flush(least) = next.operation {
             self.least = Some(least);
+        } else if let (Operation::Subtract, Operation::Multiply, Some(scale)) = (self.operation, next.operation, row) {
+            self.operation = Operation::Standardize(scale);
+        } else if let (Operation::Standardize(scale), Operation::Add, Some(bias)) =
+            (self.operation, next.operation, row)
+        {
+            self.operation = Operation::StandardizeAndAdd(scale, bias);
         } else {
             self.operation = match (self.operation, next.operation) {
                 (Operation::Scale(factor), Operation::Add) => Operation::ScaleAndAdd(factor),
@@ -136,7 +146,7 @@ pub(super) unsafe fn run_strip<S: Simd, const N: usize>(simd: S, links: &[Link],
                     *slot = $body;
                 }
             };
-            (|$value:pat_param, $other:ident in $source:literal| $body:expr) => {{
+            (|$value:pat_param, $other:ident in $source:literal $(, $row:ident)*| $body:expr) => {{
                 let kind = lines.kinds[$source];
                 let start = lines.sources[$source].wrapping_add(firsts[kind as usize]);
                 let stride = if kind == Kind::Number { 0 } else { LINE };
@@ -147,6 +157,8 @@ pub(super) unsafe fn run_strip<S: Simd, const N: usize>(simd: S, links: &[Link],
                     let $value = *slot;
                     // SAFETY: as the caller promises.
                     let $other = f32x16::load_array_ref(simd, unsafe { &*start.add(at * stride).cast() });
+                    // SAFETY: likewise.
+                    $(let $row = f32x16::load_array_ref(simd, unsafe { &*$row.add(firsts[Kind::Row as usize] + at * LINE).cast() });)*
                     *slot = $body;
                 }
             }};
@@ -163,6 +175,8 @@ pub(super) unsafe fn run_strip<S: Simd, const N: usize>(simd: S, links: &[Link],
             Operation::DivideInto => update!(|a, b in 1| b / a),
             Operation::Blend(p, q) => update!(|a, b in 1| a * p + b * q),
             Operation::ScaleAndAdd(factor) => update!(|a, b in 1| a * factor + b),
+            Operation::Standardize(scale) => update!(|x, mean in 1, scale| (x - mean) * scale),
+            Operation::StandardizeAndAdd(scale, bias) => update!(|x, mean in 1, scale, bias| (x - mean) * scale + bias),
             Operation::Scale(factor) => update!(|x| x * factor),
             Operation::Affine(factor, offset) => update!(|x| x.mul_add(factor, offset)),
             Operation::Square => update!(|x| x * x),

@@ -126,7 +126,11 @@ impl<'a> Machine<'a> {
     fn kind(&self, steps: &[Step], step: usize, value: *const f32) -> Kind {
         match steps[step] {
             Step { form: 0, .. } => Kind::Number,
-            Step { action: Action::Spread, sources, keeps_room: true, .. } if steps[sources[0]].form == 1 << self.program.layout.across => Kind::Row,
+            Step { action: Action::Spread, sources, keeps_room: true, .. }
+                if steps[sources[0]].form == 1 << self.program.layout.across =>
+            {
+                Kind::Row
+            }
             _ if (self.room.cast_const()..self.room.wrapping_add(ROOM)).contains(&value) => Kind::Tile,
             _ => Kind::Operand,
         }
@@ -169,7 +173,8 @@ impl<'a> Machine<'a> {
                 Action::Apply(function) => {
                     let sources = if function.arity() == 0 { [target.cast_const(); 3] } else { [0, 1, 2].map(source) };
                     let kinds = [0, 1, 2].map(|which| self.kind(steps, step.sources[which], sources[which]));
-                    let kinds = [kinds[0], kinds[1], kinds[2], if output.is_some() { Kind::Operand } else { Kind::Tile }];
+                    let kinds =
+                        [kinds[0], kinds[1], kinds[2], if output.is_some() { Kind::Operand } else { Kind::Tile }];
                     let lines = Lines { sources, target, kinds, count: len.div_ceil(LINE) };
                     if let Some(operation) = Operation::of(function) {
                         chain.push(operation, lines, step.is_last_use);

@@ -23,14 +23,20 @@ fn splat<S: Simd>(like: f32x16<S>, value: f32) -> f32x16<S> {
     f32x16::splat(like.simd, value)
 }
 
+/// With AVX, the larger or smaller of two numbers is the second unless the first beats it, so a NaN there passes.
+#[inline(always)]
+fn has_plain_extremes<S: Simd>() -> bool {
+    cfg!(target_arch = "x86_64") && S::f32s::LEN >= 8
+}
+
 #[inline(always)]
 pub(super) fn at_least<S: Simd>(x: f32x16<S>, low: f32) -> f32x16<S> {
-    x.simd_lt(low).select(splat(x, low), x)
+    if has_plain_extremes::<S>() { splat(x, low).max(x) } else { x.simd_lt(low).select(splat(x, low), x) }
 }
 
 #[inline(always)]
 pub(super) fn at_most<S: Simd>(x: f32x16<S>, high: f32) -> f32x16<S> {
-    x.simd_gt(high).select(splat(x, high), x)
+    if has_plain_extremes::<S>() { splat(x, high).min(x) } else { x.simd_gt(high).select(splat(x, high), x) }
 }
 
 #[inline(always)]
@@ -146,23 +152,16 @@ pub(super) fn normal<S: Simd>(x: f32x16<S>) -> Normal<S> {
     // From here on the density rounds to 0.
     const FAR: f32 = 14.5;
     // The share beyond `a`, over `t exp(-a² / 2)`, in `t = 1 / (1 + 5a / 16)`.
-    const CURVE: [f32; 9] = [
-        0.12463183,
-        0.12547883,
-        0.105180226,
-        0.12439635,
-        -0.05225851,
-        0.21365106,
-        -0.2032144,
-        0.0694185,
-        -0.0072838427,
-    ];
+    const EVEN: [f32; 5] = [0.12463183, 0.105180226, -0.05225851, -0.2032144, -0.0072838427];
+    const ODD: [f32; 4] = [0.12547883, 0.12439635, 0.21365106, 0.0694185];
     let distance = at_most(x.abs(), FAR);
+    let t = splat(x, 1.0) / distance.mul_add(5.0 / 16.0, 1.0);
     // The square of the upper half of the bits is exact.
     let upper: f32x16<S> = (distance.bitcast::<i32x16<S>>() & (-1 << f32::MANTISSA_DIGITS.div_ceil(2))).bitcast();
     let bell = Exponential::of(upper * upper * -0.5, Some((upper - distance) * (upper + distance) * 0.5)).value();
-    let t = splat(x, 1.0) / distance.mul_add(5.0 / 16.0, 1.0);
-    let beyond = polynomial(t, CURVE) * t * bell;
+    // Two short chains of operations, which run side by side.
+    let [even, odd] = [polynomial(t * t, EVEN), polynomial(t * t, ODD)];
+    let beyond = odd.mul_add(t, even) * t * bell;
     Normal {
         below: x.simd_lt(0.0).select(beyond, splat(x, 1.0) - beyond),
         density: bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2),

@@ -38,7 +38,14 @@ impl Plan {
                     for (strip, sums) in strips.clone().zip(slot.chunks_mut(self.strip_floats())) {
                         self.stage(team.simd, &x, &sources, strip, staged);
                         self.stage(team.simd, &dy, &results, strip, gradients);
-                        with_simd!(team.simd, |simd| self.add_tile(simd, terms, results.size, [staged, gradients], sums, ahead));
+                        with_simd!(team.simd, |simd| self.add_tile(
+                            simd,
+                            terms,
+                            results.size,
+                            [staged, gradients],
+                            sums,
+                            ahead
+                        ));
                     }
                 }
             });

@@ -67,7 +67,9 @@ impl Plan {
                     let packed = &packed[index * self.strip_floats()..][..self.strip_floats()];
                     let whole = self.sweep(&tile, strip, staged, terms, results, epilogue.relu);
                     // SAFETY: this task alone has these strips of this tile.
-                    with_simd!(team.simd, |simd| unsafe { self.each_phase(simd, &tile, whole, packed, &mut places, ahead) });
+                    with_simd!(team.simd, |simd| unsafe {
+                        self.each_phase(simd, &tile, whole, packed, &mut places, ahead)
+                    });
                 }
             });
         }

@@ -45,12 +45,10 @@ impl Plan {
     /// For fetching the sources and the results of the tile after this one. Strips would go through them out of order.
     pub(super) fn ahead(&self, tile: usize, source: &Source, results: *const [f32]) -> Ahead {
         let next = self.tiling.tile((tile + 1) % self.tiling.count(self.whole()), self.whole());
-        let mut ahead = Ahead::default();
-        ahead.set(&[
+        Ahead::of(&[
             self.under(&next).cursor(source.values, source.size, source.channels),
             self.over(&next).cursor(results, self.paths.map(|path| path.results), self.conv.groups * self.width),
-        ]);
-        ahead
+        ])
     }
 
     /// The lines of sources and results for each position of a strip, with some to spare for a tile's edges.
