@@ -73,6 +73,11 @@ impl<'a> Source<'a> {
         let (Self { values, channels: all, mask, .. }, to) = (*self, &mut to[inside.start * step..]);
         let (first, count) = (row * all + channels.start, inside.len());
         match mask {
+            Mask::None if len == LINE => {
+                for pixel in 0..count {
+                    to[pixel * step..][..LINE].copy_from_slice(&values[first + (x + pixel) * all..][..LINE]);
+                }
+            }
             Mask::None => {
                 for pixel in 0..count {
                     let (from, to) = (&values[first + (x + pixel) * all..][..len], &mut to[pixel * step..][..len]);

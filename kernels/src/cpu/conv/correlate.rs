@@ -12,7 +12,7 @@ use super::{Groups, ROWS, gcd};
 use crate::cpu::ahead::{Ahead, Cursor};
 use crate::cpu::matmul::transpose;
 use crate::cpu::multiply::{Product, Walk};
-use crate::cpu::simd::{LINE, each_line, padded, with_simd};
+use crate::cpu::simd::{LINE, each_line, padded, prefetch, with_simd};
 use crate::cpu::source::{Epilogue, Source};
 use crate::cpu::team::{Limits, Shared, Team, block, carve, unravel};
 use crate::geometry::product;
@@ -296,24 +296,32 @@ impl Correlation<'_> {
             let [left, count] = [column / panel * panel, LINE.min(filters.len() - column)];
             let step = panel.min(width - left);
             let first = group * (weight.len() / self.plan.groups) + (filters.start + column) * channel_steps[1];
+            // Those of the next task, which are in many places too.
+            let fetch = |channel: usize| {
+                let later = weight.as_ptr().wrapping_add(first + (channel + PACKED) * channel_steps[0]);
+                (0..LINE).for_each(|lane| prefetch(later.wrapping_add(lane * channel_steps[1])));
+            };
             let Some(winograd) = self.plan.winograd else {
                 let start = start + left * self.patches.taps() * inputs + column - left;
                 for channel in channels.clone() {
+                    fetch(channel);
                     for (row, tap) in (0..down.taps).flat_map(|row| (0..across.taps).map(move |tap| (row, tap))) {
                         let offset = row as isize * tap_steps[0] + tap as isize * tap_steps[1];
                         let at = (first + self.filters.start + channel * channel_steps[0]).wrapping_add_signed(offset);
                         // SAFETY: this task alone has these channels of this unit.
                         let line =
                             unsafe { packed.part(start + ((row * across.taps + tap) * inputs + channel) * step, LINE) };
-                        line.fill(0.0);
                         let from = &weight[at..][..(count - 1) * channel_steps[1] + 1];
-                        line.iter_mut().zip(from.chunks(channel_steps[1])).for_each(|(to, from)| *to = from[0]);
+                        for (lane, to) in line[..LINE].iter_mut().enumerate() {
+                            *to = from.get(lane * channel_steps[1]).copied().unwrap_or(0.0);
+                        }
                     }
                 }
                 continue;
             };
             let mut taps = [[[0.0; LINE]; 9]; PACKED];
             with_simd!(self.team.simd, |simd| for (channel, taps) in channels.clone().zip(&mut taps) {
+                fetch(channel);
                 let from = &weight[first + channel * channel_steps[0]..];
                 transpose(simd, from, channel_steps[1], 0..count, 0..9, taps.as_flattened_mut());
                 if self.filters.start > 0 {
