@@ -37,9 +37,9 @@ impl Room {
     fn new(limits: Limits, &Matmul { m, n, k, transposed, .. }: &Matmul) -> Self {
         let depth = (limits.floats_each() / 4 / BAND).clamp(LINE, DEPTH).min(k);
         let right = product([depth, padded(n)]).min(limits.floats_each() / 2).max(depth * LINE);
-        // A layer's rows are not known here, unless they are the terms.
+        // Only a weight's gradient is cut, so that a sample's outputs do not depend on the size of its batch.
         let results = product([m, padded(n)]);
-        let may_cut = limits.threads > 1 && k >= 2 * DEPTH && (!transposed[0] || results <= limits.floats_each());
+        let may_cut = transposed[0] && limits.threads > 1 && k >= 2 * DEPTH && results <= limits.floats_each();
         let partial = if may_cut { results.min(limits.floats_each() / 3) } else { 0 };
         Self { depth, right: padded(right), left: padded(depth * m.min(BAND)), partial: padded(partial) }
     }
@@ -103,12 +103,14 @@ pub(super) fn run(
         // SAFETY: this task alone has these rows and columns of this part's results.
         unsafe { factors.multiply(block, next, results, scratch.split_at_mut(room.right)) };
     });
-    for piece in 1..parts {
-        let epilogue = if piece + 1 == parts { epilogue } else { Epilogue::default() };
+    if parts > 1 {
         team.rows(c, n, &|first, c| {
-            let sums = partial[((piece - 1) * batch * m + first) * padded(n)..].chunks(padded(n));
-            with_simd!(team.simd, |simd| for (c, sums) in c.chunks_mut(n).zip(sums) {
-                epilogue.finish(simd, sums, true, c);
+            with_simd!(team.simd, |simd| for piece in 1..parts {
+                let epilogue = if piece + 1 == parts { epilogue } else { Epilogue::default() };
+                let sums = partial[((piece - 1) * batch * m + first) * padded(n)..].chunks(padded(n));
+                for (c, sums) in c.chunks_mut(n).zip(sums) {
+                    epilogue.finish(simd, sums, true, c);
+                }
             });
         });
     }

@@ -122,8 +122,11 @@ impl Product<'_> {
             while listed < starts.len() {
                 let [i, j, k] = place;
                 let count = (counts[2] - k).min(starts.len() - listed);
-                let first = i * steps[0] + j * steps[1] + k * steps[2];
-                (0..count).for_each(|row| starts[listed + row] = first + opaque(row) * steps[2]);
+                let mut start = i * steps[0] + j * steps[1] + k * steps[2];
+                for entry in &mut starts[listed..][..count] {
+                    *entry = start;
+                    start = opaque(start + steps[2]);
+                }
                 listed += count;
                 place = match () {
                     () if k + count < counts[2] => [i, j, k + count],

@@ -64,7 +64,7 @@ impl Plan {
         let most = (room / plan.unit_floats()).clamp(1, if lanewise { 1 } else { 8 });
         let strips = channels[1].div_ceil(LINE);
         plan.width = LINE * if winograd.is_some() { strips.div_ceil(strips.div_ceil(most)) } else { strips.min(most) };
-        plan.units_at_once = (room / plan.unit_floats()).clamp(1, product([groups, channels[1].div_ceil(plan.width)]));
+        plan.units_at_once = (room / plan.unit_floats()).clamp(1, plan.units());
         plan.tiling = tiling.shrink(|size| {
             let floats = plan.floats_each(size);
             match winograd {
@@ -75,9 +75,31 @@ impl Plan {
         plan
     }
 
+    /// The same scratch, cut into enough tasks for this batch. Winograd's tiles have few squares to spare, so its units
+    /// get narrower first.
+    fn shared_out(mut self, limits: Limits, batch: usize) -> Self {
+        let whole = self.patches.whole(batch);
+        let Some(winograd) = self.winograd else {
+            return Self { tiling: self.tiling.at_least(limits.tasks().div_ceil(self.units_at_once), whole), ..self };
+        };
+        let room = self.packed_floats();
+        while self.units_at_once * self.tiling.count(whole) < limits.tasks() / 2 && self.width > 3 * LINE {
+            self.width = padded(self.width / 2);
+            self.units_at_once = (room / self.unit_floats()).min(self.units());
+        }
+        let tiling = self.tiling.shrink(|size| {
+            winograd.squares(size) < 12 || self.units_at_once * Tiling::of(size, 1).count(whole) >= limits.threads
+        });
+        Self { tiling, ..self }
+    }
+
+    fn units(&self) -> usize {
+        product([self.groups, self.channels[1].div_ceil(self.width)])
+    }
+
     fn unit_floats(&self) -> usize {
         match self.winograd {
-            Some(winograd) => winograd.floats(self.channels[0], self.width),
+            Some(winograd) => winograd.floats(self.channels[0], LINE).saturating_mul(self.width / LINE),
             None => product([self.patches.taps(), self.channels[0], self.width]),
         }
     }
@@ -156,7 +178,7 @@ pub fn forward(
     (y, winners): (&mut [f32], &mut [u8]),
     scratch: &mut [f32],
 ) {
-    let plan = Plan::new(team.limits, conv, Pass::Forward);
+    let plan = Plan::new(team.limits, conv, Pass::Forward).shared_out(team.limits, conv.batch);
     let (tap_steps, channel_steps) = ([conv.window.size[1] as isize, 1], [conv.window.taps(), conv.patch_len()]);
     let filters = Filters { weight, start: 0, tap_steps, channel_steps };
     let (values, winners) = (Shared::new(y), conv.pool.then(|| Shared::new(winners)));
@@ -165,7 +187,8 @@ pub fn forward(
 }
 
 pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32], dx: &mut [f32], scratch: &mut [f32]) {
-    let (plan, window, values) = (Plan::new(team.limits, conv, Pass::InputGradient), &conv.window, Shared::new(dx));
+    let plan = Plan::new(team.limits, conv, Pass::InputGradient).shared_out(team.limits, conv.batch);
+    let (window, values) = (&conv.window, Shared::new(dx));
     let phases = [0, 1].map(|axis| window.stride[axis].min(window.input[axis]));
     for first in (0..product(phases)).map(|phase| unravel(phase, phases)) {
         let mut patches = plan.patches;
@@ -203,7 +226,7 @@ impl Correlation<'_> {
         let (Self { team, plan, patches, .. }, [inputs, outputs]) = (self, self.plan.channels);
         let (packed, scratch) = scratch.split_at_mut(plan.packed_floats());
         let (blocks, whole) = (outputs.div_ceil(plan.width), patches.whole(self.conv.batch));
-        let (all_units, unit_floats) = (plan.groups * blocks, plan.unit_floats());
+        let (all_units, unit_floats) = (plan.units(), plan.unit_floats());
         for units in (0..all_units.div_ceil(plan.units_at_once)).map(|at| block(at, plan.units_at_once, all_units)) {
             let unit =
                 |index| ((units.start + index) / blocks, block((units.start + index) % blocks, plan.width, outputs));
@@ -215,7 +238,7 @@ impl Correlation<'_> {
                     self.pack(group, filters, block(piece, PACKED, inputs), shared, index * unit_floats);
                 }
             });
-            let tiling = plan.tiling.at_least(team.limits.tasks().div_ceil(units.len()), whole);
+            let tiling = plan.tiling;
             let tiles = tiling.count(whole);
             team.share(units.len() * tiles, scratch, plan.floats_each(plan.tiling.size), &|task, scratch| {
                 let ((group, filters), tile) = (unit(task / tiles), tiling.tile(task % tiles, whole));
