@@ -25,7 +25,9 @@ fn workers(threads: usize) -> Result<&'static ThreadPool> {
     if let Some(pool) = pools.get(&threads) {
         return Ok(pool);
     }
-    let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tare-{index}")).build();
+    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tare-{index}"));
+    // Without optimisation, a kernel's inlined vector code has frames of about a megabyte.
+    let pool = builder.stack_size(8 << 20).build();
     let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads: {cause}"))?;
     Ok(pools.entry(threads).or_insert(Box::leak(Box::new(pool))))
 }

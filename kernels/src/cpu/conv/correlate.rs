@@ -99,7 +99,8 @@ impl Plan {
 
     fn unit_floats(&self) -> usize {
         match self.winograd {
-            Some(winograd) => winograd.floats(self.channels[0], LINE).saturating_mul(self.width / LINE),
+            // With a row to spare for the pitch, so that narrower units fit in the same room.
+            Some(winograd) => product([winograd.plane_count(), self.channels[0].saturating_add(1), self.width]),
             None => product([self.patches.taps(), self.channels[0], self.width]),
         }
     }
