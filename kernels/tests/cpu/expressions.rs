@@ -149,6 +149,39 @@ fn an_optimizer_steps_in_place() {
 }
 
 #[test]
+fn a_norm_and_its_slope_read_each_channels_own_numbers() {
+    let binary = |function, a, b| Instruction::Apply(Function::Binary(function), vec![a, b]);
+    let clamp = Unary::Clamp(Real(0.0), Real(6.0));
+    // The input, the gradient, the mean, the scale and the bias.
+    let mut instructions: Vec<_> = (0..5).map(Instruction::Load).collect();
+    instructions.extend([
+        binary(Binary::Sub, 0, 2),
+        binary(Binary::Mul, 5, 3),
+        binary(Binary::Add, 6, 4),
+        Instruction::Apply(Function::Slope(clamp), vec![1, 7]),
+        Instruction::Apply(Function::Unary(clamp), vec![7]),
+    ]);
+    let random = &mut Random::new(2);
+    for channels in [3, 16, 24, 96, 100, 144, 1040, 1600] {
+        let rows = 150_000 / channels;
+        // With numbers for all rows, and for each of many small samples.
+        for (shape, whole, vector) in [
+            (vec![rows, channels], vec![channels, 1], vec![0, 1]),
+            (vec![rows / 8, 8, channels], vec![8 * channels, channels, 1], vec![channels, 0, 1]),
+        ] {
+            let strides = [&whole, &whole, &vector, &vector, &vector, &whole, &whole];
+            let expression = Expression {
+                formula: Formula { inputs: 5, instructions: instructions.clone(), results: vec![8, 9] }.into(),
+                folded: vec![false; shape.len()],
+                shape,
+                operands: strides.map(|strides| Operand { dtype: DType::F32, strides: strides.clone() }).into(),
+            };
+            Case::random(expression, random).run(|_| 0.0);
+        }
+    }
+}
+
+#[test]
 fn long_sums_lose_nothing() {
     let len = 1 << 20;
     for inner in [1, 2] {
