@@ -8,7 +8,7 @@ pub use crate::record::{Program, Recorded, Timing, assume, is_recording, program
 use crate::eager::Eager;
 use crate::graph::{CellId, Form, Op, Picking, Role};
 use crate::layout::checked_len;
-use crate::lower::{Machine, QUEUE};
+use crate::lower::QUEUE;
 use crate::record::{self, Recorder};
 use crate::tensor::UNOWNED;
 use crate::{DType, Device, Result, Tensor, charge_to, ensure, rewrite};
@@ -100,8 +100,7 @@ pub(crate) fn in_one_kernel(mut machine: Eager, body: impl Fn() -> Result<Vec<Te
         // Only a plan has room for these.
         return body();
     }
-    let arrays =
-        machine.run(&rewrite::after_gradients(graph, &machine.target()), &recorder.held.unwrap_or_default())?;
+    let arrays = machine.run(&rewrite::after_gradients(graph), &recorder.held.unwrap_or_default())?;
     Ok(arrays.into_iter().map(|array| Tensor::stored(array, None, &machine)).collect())
 }
 

@@ -93,7 +93,7 @@ impl Plan {
         let finish = |graph: &Graph| match settings.rewrites {
             true => {
                 let joined = rewrite::before_gradients(graph.clone().pruned(), &target);
-                differentiate(joined).map(|graph| rewrite::after_gradients(graph, &target))
+                differentiate(joined).map(rewrite::after_gradients)
             }
             false => differentiate(graph.clone()).map(Graph::pruned),
         };

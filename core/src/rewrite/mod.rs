@@ -19,13 +19,12 @@ pub fn before_gradients(graph: Graph, target: &Target) -> Graph {
     let all_f32 = target.precision != Precision::Bf16;
     let graph = simplify::drop_identities(graph, all_f32).pruned();
     let graph = if target.fast { attention::fuse(graph).pruned() } else { graph };
-    patterns::join(graph, norms::are_expanded(target)).pruned()
+    patterns::join(graph).pruned()
 }
 
 /// The rewrites of a graph that has its gradients.
-pub fn after_gradients(graph: Graph, target: &Target) -> Graph {
-    let graph = if norms::are_expanded(target) { norms::expand(graph) } else { graph };
-    let graph = simplify::simplify(graph).pruned();
+pub fn after_gradients(graph: Graph) -> Graph {
+    let graph = simplify::simplify(norms::expand(graph)).pruned();
     let graph = repeat::repeat_cheap_work(graph).pruned();
     accumulate_early(siblings::join(chains::join(graph).pruned()))
 }

@@ -1,14 +1,8 @@
 //! Writes batch norm and its gradients as work on elements. It then joins any activation, residual sum or dropout in one
 //! chain, and is computed again from the convolution's output instead of being saved.
 
-use tare_kernels::{Processor, Target};
-
 use crate::Real;
 use crate::graph::{Binary, Fold, Form, Function, Graph, Node, Normalization, Op, Pass, Phase, Site, Unary, ValueId};
-
-pub(super) fn are_expanded(target: &Target) -> bool {
-    target.processor == Processor::Cuda
-}
 
 /// For a graph that has its gradients.
 pub(super) fn expand(graph: Graph) -> Graph {

@@ -1,6 +1,6 @@
 //! Operations that the kernel before them can do as it stores its result.
 
-use crate::graph::{Binary, Convolution, Dense, Form, Function, Graph, Node, Normalization, Op, Pass, Unary, ValueId};
+use crate::graph::{Binary, Convolution, Dense, Form, Function, Graph, Node, Op, Pass, Unary, ValueId};
 use crate::{DType, graph::Window};
 
 /// What takes the place of `last`, and of the node that makes its input `fed`, if the two can be one.
@@ -13,17 +13,16 @@ struct Joined {
 
 const PATTERNS: [Pattern; 4] = [relu, pooling, bias, transposed_weight];
 
-/// A norm that `will_expand` takes its activation into a chain instead.
-pub(super) fn join(graph: Graph, will_expand: bool) -> Graph {
+pub(super) fn join(graph: Graph) -> Graph {
     let uses = graph.uses();
     graph.rebuilt(|graph, node| {
-        let joined = (0..node.inputs.len().min(2)).find_map(|fed| join_to_input(graph, &uses, &node, fed, will_expand));
+        let joined = (0..node.inputs.len().min(2)).find_map(|fed| join_to_input(graph, &uses, &node, fed));
         graph.push(joined.unwrap_or(node));
         None
     })
 }
 
-fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize, will_expand: bool) -> Option<Node> {
+fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize) -> Option<Node> {
     let between = last.inputs[fed];
     let result = *last.outputs.first()?;
     let first = graph.maker(between).clone();
@@ -31,7 +30,7 @@ fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize, wil
     let is_cut = !graph.values[between].tracked && first.inputs.iter().any(|&input| graph.values[input].tracked);
     // A view costs nothing, however often it is used.
     let is_shared = uses[between] > 1 && !first.op.is_view();
-    if is_shared || is_cut || first.outputs[0] != between || will_expand && matches!(first.op, Op::Normalize(..)) {
+    if is_shared || is_cut || first.outputs[0] != between {
         return None;
     }
     let Joined { op, inputs } = PATTERNS.iter().find_map(|pattern| pattern(graph, last, &first, fed))?;
@@ -54,7 +53,6 @@ fn relu(_: &mut Graph, last: &Node, first: &Node, _: usize) -> Option<Joined> {
         (Op::Map(Function::Unary(Unary::Relu)), layer) => match *layer {
             Op::Conv(conv, pass) => Op::Conv(Convolution { relu: true, ..conv }, pass),
             Op::Linear(dense, pass) => Op::Linear(Dense { relu: true, ..dense }, pass),
-            Op::Normalize(norm, pass) => Op::Normalize(Normalization { relu: true, ..norm }, pass),
             _ => return None,
         },
         _ => return None,

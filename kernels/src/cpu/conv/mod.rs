@@ -9,18 +9,17 @@ mod winograd;
 
 use super::source::{Epilogue, Mask, Source};
 use super::team::{Limits, Team};
-use crate::geometry::product;
-use crate::{Conv, Linear, Pass};
+use crate::{Conv, Linear, Pass, Window};
 
 /// The most positions in a tile.
 const ROWS: usize = 384;
 
 /// A 1×1 convolution that visits every pixel is a dense layer with a row for each.
 pub(super) fn as_linear(limits: Limits, conv: &Conv) -> Option<Linear> {
-    let &Conv { in_channels: inputs, out_channels: outputs, window, bias, relu, dtype, .. } = conv;
-    let is_pointwise = [window.size, window.stride] == [[1; 2]; 2] && window.input == window.output;
-    let suits = limits.fast && is_pointwise && window.padding == [0; 2] && conv.groups == 1 && !conv.pool;
-    suits.then(|| Linear { rows: product([conv.batch, product(window.input)]), inputs, outputs, bias, relu, dtype })
+    let Conv { batch: rows, in_channels: inputs, out_channels: outputs, window, bias, relu, dtype, .. } =
+        conv.flattened();
+    let suits = limits.fast && window == Window::POINT && conv.groups == 1;
+    suits.then_some(Linear { rows, inputs, outputs, bias, relu, dtype })
 }
 
 pub(super) fn scratch_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
