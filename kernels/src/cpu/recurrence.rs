@@ -8,10 +8,11 @@ use std::ops::Range;
 use fearless_simd::{f32x16, prelude::*};
 
 use super::Arguments;
+use super::ahead::{Ahead, Cursor};
 use super::expression::math::{sigmoid, tanh};
 use super::matmul::transpose;
 use super::multiply::{Product, Walk, panels};
-use super::simd::{LINE, Span, each_line, padded, prefetch, with_simd};
+use super::simd::{LINE, Span, each_line, padded, with_simd};
 use super::team::{GRAIN, Limits, Shared, Team, block, part};
 use crate::geometry::product;
 use crate::{Gating, Recurrence};
@@ -158,12 +159,12 @@ impl<'a> Scan<'a> {
                 // SAFETY: each strip has its own part.
                 let sums = unsafe { sums.part(units.start * count * rows.len(), count * rows.len() * columns) };
                 if turn > 0 {
-                    rows.clone().for_each(|sample| self.prefetch(turn, sample, &units));
+                    let mut ahead = self.ahead(turn, &rows, &units);
                     let factors = packed[units.start * count * depth..].chunks(depth * columns);
                     for (sums, right) in sums.chunks_mut(rows.len() * columns).zip(factors) {
                         let walk = Walk::straight(depth, 1);
                         let product = Product { left, walk, right, width: columns, add: false, lanewise: false };
-                        product.run(team.simd, [1, 1, rows.len()], [0, 0, pitch], sums);
+                        product.run(team.simd, [1, 1, rows.len()], [0, 0, pitch], sums, &mut ahead);
                     }
                 }
                 with_simd!(team.simd, |simd| for (row, sample) in rows.clone().enumerate() {
@@ -196,18 +197,22 @@ impl<'a> Scan<'a> {
     }
 
     /// Samples lie far apart, so the processor does not see their rows coming.
-    fn prefetch(&self, turn: usize, sample: usize, units: &Range<usize>) {
-        let Recurrence { gating, width, .. } = self.shape;
-        let Some(position) = self.position(turn, sample) else { return };
-        let [kept, y] = match self.pass {
-            Pass::Forward { kept, y, .. } => [kept.address(), y.address()],
-            Pass::Gradient { kept, dy, .. } => [kept.as_ptr(), dy.as_ptr()],
+    fn ahead(&self, turn: usize, rows: &Range<usize>, units: &Range<usize>) -> Ahead {
+        let Recurrence { gating, len, width, .. } = self.shape;
+        let Some(position) = self.position(turn, rows.start) else { return Ahead::default() };
+        let [kept, y]: [*const [f32]; 2] = match self.pass {
+            Pass::Forward { kept, y, .. } => [kept.all(), y.all()],
+            Pass::Gradient { kept, dy, .. } => [kept, dy],
         };
-        for (start, count) in [(self.gates.address(), gating.gates()), (kept, gating.kept()), (y, 1)] {
-            for row in position * count..(position + 1) * count {
-                units.clone().step_by(LINE).for_each(|unit| prefetch(start.wrapping_add(row * width + unit)));
-            }
-        }
+        Ahead::of(&std::array::from_fn::<_, { Gating::SAVED + 1 }, _>(|value| {
+            let (values, count, row) = match value.checked_sub(gating.gates()) {
+                None => (self.gates.all().cast_const(), gating.gates(), value),
+                Some(row) if value < Gating::SAVED => (kept, gating.kept(), row),
+                Some(_) => (y, 1, 0),
+            };
+            let start = (position * count + row) * width + units.start;
+            Cursor::new(values, start, [rows.len(), units.len()], len * count * width)
+        }))
     }
 
     /// What is sent on, given the product of what was sent before.

@@ -172,10 +172,6 @@ impl<'a, T: Copy> Shared<'a, T> {
         Self { start, len, borrow: PhantomData }
     }
 
-    pub fn address(self) -> *const T {
-        self.start
-    }
-
     /// # Safety
     /// No other part that is in use overlaps this one.
     #[inline(always)]
