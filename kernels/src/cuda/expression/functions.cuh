@@ -29,8 +29,23 @@ INLINE float leaky_relu(float x, float leak) { return x > 0 ? x : mul(x, leak); 
 INLINE float clamp(float x, float low, float high) { return minimum(maximum(x, low), high); }
 INLINE float flush(float x, float least) { return fabsf(x) < least ? 0 : x; }
 INLINE float silu(float x) { return x * sigmoid(x); }
-INLINE float normal_below(float x) { return 0.5f * erfcf(-0.70710678f * x); }
-INLINE float gelu(float x) { return x * normal_below(x); }
+
+// The standard normal distribution at a point, by the polynomial that the CPU uses.
+struct Normal {
+    float below, density;
+
+    INLINE Normal(float x) {
+        float distance = fminf(fabsf(x), 14.5f), t = __fdividef(1, fmaf(distance, 5.f / 16, 1));
+        float bell = __expf(-0.5f * distance * distance), tail = -0.0072838427f;
+        constexpr float TERMS[] = {0.0694185f,  -0.2032144f,  0.21365106f, -0.05225851f,
+                                   0.12439635f, 0.105180226f, 0.12547883f, 0.12463183f};
+        UNROLLED(i, 8) tail = fmaf(tail, t, TERMS[i]);
+        float beyond = mul(tail * t, bell);
+        below = x < 0 ? beyond : sub(1, beyond), density = 0.39894228f * bell;
+    }
+};
+
+INLINE float gelu(float x) { return mul(x, Normal(x).below); }
 
 // The tanh form of GELU is x times a sigmoid of this cubic. The first factor is 2 sqrt(2 / pi).
 constexpr float GELU_LINEAR = 1.5957692f, GELU_CUBIC = 0.044715f * GELU_LINEAR;
@@ -47,7 +62,7 @@ INLINE float softplus_slope(float dy, float x) { return dy * sigmoid(x); }
 INLINE float relu_slope(float dy, float y) { return y <= 0 ? 0 : dy; }
 INLINE float leaky_relu_slope(float dy, float x, float leak) { return x > 0 ? dy : mul(dy, leak); }
 INLINE float clamp_slope(float dy, float x, float low, float high) { return x >= low && x <= high ? dy : 0; }
-INLINE float gelu_slope(float dy, float x) { return dy * fmaf(x, 0.39894228f * expf(-0.5f * x * x), normal_below(x)); }
+INLINE float gelu_slope(float dy, float x) { return dy * fmaf(x, Normal(x).density, Normal(x).below); }
 
 INLINE float silu_slope(float dy, float x) {
     float gate = sigmoid(x);
