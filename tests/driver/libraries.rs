@@ -60,6 +60,54 @@ fn without_cublas_all_but_products_work() {
     });
     let hollow = || machine().link("libraries/libcublas.so.13", fake::hollow());
     in_child("hollow", hollow, || assert_refusal(multiply(), &["libcublas.so.13", "undefined symbol", "pip install"]));
+    let broken = || Backend::Fake.machine().set("FAKE_BLAS_BROKEN", "1");
+    in_child("broken", broken, || assert_refusal(multiply(), &["libcublas.so.13", "MiB is free", "pip install"]));
+}
+
+#[test]
+fn a_card_that_is_newer_than_nvrtc_gets_ptx_of_its_own_generation() {
+    let machine = |card, newest| Backend::Fake.machine().set("FAKE_CAPABILITY", card).set("FAKE_NVRTC_NEWEST", newest);
+    let examined = || tare_core::diagnosis::examine().nvrtc;
+    for (card, newest, architecture) in
+        [("90", "90", "sm_90a"), ("120", "120", "sm_120"), ("120", "90", "compute_90"), ("87", "120", "compute_86")]
+    {
+        in_child(
+            architecture,
+            || machine(card, newest),
+            || {
+                assert_eq!([compiles(), compiles()], [true, false]);
+                assert_eq!(fake::architecture(), architecture);
+                assert_eq!(
+                    examined().unwrap().version.contains("older than the card"),
+                    architecture.contains("compute")
+                );
+            },
+        );
+    }
+    // Such kernels would not wait for their turn in a graph.
+    in_child(
+        "before 9.0",
+        || machine("120", "89"),
+        || {
+            assert_refusal(add(), &["cannot compile for sm_120", "pip install"]);
+            assert_refusal(examined().map(drop), &["cannot compile for sm_120"]);
+        },
+    );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_makes_ptx_that_waits_for_its_turn_for_a_card_it_does_not_know() {
+    let source = "#include \"common.cuh\"\nextern \"C\" __global__ void wait() { await_turn(); }";
+    let module = tare_kernels::cuda::Module { name: "wait.cu", definitions: "".into(), source };
+    let ptx = String::from_utf8(tare_core::diagnosis::compile(&module, 990).unwrap()).unwrap();
+    assert!(ptx.contains("griddepcontrol.wait") && ptx.ends_with('\0'), "{ptx}");
+}
+
+#[test]
+fn compiling_does_not_use_the_callers_stack() {
+    let on_small_stack = || std::thread::Builder::new().stack_size(256 << 10).spawn(add).unwrap().join().unwrap();
+    in_child("", || Backend::Fake.machine(), || on_small_stack().unwrap());
 }
 
 #[test]

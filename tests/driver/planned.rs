@@ -9,7 +9,7 @@ use tare::{Result, Trainer};
 use crate::exit::assert_clean;
 use crate::fake;
 use crate::handle::{assert_card_is_full, fill};
-use crate::machine::{Backend, isolate};
+use crate::machine::{Backend, in_child, isolate};
 use crate::memory::{MIB, take};
 
 /// Images of this shape, in three classes.
@@ -47,12 +47,13 @@ fn the_driver_has_its_share_before_the_arena(backend: Backend) {
     assert_eq!(fake::calls(), [""; 0], "planning needs no device");
     trainer.fit(&data, 2).unwrap();
     let calls = fake::calls();
-    let (before, after) = calls.split_at(calls.iter().position(|call| call == "cuMemAlloc_v2").unwrap() + 1);
+    let (before, after) = calls.split_at(calls.iter().rposition(|call| call == "cuMemAlloc_v2").unwrap());
     for name in ["cublasCreate_v2", "cuModuleLoadData", "cuModuleGetFunction"].map(String::from) {
         assert!(before.contains(&name) && !after.contains(&name), "{name}");
     }
     assert!(before.iter().any(|call| call.starts_with("cublasGemm")), "cuBLAS has loaded its kernels");
-    assert!(!after.iter().any(|call| call == "cuMemAlloc_v2"));
+    let count = |name: &str| before.iter().filter(|call| *call == name).count();
+    assert_eq!(count("cuMemAlloc_v2"), count("cuMemFree_v2"), "the arena is all that the run holds");
 }
 
 isolate!(the_host_does_not_wait_between_steps on fake);
@@ -122,4 +123,13 @@ fn runs_and_tensors_share_a_device(backend: Backend) {
         }
     });
     assert_clean(backend);
+}
+
+#[test]
+fn cached_files_count_as_free_where_the_card_shares_the_hosts_memory() {
+    let machine =
+        |is_integrated| Backend::Fake.machine().set("FAKE_PAGE_CACHE_MIB", "410").set("FAKE_INTEGRATED", is_integrated);
+    let fit = || trainer(&small_network(), Device::cuda(0)).fit(&images(10, [1, 8]), 1).map(|trained| trained.steps());
+    in_child("shared", || machine("1"), || assert_eq!(fit().unwrap(), 3));
+    in_child("apart", || machine("0"), || assert!(fit().unwrap_err().to_string().contains("only 0 B free")));
 }

@@ -160,10 +160,11 @@ fn modules(card: &Card) -> HashSet<Module> {
     modules
 }
 
-const CARDS: [Card; 3] = [
+const CARDS: [Card; 4] = [
     Card { capability: 75, multiprocessors: 40, shared_bytes: 64 << 10 },
     Card { capability: 80, multiprocessors: 108, shared_bytes: 163 << 10 },
     Card { capability: 90, multiprocessors: 132, shared_bytes: 227 << 10 },
+    Card { capability: 120, multiprocessors: 170, shared_bytes: 99 << 10 },
 ];
 
 #[test]

@@ -50,12 +50,13 @@ pub struct LibraryFound {
 /// Looks for everything. It opens no card.
 pub fn examine() -> Findings {
     let cards = cuda::card_count().and_then(|count| (0..count).map(cuda::describe).collect::<Result<Vec<_>>>());
-    let newest = cuda::newest_major(cards.iter().flatten().next().map(|card| card.capability));
+    let capability = cards.iter().flatten().next().map(|card| card.capability);
+    let newest = cuda::newest_major(capability);
     Findings {
         driver: cuda::driver_version().map(cuda::version_text),
         cards,
         cublas: cuda::describe_blas(newest),
-        nvrtc: cuda::describe_nvrtc(newest),
+        nvrtc: cuda::describe_nvrtc(newest, capability),
         mpi: super::ranks::describe_mpi(),
         nccl: cuda::describe_nccl(newest),
         kernel_cache: cuda::kernel_cache(),
@@ -72,7 +73,7 @@ pub fn free_and_total(device: Device) -> Result<Option<(usize, usize)>> {
     device.room()
 }
 
-/// Compiles a module to a cubin, without the cache. It needs NVRTC, and neither a driver nor a card.
+/// Compiles a module, without the cache. It needs NVRTC, and neither a driver nor a card.
 pub fn compile(module: &Module, capability: u32) -> Result<Vec<u8>> {
     cuda::compile(module, capability, cuda::newest_major(Some(capability)))
 }

@@ -65,9 +65,9 @@ impl Session {
     /// With `checking` there is no arena. Each buffer has its own allocation between guards, which every read inspects,
     /// and holds poison outside its planned life. Equal results then show that the plan's sizes and lifetimes are true.
     pub fn open(plan: Arc<Plan>, checking: bool) -> Result<Self> {
+        prepare(&plan)?;
         let meter = Meter::default();
         let (arena, recordings) = meter.watch(|| {
-            prepare(&plan)?;
             let arena = Arena::new(plan.clone(), checking)?;
             let recordings = (0..plan.lowered.programs.len()).map(|program| arena.record(program));
             recordings.collect::<Result<Vec<_>>>().map(|recordings| (arena, recordings))

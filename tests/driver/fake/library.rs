@@ -22,6 +22,8 @@ const CARD_BYTES: usize = 512 * MIB;
 /// Set in every device address, so that the host cannot follow one by mistake.
 const DEVICE_BIT: usize = 1 << 60;
 const CUBIN: &[u8] = b"a cubin of the fake driver";
+const PTX: &[u8] = b"PTX of the fake driver\0";
+const CAPABILITIES: [i32; 8] = [70, 75, 80, 86, 89, 90, 100, 120];
 
 type Outcome = Result<(), i32>;
 
@@ -51,6 +53,8 @@ struct State {
     /// Each function's module, and the dynamic shared memory that it may have.
     functions: BTreeMap<usize, (usize, u32)>,
     programs: usize,
+    /// What was last compiled for, such as `sm_80`.
+    architecture: String,
     /// What the context takes, with the kernels that cuBLAS has loaded.
     context_bytes: usize,
     handles: usize,
@@ -73,6 +77,10 @@ fn with_state<T>(f: impl FnOnce(&mut State) -> T) -> T {
 
 fn setting(name: &str, usual: i32) -> i32 {
     std::env::var(name).map_or(usual, |value| value.parse().unwrap())
+}
+
+fn capabilities() -> Vec<i32> {
+    CAPABILITIES.into_iter().filter(|&known| known <= setting("FAKE_NVRTC_NEWEST", 120)).collect()
 }
 
 impl State {
@@ -203,6 +211,7 @@ export! { false, state;
     fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, _: i32) {
         *value = match attribute {
             16 => 132,
+            18 => setting("FAKE_INTEGRATED", 0),
             75 => setting("FAKE_CAPABILITY", 90) / 10,
             76 => setting("FAKE_CAPABILITY", 90) % 10,
             97 => 227 << 10,
@@ -228,12 +237,19 @@ export! { false, state;
     fn cublasGetProperty(property: u32, value: *mut i32) { *value = if property == 0 { 13 } else { 0 } }
 
     fn nvrtcVersion(major: *mut i32, minor: *mut i32) { (*major, *minor) = (13, 0) }
+    fn nvrtcGetNumSupportedArchs(count: *mut i32) { *count = capabilities().len() as i32 }
+    fn nvrtcGetSupportedArchs(list: *mut i32) { list.copy_from(capabilities().as_ptr(), capabilities().len()) }
     fn nvrtcCreateProgram(program: *mut usize, _: usize, _: usize, _: i32, _: usize, _: usize) {
         state.programs += 1;
         *program = state.handle();
     }
     fn nvrtcDestroyProgram(_: *mut usize) { state.programs -= 1 }
-    fn nvrtcCompileProgram(_: usize, _: i32, _: usize) {
+    fn nvrtcCompileProgram(_: usize, _: i32, options: *const *const c_char) {
+        state.architecture = CStr::from_ptr(*options).to_str().unwrap().split_once('=').unwrap().1.into();
+        let capability = state.architecture.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap();
+        capabilities().contains(&capability).then_some(()).ok_or(5)?;
+        // The real one needs a deep stack.
+        std::hint::black_box(&mut [0u8; MIB]);
         // The real one opens its sister by name alone.
         if let Ok(sister) = std::env::var("FAKE_SISTER") {
             state.require(!dlopen(CString::new(sister).unwrap().as_ptr(), 1).is_null(), "its sister is not loaded")?;
@@ -241,12 +257,20 @@ export! { false, state;
     }
     fn nvrtcGetProgramLogSize(_: usize, bytes: *mut usize) { *bytes = 1 }
     fn nvrtcGetProgramLog(_: usize, log: *mut u8) { *log = 0 }
-    fn nvrtcGetCUBINSize(_: usize, bytes: *mut usize) { *bytes = CUBIN.len() }
+    fn nvrtcGetPTXSize(_: usize, bytes: *mut usize) { *bytes = PTX.len() }
+    fn nvrtcGetPTX(_: usize, ptx: *mut u8) { ptx.copy_from(PTX.as_ptr(), PTX.len()) }
+    fn nvrtcGetCUBINSize(_: usize, bytes: *mut usize) {
+        state.require(state.architecture.starts_with("sm_"), "a virtual architecture has no cubin")?;
+        *bytes = CUBIN.len();
+    }
     fn nvrtcGetCUBIN(_: usize, cubin: *mut u8) { cubin.copy_from(CUBIN.as_ptr(), CUBIN.len()) }
 }
 
 export! { true, state;
-    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { (*free, *total) = (state.free_bytes(), CARD_BYTES) }
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) {
+        *free = state.free_bytes().saturating_sub(setting("FAKE_PAGE_CACHE_MIB", 0) as usize * MIB);
+        *total = CARD_BYTES;
+    }
     fn cuMemAlloc_v2(address: *mut usize, bytes: usize) {
         state.require(bytes > 0, "no bytes were asked for")?;
         let taken = bytes.checked_next_multiple_of(2 * MIB).filter(|&taken| taken <= state.free_bytes()).ok_or(2)?;
@@ -294,7 +318,8 @@ export! { true, state;
     }
 
     fn cuModuleLoadData(module: *mut usize, image: *const u8) {
-        state.require(CUBIN.iter().enumerate().all(|(at, byte)| *image.add(at) == *byte), "the image is damaged")?;
+        let is_whole = |known: &[u8]| known.iter().enumerate().all(|(at, byte)| *image.add(at) == *byte);
+        state.require(is_whole(CUBIN) || is_whole(PTX), "the image is damaged")?;
         state.create(module, Object::Module, MIB / 4)?
     }
     fn cuModuleUnload(module: usize) {
@@ -350,12 +375,16 @@ export! { true, state;
 
     fn cublasCreate_v2(handle: *mut usize) {
         state.no_capture()?;
+        if setting("FAKE_BLAS_BROKEN", 0) == 1 {
+            return Err(1);
+        }
         state.create(handle, Object::Blas { stream: 0, workspace: 0 }, 68 * MIB)?
     }
     fn cublasDestroy_v2(handle: usize) { state.no_capture().and(state.destroy(handle))?; }
     fn cublasSetMathMode(handle: usize, _: u32) { state.get(handle)?; }
     fn cublasSetStream_v2(handle: usize, stream: usize) { *state.get(handle)? = Object::Blas { stream, workspace: 0 } }
-    fn cublasSetWorkspace_v2(handle: usize, address: usize, _: usize) {
+    fn cublasSetWorkspace_v2(handle: usize, address: usize, bytes: usize) {
+        state.memory(address, bytes)?;
         state.require(address % 256 == 0, "the workspace is not aligned")?;
         let Object::Blas { workspace, .. } = state.get(handle)? else { return Err(7) };
         *workspace = address;
@@ -402,6 +431,7 @@ unsafe fn multiply(
     for ((address, operation, leading, next), [rows, columns]) in matrices.into_iter().zip([[m, k], [k, n], [m, n]]) {
         let [rows, columns] = if operation == 0 { [rows, columns] } else { [columns, rows] };
         state.require(leading as usize >= rows, "a leading dimension is too small")?;
+        state.memory(address, 1)?;
         if runs {
             state.memory(address, 4 * ((batch - 1) * next + (columns - 1) * leading as usize + rows))?;
         }
@@ -434,6 +464,7 @@ unsafe extern "C" fn fake_ask(question: *const c_char) -> *const c_char {
     let answer = with_state(|state| match words[..] {
         ["calls"] => std::mem::take(&mut state.calls).join(" "),
         ["objects"] => (state.objects.len() + state.programs + usize::from(state.context.is_some())).to_string(),
+        ["architecture"] => state.architecture.clone(),
         ["fail", nth, out_of_memory] => {
             state.fuse = Some((nth.parse().unwrap(), out_of_memory == "true"));
             String::new()

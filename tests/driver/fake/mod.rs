@@ -61,3 +61,8 @@ pub fn fail(nth: usize, out_of_memory: bool) {
 pub fn failed() -> Option<String> {
     Some(ask("failed")).filter(|call| !call.is_empty())
 }
+
+/// What NVRTC last compiled for.
+pub fn architecture() -> String {
+    ask("architecture")
+}

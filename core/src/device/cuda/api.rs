@@ -34,9 +34,8 @@ impl Failure {
         !self.is_blas() && !self.call.starts_with("nvrtc")
     }
 
-    /// cuBLAS reports a full card as `NOT_INITIALIZED` (1) as well as `ALLOC_FAILED` (3).
     pub fn is_out_of_memory(self) -> bool {
-        if self.is_blas() { matches!(self.status, 1 | 3) } else { self.is_driver() && self.status == 2 }
+        if self.is_blas() { self.status == 3 } else { self.is_driver() && self.status == 2 }
     }
 }
 
@@ -162,6 +161,8 @@ table! { Blas in blas;
 
 table! { Nvrtc in rtc;
     nvrtcVersion(major: *mut c_int, minor: *mut c_int);
+    nvrtcGetNumSupportedArchs(count: *mut c_int);
+    nvrtcGetSupportedArchs(capabilities: *mut c_int);
     nvrtcCreateProgram(program: *mut nvrtcProgram, source: *const c_char, name: *const c_char, header_count: c_int,
         headers: *const *const c_char, header_names: *const *const c_char);
     nvrtcDestroyProgram(program: *mut nvrtcProgram);
@@ -170,6 +171,8 @@ table! { Nvrtc in rtc;
     nvrtcGetProgramLog(program: nvrtcProgram, log: *mut c_char);
     nvrtcGetCUBINSize(program: nvrtcProgram, bytes: *mut usize);
     nvrtcGetCUBIN(program: nvrtcProgram, cubin: *mut c_char);
+    nvrtcGetPTXSize(program: nvrtcProgram, bytes: *mut usize);
+    nvrtcGetPTX(program: nvrtcProgram, ptx: *mut c_char);
 }
 
 pub struct Driver {

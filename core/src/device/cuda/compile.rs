@@ -27,28 +27,54 @@ pub fn kernel_cache() -> Option<PathBuf> {
     Some(cache_dir()?.join("kernels"))
 }
 
-pub fn describe_nvrtc(newest_major: u32) -> Result<LibraryFound> {
+/// With a card's capability, this also tells whether NVRTC can serve it.
+pub fn describe_nvrtc(newest_major: u32, capability: Option<u32>) -> Result<LibraryFound> {
     let (nvrtc, path) = Nvrtc::get(newest_major)?;
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the call only writes its outputs.
     unsafe { nvrtc.nvrtcVersion(&mut major, &mut minor) }?;
-    Ok(LibraryFound { path: path.clone(), version: format!("{major}.{minor}") })
+    let is_older = capability.map(|capability| target(capability, newest_major)).transpose()? != capability;
+    let remark = if is_older { " (older than the card, so the driver finishes compiling)" } else { "" };
+    Ok(LibraryFound { path: path.clone(), version: format!("{major}.{minor}{remark}") })
 }
 
-fn options(capability: u32) -> [String; 3] {
-    // Hopper's own instructions need the suffix.
-    let architecture = format!("--gpu-architecture=sm_{capability}{}", if capability == 90 { "a" } else { "" });
+/// The capability to compile for: the card's, or else the newest before it that NVRTC knows, whose PTX the driver can
+/// finish.
+fn target(capability: u32, newest_major: u32) -> Result<u32> {
+    // The host counts on what kernels have from these on: tensor cores, and waiting for their turn in a graph.
+    const GENERATIONS: [u32; 2] = [80, 90];
+    let (nvrtc, path) = Nvrtc::get(newest_major)?;
+    // SAFETY: the call only writes its output.
+    let mut known = vec![0u32; output(|count| unsafe { nvrtc.nvrtcGetNumSupportedArchs(count) })? as usize];
+    // SAFETY: the list has the length that NVRTC gave.
+    unsafe { nvrtc.nvrtcGetSupportedArchs(known.as_mut_ptr().cast()) }?;
+    let oldest = GENERATIONS.into_iter().rfind(|&first| first <= capability).unwrap_or(0);
+    known.into_iter().filter(|known| (oldest..=capability).contains(known)).max().ok_or_else(|| {
+        let remedy = find::NVRTC.remedy(newest_major);
+        error!(Device, "NVRTC at {} cannot compile for sm_{capability}; {remedy}", path.display())
+    })
+}
+
+fn options(capability: u32, target: u32) -> [String; 3] {
+    let architecture = match capability {
+        _ if target != capability => format!("compute_{target}"),
+        // Hopper's own instructions need the suffix.
+        90 => "sm_90a".into(),
+        _ => format!("sm_{capability}"),
+    };
     // NVRTC before 13.2 takes a generic lambda for host code, unless told otherwise.
-    [architecture, "--std=c++17".into(), "-default-device".into()]
+    [format!("--gpu-architecture={architecture}"), "--std=c++17".into(), "-default-device".into()]
 }
 
+/// A cubin, or PTX for a card that is newer than NVRTC. The driver loads either.
 pub fn compile(module: &Module, capability: u32, newest_major: u32) -> Result<Vec<u8>> {
     let (nvrtc, path) = Nvrtc::get(newest_major)?;
     let text = |text: &str| CString::new(text).unwrap_or_default();
     let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
     let (source, name) = (text(&format!("{}\n#line 1\n{}", module.definitions, module.source)), text(module.name));
     let (names, headers): (Vec<_>, Vec<_>) = HEADERS.iter().map(|(name, header)| (text(name), text(header))).unzip();
-    let options = options(capability).map(|option| text(&option));
+    let target = target(capability, newest_major)?;
+    let options = options(capability, target).map(|option| text(&option));
     let [names, headers, options] = [&names[..], &headers, &options].map(pointers);
     // SAFETY: every string outlives the program, each buffer has the size that NVRTC asked for, and the program is
     // destroyed once, last.
@@ -61,13 +87,13 @@ pub fn compile(module: &Module, capability: u32, newest_major: u32) -> Result<Ve
                 let mut log = vec![0u8; output(|bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))? + 1];
                 nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr().cast())?;
                 let (log, file, path) = (String::from_utf8_lossy(&log), module.name, path.display());
-                // 5 is an invalid option, and only the architecture varies.
-                let advice = if failure.status == 5 { "; this card needs another version of NVRTC" } else { "" };
                 let log = log.trim_end_matches(['\0', '\n']);
-                return Err(error!(
-                    Device,
-                    "{path} cannot compile {file} for sm_{capability} ({failure}){advice}: {log}"
-                ));
+                return Err(error!(Device, "{path} cannot compile {file} for sm_{capability} ({failure}): {log}"));
+            }
+            if target != capability {
+                let mut ptx = vec![0u8; output(|bytes| nvrtc.nvrtcGetPTXSize(program, bytes))?];
+                nvrtc.nvrtcGetPTX(program, ptx.as_mut_ptr().cast())?;
+                return Ok(ptx);
             }
             let mut cubin = vec![0u8; output(|bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
             nvrtc.nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast())?;
@@ -80,10 +106,10 @@ pub fn compile(module: &Module, capability: u32, newest_major: u32) -> Result<Ve
 
 /// The cubin of each module, from the cache or else compiled, several at a time.
 pub fn cubins(modules: &[&Module], capability: u32, newest_major: u32) -> Result<Vec<Vec<u8>>> {
-    // The file stands for NVRTC's version, which only loading it would tell.
+    // The file stands for NVRTC's version and so for its target, which only loading it would tell.
     let compiler = find::NVRTC.candidates(newest_major)?.swap_remove(0).0;
     let compiler = (compiler.canonicalize().ok(), compiler.metadata().map(|file| file.len()).ok());
-    let common = digest((compiler, options(capability), HEADERS));
+    let common = digest((compiler, options(capability, capability), HEADERS));
     let cubin = |module: &Module| {
         let file = kernel_cache().map(|folder| folder.join(format!("{:016x}.cubin", digest((common, module)))));
         if let Some(cubin) = file.as_deref().and_then(recall) {
@@ -100,12 +126,13 @@ pub fn cubins(modules: &[&Module], capability: u32, newest_major: u32) -> Result
             .for_each(|index| _ = slots[index].set(cubin(modules[index])));
     };
     std::thread::scope(|scope| {
-        for _ in 1..host::cores().min(modules.len()) {
-            // NVRTC recurses deeply. If a thread cannot start, the others do its share.
+        for _ in 0..host::cores().min(modules.len()) {
+            // NVRTC recurses deeply, and the caller's stack may be small.
             _ = std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work);
         }
-        work();
     });
+    // Any is left only if no thread could start.
+    work();
     slots.into_iter().filter_map(std::sync::OnceLock::into_inner).collect()
 }
 

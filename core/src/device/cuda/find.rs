@@ -70,7 +70,7 @@ impl Wanted {
         Err(error!(Device, "{} at {}; {}", self.title, causes[0], self.remedy(newest_major)))
     }
 
-    fn remedy(&self, newest_major: u32) -> String {
+    pub fn remedy(&self, newest_major: u32) -> String {
         let (major, pin) = if newest_major > 12 { (13, "==13.*") } else { (12, "-cu12") };
         if self.stem == NCCL.stem {
             return format!(

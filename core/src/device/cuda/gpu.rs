@@ -1,6 +1,7 @@
 //! An open card: its context, its streams, its memory, and the order in which they are given up.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
@@ -8,9 +9,9 @@ use cudarc::driver::sys::{CUcontext, CUstream, CUstream_flags};
 
 use super::api::{Driver, Failure, output};
 use super::launch::Loaded;
-use super::{Identity, exiting, identify, watch_for_exit};
+use super::{Identity, exiting, find, identify, watch_for_exit};
 use crate::device::ranks::waiting;
-use crate::device::{Device, lock};
+use crate::device::{Device, host, lock};
 use crate::{Bytes, Error, ErrorKind, Result, ensure, error};
 
 /// The lines of [`Gpu::accounts`].
@@ -168,7 +169,26 @@ impl Gpu {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call only writes its outputs.
         unsafe { self.driver.cuMemGetInfo_v2(&mut free, &mut total) }?;
-        Ok((free, total))
+        // The driver leaves out the files that the host has cached, which it drops on demand.
+        let available = self.identity.is_integrated.then(host::room).flatten().map_or(0, |room| room.0);
+        Ok((free.max(available).min(total), total))
+    }
+
+    /// Why the cuBLAS at `path` gave no handle. `NOT_INITIALIZED` (1) comes of a full card and of a broken installation
+    /// alike.
+    pub(super) fn blas_refusal(&self, failure: Failure, path: &Path) -> Error {
+        /// More than a handle takes, even if all its kernels are loaded at once.
+        const PLENTY: usize = 1 << 30;
+        match self.room() {
+            Err(error) => error.context(failure),
+            Ok(_) if failure.status != 1 => failure.into(),
+            Ok((free, total)) if free < PLENTY.min(total / 2) => error!(OutOfMemory, "{failure}"),
+            Ok((free, _)) => {
+                let problem = format!("cannot start, though {} is free ({failure})", Bytes(free));
+                let remedy = find::CUBLAS.remedy(self.identity.newest_major);
+                error!(Device, "cuBLAS at {} {problem}, so it may be damaged or mismatched; {remedy}", path.display())
+            }
+        }
     }
 
     /// Charges an account with the fall in free memory across `work`. The caller holds `loaded`.

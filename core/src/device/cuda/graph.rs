@@ -54,11 +54,17 @@ impl Gpu {
         let launches: Vec<Launch> = kernels.iter().copied().flat_map(lowered).collect();
         self.load(&launches.iter().collect::<Vec<_>>())?;
         // cuBLAS loads a kernel when it first launches it, even into a graph that is then thrown away.
-        let products: Vec<Launch> = launches.into_iter().filter(is_product).collect();
+        let mut products: Vec<Launch> = launches.into_iter().filter(is_product).collect();
         if products.is_empty() {
             return Ok(());
         }
-        let workspace = NOWHERE..NOWHERE + BLAS_WORKSPACE as u64;
+        // It may look up the addresses that it is given, so they are real. Their alignment chooses the kernel.
+        let block = self.device.allocate_arena(BLAS_WORKSPACE)?;
+        let workspace = block.address()..block.address() + BLAS_WORKSPACE as u64;
+        for product in &mut products {
+            let Launch::Gemm(gemm) = product else { continue };
+            gemm.matrices.iter_mut().for_each(|matrix| matrix.address = workspace.start + matrix.address % 256);
+        }
         self.with_room("to load cuBLAS's kernels", |loaded| {
             self.measure(Account::Blas, || self.capture(loaded, &[(&products, &[])], Some(&workspace), |_| Ok(())))
         })

@@ -117,7 +117,7 @@ impl Gpu {
                 for (module, cubin) in modules.iter().zip(&cubins) {
                     // Another thread, or the first attempt, may have loaded it.
                     if let std::collections::hash_map::Entry::Vacant(entry) = loaded.modules.entry(key(module)) {
-                        // SAFETY: the image is a whole cubin, which the driver copies.
+                        // SAFETY: the image is a whole cubin, or PTX with its zero, which the driver copies.
                         let handle =
                             output(|handle| unsafe { self.driver.cuModuleLoadData(handle, cubin.as_ptr().cast()) });
                         entry.insert(handle.map_err(|failure| Error::from(failure).context(module.name))?);
@@ -146,13 +146,13 @@ impl Gpu {
     }
 
     fn create_handle(&self) -> Result<()> {
-        let (blas, _) = Blas::get(self.identity.newest_major)?;
+        let (blas, path) = Blas::get(self.identity.newest_major)?;
         self.with_room("to start cuBLAS", |loaded| {
             if loaded.blas.is_none() {
                 // SAFETY: the context is current, and `close` destroys the handle before it.
                 let handle = self.measure(Account::Blas, || output(|handle| unsafe { blas.cublasCreate_v2(handle) }));
                 watch_for_exit();
-                loaded.blas = Some((blas, handle?));
+                loaded.blas = Some((blas, handle.map_err(|failure| self.blas_refusal(failure, path))?));
             }
             Ok(())
         })

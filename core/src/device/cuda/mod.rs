@@ -89,6 +89,8 @@ pub struct Identity {
     newest_major: u32,
     /// Whether a kernel in a graph can start before the one that it follows has ended.
     overlaps_launches: bool,
+    /// Whether its memory is the host's, as on Jetson and DGX Spark.
+    is_integrated: bool,
 }
 
 pub fn identify(ordinal: usize) -> Result<Identity> {
@@ -106,7 +108,9 @@ pub fn identify(ordinal: usize) -> Result<Identity> {
     };
     let version = driver_version()?;
     let overlaps_launches = card.capability >= 90 && version >= 12030;
-    Ok(Identity { driver, handle, card, newest_major: newest_for(version, card.capability), overlaps_launches })
+    let newest_major = newest_for(version, card.capability);
+    let is_integrated = read(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+    Ok(Identity { driver, handle, card, newest_major, overlaps_launches, is_integrated })
 }
 
 pub fn describe(ordinal: usize) -> Result<CardFound> {
