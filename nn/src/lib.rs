@@ -7,6 +7,7 @@ pub mod data;
 mod evaluation;
 pub mod files;
 mod layers;
+mod limits;
 mod loss;
 mod model;
 mod module;

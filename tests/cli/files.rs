@@ -230,3 +230,43 @@ fn stored_mean_and_std_apply_in_prediction_and_export() {
     desk.expect(0, "export --checkpoint model --onnx model.onnx");
     assert!(desk.read("model.onnx").windows(4).any(|bytes| bytes == 10f32.to_le_bytes()));
 }
+
+#[test]
+fn resnet18_starts_from_torchvisions_distribution() {
+    let model = Architecture::built_in("resnet18").unwrap().build().unwrap();
+    for (layer, fan_out) in [("conv1", 64 * 7 * 7), ("layer2.0.conv1", 128 * 3 * 3), ("layer3.0.downsample.0", 256)] {
+        let values = model.parameters_of(layer).unwrap()[0].to_vec().unwrap();
+        let moment =
+            |power| values.iter().map(|&value| f64::from(value).powi(power)).sum::<f64>() / values.len() as f64;
+        let variance = 2.0 / f64::from(fan_out);
+        assert!((moment(2) / variance - 1.0).abs() < 0.05, "{layer}: {}", moment(2));
+        // A uniform distribution would give 1.8.
+        assert!((moment(4) / moment(2).powi(2) - 3.0).abs() < 0.2, "{layer}: {}", moment(4));
+    }
+}
+
+#[test]
+#[cfg(all(feature = "download", target_os = "linux"))]
+fn a_download_goes_through_a_socks_proxy() {
+    use std::io::{BufRead, BufReader, Read, Write};
+    // No proxy is used for 127.0.0.1.
+    let [proxy, mirror] = ["127.0.0.1:0", "127.0.0.2:0"].map(|address| std::net::TcpListener::bind(address).unwrap());
+    let desk = Desk::new();
+    let mut command = desk.command(&format!("plan --download --mirror http://{}", mirror.local_addr().unwrap()));
+    command.env("ALL_PROXY", format!("socks5://{}", proxy.local_addr().unwrap()));
+    std::thread::spawn(move || mirror.incoming().for_each(drop));
+    // It answers for the mirror, with a status that tells who did.
+    std::thread::spawn(move || {
+        for mut stream in proxy.incoming().map(Result::unwrap) {
+            let mut greeting = [0; 2];
+            stream.read_exact(&mut greeting).unwrap();
+            stream.read_exact(&mut vec![0; greeting[1].into()]).unwrap();
+            stream.write_all(&[5, 0]).and_then(|()| stream.read_exact(&mut [0; 10])).unwrap();
+            stream.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).unwrap();
+            BufReader::new(&stream).lines().map(Result::unwrap).find(String::is_empty);
+            stream.write_all(b"HTTP/1.1 418 X\r\nContent-Length: 0\r\n\r\n").unwrap();
+        }
+    });
+    let output = command.env_remove("NO_PROXY").env_remove("no_proxy").output().unwrap();
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["status: 418"]);
+}

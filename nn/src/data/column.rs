@@ -7,6 +7,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use tare_core::{DType, Result, ensure};
 
 use super::{crc32, product, stable_hash};
+use crate::limits::AXES;
 
 /// Writes one sample as [`Column::fill`] describes. The index is in range and the buffer has the sample's size.
 type Read = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
@@ -225,8 +226,9 @@ pub(super) fn numbers(bytes: &[u8], dtype: DType) -> Vec<f32> {
 }
 
 /// Refuses a sample shape that is empty or absurd, before anything is sized by it.
-pub(super) fn check_shape(shape: &[usize]) -> Result<()> {
+pub(crate) fn check_shape(shape: &[usize]) -> Result<()> {
     const MAX_VALUES: usize = 1 << 28;
+    ensure!(shape.len() < AXES, Shape, "a sample may have {} axes, not {}", AXES - 1, shape.len());
     let fits = product(shape).is_some_and(|values| (1..=MAX_VALUES).contains(&values));
     ensure!(fits, Shape, "a sample must hold from 1 to {MAX_VALUES} values, which the shape {shape:?} does not");
     Ok(())

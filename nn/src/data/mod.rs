@@ -21,6 +21,7 @@ mod summary;
 pub(crate) use batches::tensor;
 pub use batches::{Batch, Batches};
 pub use column::Column;
+pub(crate) use column::check_shape;
 pub(crate) use conform::unlabelled;
 pub use dataset::{Dataset, fingerprint, host_bytes, random, test_split, train_split};
 pub use description::Description;

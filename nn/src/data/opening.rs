@@ -113,7 +113,8 @@ pub(super) fn scale_note(split: &Split) -> Option<String> {
         return None;
     }
     if inputs.dtype() == DType::U8 {
-        let is_dim = |sample| inputs.numbers(sample).is_ok_and(|levels| levels.iter().all(|&level| level <= 16.0));
+        let mut levels = vec![0; inputs.sample_bytes()];
+        let is_dim = |sample| (inputs.read)(sample, &mut levels).is_ok() && levels.iter().all(|&level| level <= 16);
         let is_surprise = inputs.shape().len() != 3 || (0..split.len()).all(is_dim);
         return is_surprise
             .then(|| "the values are whole numbers below 256, so they are divided by 255 as pixels".into());

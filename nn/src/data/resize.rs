@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use tare_core::{DType, Result, ensure};
 
 use super::column::{Column, check_shape, transpose};
+use crate::limits::{IMAGE_SIDE, IMAGE_VALUES};
 
 /// One channel of one pixel.
 pub(super) trait Level: Copy + Into<f32> {
@@ -51,6 +52,15 @@ fn taps(from: usize, scale: f64, kept: usize) -> Taps {
     ((scaled - kept) / 2..).take(kept).map(tap).collect()
 }
 
+/// Refuses a shape that is too large to convert images to.
+pub(super) fn check_target(to: [usize; 3]) -> Result<()> {
+    check_shape(&to)?;
+    let fits = to[1].max(to[2]) <= IMAGE_SIDE && to.iter().product::<usize>() <= IMAGE_VALUES;
+    let limit = format_args!("{IMAGE_SIDE} pixels a side and {IMAGE_VALUES} values in all");
+    ensure!(fits, Shape, "images cannot be converted to {to:?}, which is over the limit of {limit}");
+    Ok(())
+}
+
 /// Converts channels-last images of one shape to another. Shapes are `[channels, height, width]`.
 pub(super) struct Resize {
     from: [usize; 3],
@@ -65,7 +75,7 @@ impl Resize {
     pub(super) fn new(from: [usize; 3], to: [usize; 3]) -> Result<Self> {
         let [had, height, width] = from;
         let channels = to[0];
-        check_shape(&to)?;
+        check_target(to)?;
         ensure!(!from.contains(&0), Data, "the image is empty");
         let colours = if had != channels && matches!(had, 2 | 4) { had - 1 } else { had };
         let convertible = colours == channels || matches!((colours, channels), (1, ..=4) | (3, 1));

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use tare_core::{ConvOptions, Error, PoolOptions, Result, ensure, error};
+use tare_core::{ConvOptions, Error, Init, Param, PoolOptions, Result, ensure, error};
 
 use super::residual::Residual;
 use super::resnet::resnet18;
 use super::{Archive, model_file, names};
 use crate as nn;
-use crate::{Model, Module, Sequential, output_shape};
+use crate::{Model, Module, Sequential, limits, output_shape};
 
 const MODEL_KEY: &str = "tare.model";
 const OUTPUTS_KEY: &str = "tare.outputs";
@@ -49,7 +49,7 @@ pub(super) struct Part {
 #[derive(Clone, Debug, PartialEq)]
 #[expect(clippy::enum_variant_names, reason = "the names are PyTorch's")]
 pub(super) enum Layer {
-    Conv2d { outputs: usize, kernel: [usize; 2], options: ConvOptions, bias: bool },
+    Conv2d { outputs: usize, kernel: [usize; 2], options: ConvOptions, bias: bool, init: Option<Init> },
     Linear { outputs: usize, bias: bool },
     MaxPool2d(PoolOptions),
     AvgPool2d(PoolOptions),
@@ -101,7 +101,7 @@ impl Architecture {
 
     /// Reads a model file, and checks that its shapes go together.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let text = std::fs::read_to_string(&path).map_err(|cause| Error::io(&path, cause))?;
+        let text = limits::read_text(path.as_ref())?;
         text.parse().map_err(|error: Error| error.context(path.as_ref().display()))
     }
 
@@ -156,7 +156,7 @@ impl Architecture {
 
     /// The same with this many outputs from the last layer, which must be linear.
     pub fn with_outputs(mut self, count: usize) -> Result<Self> {
-        ensure!(count > 0, Invalid, "a model needs at least one output");
+        check_outputs(count)?;
         match self.parts.last_mut().map(|part| &mut part.layer) {
             Some(Layer::Linear { outputs, .. }) => *outputs = count,
             _ => {
@@ -184,6 +184,7 @@ impl FromStr for Architecture {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        limits::check_text(text.len())?;
         let parsed = model_file::parse(text.trim_start_matches('\u{feff}'))?;
         let output = chain(&parsed.parts, &parsed.input)?.1;
         let advice = "put a flatten or a global_avg_pool2d before the linear layers";
@@ -192,9 +193,15 @@ impl FromStr for Architecture {
                 let output: String = output.iter().map(|len| format!(", {len}")).collect();
                 Err(last.locate(error!(Shape, "it gives [N{output}], but a model must give [N, outputs]: {advice}")))
             }
-            _ => Ok(parsed),
+            _ => check_outputs(output[0]).map(|()| parsed),
         }
     }
+}
+
+fn check_outputs(count: usize) -> Result<()> {
+    ensure!(count > 0, Invalid, "a model needs at least one output");
+    ensure!(count <= limits::OUTPUTS, Invalid, "{count} outputs are over the limit of {}", limits::OUTPUTS);
+    Ok(())
 }
 
 impl Part {
@@ -208,9 +215,14 @@ impl Part {
         let channels = shape[0];
         let width = shape[shape.len() - 1];
         Ok(match self.layer {
-            Layer::Conv2d { outputs, kernel, options: ConvOptions { stride, padding, dilation, groups, .. }, bias } => {
+            Layer::Conv2d { outputs, kernel, options, bias, init } => {
+                let ConvOptions { stride, padding, dilation, groups, .. } = options;
                 let conv = nn::Conv2d::new(channels, outputs, kernel).stride(stride).padding(padding);
-                Box::new(conv.dilation(dilation).groups(groups).bias(bias))
+                let mut conv = conv.dilation(dilation).groups(groups).bias(bias);
+                if let Some(init) = init {
+                    conv.weight = Param::new(conv.weight.shape(), init);
+                }
+                Box::new(conv)
             }
             Layer::Linear { outputs, bias } => Box::new(nn::Linear::new(width, outputs).bias(bias)),
             Layer::MaxPool2d(pool) => Box::new(nn::MaxPool2d::new(pool.size).stride(pool.stride).padding(pool.padding)),

@@ -5,6 +5,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::architecture::{Architecture, Layer, Part};
+use crate::data::check_shape;
 
 const TYPES: &str = "conv2d, linear, max_pool2d, avg_pool2d, global_avg_pool2d, batch_norm, layer_norm, group_norm, \
     dropout, flatten, relu, leaky_relu, gelu, silu, tanh, sigmoid, residual";
@@ -49,7 +50,7 @@ fn pair(value: &DeValue, read: fn(&DeValue) -> Option<usize>) -> Option<[usize; 
 
 /// A table that is being read. The keys asked for are the known ones.
 struct Fields<'a> {
-    text: &'a str,
+    text: &'a Text<'a>,
     table: &'a DeTable<'a>,
     start: usize,
     known: Vec<&'static str>,
@@ -57,7 +58,7 @@ struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    fn new(text: &'a str, table: &'a DeTable<'a>, start: usize) -> Self {
+    fn new(text: &'a Text<'a>, table: &'a DeTable<'a>, start: usize) -> Self {
         Self { text, table, start, known: Vec::new(), missing: None }
     }
 
@@ -68,8 +69,13 @@ impl<'a> Fields<'a> {
 
     fn optional<T>(&mut self, key: &'static str, (wanted, read): Kind<T>) -> Result<Option<T>> {
         let Some(value) = self.take(key) else { return Ok(None) };
-        let refusal =
-            || at(self.text, value.span().start, format!("{key} must be {wanted}, not {}", &self.text[value.span()]));
+        let refusal = || {
+            at(
+                self.text,
+                value.span().start,
+                format!("{key} must be {wanted}, not {:.80}", &self.text.source[value.span()]),
+            )
+        };
         read(value.get_ref()).map(Some).ok_or_else(refusal)
     }
 
@@ -83,46 +89,55 @@ impl<'a> Fields<'a> {
 
     fn finish(self, owner: &str) -> Result<()> {
         if let Some(key) = self.table.keys().find(|key| !self.known.contains(&key.get_ref().as_ref())) {
-            let message = format!("unknown key '{}': {owner} takes {}", key.get_ref(), self.known.join(", "));
+            let message = format!("unknown key '{:.80}': {owner} takes {}", key.get_ref(), self.known.join(", "));
             return Err(at(self.text, key.span().start, message));
         }
         self.missing.map_or(Ok(()), Err)
     }
 }
 
-fn line(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+/// A file's text, and where its lines end.
+struct Text<'a> {
+    source: &'a str,
+    ends: Vec<usize>,
 }
 
-fn at(text: &str, offset: usize, message: impl std::fmt::Display) -> Error {
+fn line(text: &Text, offset: usize) -> usize {
+    1 + text.ends.partition_point(|&end| end < offset)
+}
+
+fn at(text: &Text, offset: usize, message: impl std::fmt::Display) -> Error {
     error!(Data, "line {}: {message}", line(text, offset))
 }
 
-pub(super) fn parse(text: &str) -> Result<Architecture> {
-    let table = DeTable::parse(text).map_err(|error| at(text, error.span().unwrap_or(0..0).start, error.message()))?;
+pub(super) fn parse(source: &str) -> Result<Architecture> {
+    let text = &Text { source, ends: source.match_indices('\n').map(|(end, _)| end).collect() };
+    let table =
+        DeTable::parse(source).map_err(|error| at(text, error.span().unwrap_or(0..0).start, error.message()))?;
     let mut fields = Fields::new(text, table.get_ref(), 0);
     let input = fields.required("input", SHAPE)?;
     let mean = fields.optional("mean", MEANS)?;
     let std = fields.optional("std", SPREADS)?;
     let layers = fields.take("layers");
     fields.finish("a model file")?;
-    let per_channel = |key: &str, values: Option<Vec<f32>>, default| match values {
+    check_shape(&input).map_err(|error| at(text, table.get_ref()["input"].span().start, error))?;
+    let per_channel = |key: &str, values: Option<Vec<f32>>| match values {
         Some(values) if values.len() != input[0] => {
             let message = format!("{key} has {} values, but the input has {} channels", values.len(), input[0]);
             Err(at(text, table.get_ref()[key].span().start, message))
         }
-        values => Ok(values.unwrap_or_else(|| vec![default; input[0]])),
+        values => Ok(values),
     };
-    let normalized = mean.is_some() || std.is_some();
-    let normalization =
-        normalized.then(|| Ok::<_, Error>([per_channel("mean", mean, 0.0)?, per_channel("std", std, 1.0)?]));
     let parts = parts(text, "layers", layers, 0)?;
-    let normalization = normalization.transpose()?;
-    Ok(Architecture { source: text.into(), input, normalization, parts })
+    let normalization = match [per_channel("mean", mean)?, per_channel("std", std)?] {
+        [None, None] => None,
+        [mean, std] => Some([mean.unwrap_or(vec![0.0; input[0]]), std.unwrap_or(vec![1.0; input[0]])]),
+    };
+    Ok(Architecture { source: source.into(), input, normalization, parts })
 }
 
 /// The layers in the list at `key` of the table that begins at `start`.
-fn parts(text: &str, key: &str, list: Option<&Spanned<DeValue>>, start: usize) -> Result<Vec<Part>> {
+fn parts(text: &Text, key: &str, list: Option<&Spanned<DeValue>>, start: usize) -> Result<Vec<Part>> {
     let example = "[{ type = \"flatten\" }, { type = \"linear\", out_features = 10 }]";
     let refusal = |offset| at(text, offset, format!("{key} must be a list such as {example}"));
     let items = list.and_then(|list| list.get_ref().as_array()).filter(|items| !items.is_empty());
@@ -164,6 +179,7 @@ fn layer(mut fields: Fields) -> Result<Layer> {
                 .padding(fields.optional("padding", PADDING)?.unwrap_or(0.into()))
                 .dilation(fields.optional("dilation", SIZE)?.unwrap_or([1; 2]))
                 .groups(fields.optional("groups", COUNT)?.unwrap_or(1)),
+            init: None,
             bias: fields.optional("bias", FLAG)?.unwrap_or(true),
         },
         "linear" => Layer::Linear {
@@ -191,7 +207,13 @@ fn layer(mut fields: Fields) -> Result<Layer> {
         "silu" => Layer::Silu,
         "tanh" => Layer::Tanh,
         "sigmoid" => Layer::Sigmoid,
-        _ => return Err(at(fields.text, fields.start, format!("unknown layer type '{kind}': the types are {TYPES}"))),
+        _ => {
+            return Err(at(
+                fields.text,
+                fields.start,
+                format!("unknown layer type '{kind:.80}': the types are {TYPES}"),
+            ));
+        }
     };
     fields.finish(&kind).map(|()| layer)
 }

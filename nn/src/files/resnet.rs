@@ -1,6 +1,6 @@
 //! ResNet-18 (He, Zhang, Ren and Sun, 2015), under the names that timm and torchvision give its weights.
 
-use tare_core::{ConvOptions, PoolOptions};
+use tare_core::{ConvOptions, Init, PoolOptions};
 
 use super::architecture::{Architecture, Layer, Part};
 
@@ -12,7 +12,9 @@ fn named<'a>(layers: impl IntoIterator<Item = (&'a str, Layer)>) -> Vec<Part> {
 
 fn conv(outputs: usize, kernel: usize, stride: usize) -> Layer {
     let options = ConvOptions::default().stride(stride).padding(kernel / 2);
-    Layer::Conv2d { outputs, kernel: [kernel; 2], options, bias: false }
+    // Kaiming's normal distribution by fan-out, as in torchvision.
+    let init = Some(Init::Normal((2.0 / (outputs * kernel * kernel) as f32).sqrt()));
+    Layer::Conv2d { outputs, kernel: [kernel; 2], options, bias: false, init }
 }
 
 fn block(width: usize, stride: usize) -> Layer {

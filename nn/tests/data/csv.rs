@@ -59,7 +59,7 @@ fn faults_are_named_with_their_line() {
         ("1,0,20,30,255\n0,0,NaN,70,80\n", &["line 2, column 3", "NaN"]),
         ("1,0,20,30,256\n0,0,60,70,80\n", &["line 1, column 5", "0 to 255"]),
         ("1;0;1,234;3;2\n0;0;6;7;8\n", &["line 1, column 3", "thousands"]),
-        ("label,a,b,c,d\n1,0,2,3,4\n9999999,0,6,7,8\n", &["a.csv:3", "9999999", "out of range"]),
+        ("label,a,b,c,d\n1,0,2,3,4\n9999999,0,6,7,8\n", &["a.csv: line 3", "9999999", "out of range"]),
         ("label,a,b,c,d\r\n\r\n1,0,2,3,4\r\n\r\n0,0,x,7,8\r\n1,0,2,3,4\r\n", &["line 5, column 3 (b)"]),
         ("a,b,c,d,label\n0,2,3,4,cat\n0,6,7,8,\"dog\n0,2,3,4,cat\n", &["line 3", "never closes"]),
         ("1,0,2,3,4\nl,0,6,7,8\n2,0,6,7,8\n", &["line 2", "label \"l\""]),

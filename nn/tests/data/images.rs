@@ -51,7 +51,7 @@ impl Folder {
 #[test]
 fn every_form_of_a_picture_decodes_alike_and_upright() {
     let split = predicted(fixture("forms"), &[3, 16, 32]).unwrap();
-    assert_eq!(split.len(), 16);
+    assert_eq!(split.len(), 18);
     for (index, image) in pixels(&split).chunks(3 * 16 * 32).enumerate() {
         let name = split.name(index);
         let wanted = match Path::new(&name).file_name().unwrap().to_string_lossy().starts_with("grey") {

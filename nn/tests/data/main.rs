@@ -3,9 +3,12 @@
 mod csv;
 #[cfg(feature = "images")]
 mod folders;
+#[cfg(target_os = "linux")]
+mod fuzz;
 mod idx;
 #[cfg(feature = "images")]
 mod images;
+mod limits;
 mod memory;
 mod model;
 mod npz;

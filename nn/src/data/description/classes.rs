@@ -37,6 +37,11 @@ impl Classes {
     }
 
     pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.names.len() <= MAX_CLASSES as usize,
+            Data,
+            "there are more classes than the limit of {MAX_CLASSES}"
+        );
         let paired = self.labels.is_empty() || self.labels.len() == self.names.len();
         ensure!(paired, Data, "there are {} classes but {} labels for them", self.names.len(), self.labels.len());
         Ok(())

@@ -1,6 +1,9 @@
 //! A table's columns, and what each becomes in a model's input.
 
 use serde::{Deserialize, Serialize};
+use tare_core::{Result, ensure};
+
+use crate::limits::COLUMNS;
 
 /// The columns of the table that a model was trained on.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -63,6 +66,16 @@ impl Feature {
 }
 
 impl Layout {
+    /// Refuses what no table could have given.
+    pub(super) fn check(&self) -> Result<()> {
+        let mut places = self.features.iter().map(|feature| &feature.place).chain(&self.label);
+        ensure!(self.width <= COLUMNS, Data, "{} columns are over the limit of {COLUMNS}", self.width);
+        ensure!(places.all(|place| place.column < self.width), Data, "a column lies past the table's {}", self.width);
+        let mut fills = self.features.iter().filter_map(|feature| feature.fill);
+        ensure!(fills.all(f32::is_finite), Data, "a gap would be filled with a number that is not finite");
+        Ok(())
+    }
+
     /// How many inputs the features make.
     pub fn inputs(&self) -> usize {
         self.features.iter().map(Feature::inputs).sum()

@@ -12,7 +12,7 @@ pub use self::classes::Classes;
 pub use self::hold_out::HoldOut;
 pub use self::layout::{Feature, Layout, Place};
 pub use self::scaling::{Scaling, is_pictorial};
-use super::listed;
+use super::{check_shape, listed};
 
 /// What a model was trained with: the input's shape, scaling, mean and standard deviation, a table's columns and their
 /// encodings, the classes, and how the test split was drawn. Training records it, and it is saved with the weights.
@@ -109,8 +109,10 @@ impl Description {
         if let Some(Scaling::UpTo(white)) = self.scaling {
             ensure!(white.is_finite() && white > 0.0, Data, "the number for white is {white}");
         }
-        let fills = self.table.iter().flat_map(|layout| &layout.features).filter_map(|feature| feature.fill);
-        ensure!(fills.into_iter().all(f32::is_finite), Data, "a gap would be filled with a number that is not finite");
+        self.input.as_deref().map_or(Ok(()), check_shape)?;
+        self.table.as_ref().map_or(Ok(()), Layout::check)?;
+        let share = self.held_out().unwrap_or(0.0);
+        ensure!((0.0..1.0).contains(&share), Data, "the share that was held out is {share}");
         match [self.mean.take(), self.std.take()] {
             [None, None] => Ok(self),
             [mean, std] => self.with_statistics(&mean.unwrap_or_default(), &std.unwrap_or_default()),

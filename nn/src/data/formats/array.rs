@@ -2,17 +2,15 @@
 
 use std::io::{self, Read};
 
-use tare_core::{Bytes, DType, Error, Result, ensure, error};
+use tare_core::{DType, Error, Result, ensure, error};
 
 use super::arrange::{arrange, looks_like_pixels};
-use super::labels::{Labels, check_not_regression};
+use super::labels::{Labels, check_not_regression, check_strays};
 use crate::data::column::{Column, floats};
 use crate::data::description::is_pictorial;
 use crate::data::loader::Purpose;
 use crate::data::{Dataset, Loader, Numbers, Split, Values, product};
-
-/// The largest array that is read from a file, since it is held in memory.
-const MAX_BYTES: u64 = 16 << 30;
+use crate::limits;
 
 /// An element's format, with its width in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,7 +59,7 @@ pub fn check_claim<R: Read>(claimed: u64, stored: u64, contents: impl FnOnce() -
     if claimed > stored.saturating_mul(BEST_DEFLATE) {
         return Err(refusal());
     }
-    ensure!(claimed <= MAX_BYTES, Data, "an array of {claimed} bytes is over the limit of {} GiB", MAX_BYTES >> 30);
+    limits::check_array(claimed)?;
     if claimed > stored.saturating_mul(16).max(16 << 20) {
         let held = io::copy(&mut contents()?.take(claimed), &mut io::sink()).map_err(damaged)?;
         return if held == claimed { Ok(()) } else { Err(refusal()) };
@@ -78,6 +76,8 @@ pub struct Header {
 
 impl Header {
     pub fn body_bytes(&self) -> Result<u64> {
+        let axes = self.shape.len();
+        ensure!(axes <= limits::AXES, Data, "the header claims {axes} axes, over the limit of {}", limits::AXES);
         let bytes = product(&self.shape).and_then(|count| count.checked_mul(self.number.size()));
         let bytes =
             bytes.ok_or_else(|| error!(Data, "the header claims a shape of {:?}, which no file holds", self.shape));
@@ -88,10 +88,8 @@ impl Header {
     pub fn read(self, mut body: impl Read) -> Result<Array> {
         let claimed = self.body_bytes()?;
         let shape = &self.shape;
-        let mut bytes = Vec::new();
         ensure!(claimed > 0 && !shape.is_empty(), Data, "there are no samples: the shape is {shape:?}");
-        let no_room = |_| error!(OutOfMemory, "there is no memory for an array of {}", Bytes(claimed as usize));
-        bytes.try_reserve_exact(claimed as usize).map_err(no_room)?;
+        let mut bytes = limits::room_for(claimed)?;
         let held = body.by_ref().take(claimed).read_to_end(&mut bytes).map_err(damaged)? as u64;
         ensure!(held == claimed, Data, "the file is cut short: a shape of {shape:?} takes {claimed} bytes, not {held}");
         let ended = body.read(&mut [0]).map_err(damaged)? == 0;
@@ -137,21 +135,30 @@ impl Array {
             }
             return Labels::of_words(&words.iter().map(String::as_str).collect::<Vec<_>>(), notes);
         }
-        let values: Vec<f64> = self.values().collect();
-        let label = |(at, row): (usize, &[f64])| match row {
-            &[value] => Some(value)
-                .filter(|value| value.is_finite())
-                .ok_or_else(|| error!(Data, "the label of sample {at} is {value}")),
-            _ => (row.iter().position(|&value| value == 1.0).map(|class| class as f64))
-                .filter(|_| row.iter().filter(|&&value| value != 0.0).count() == 1)
-                .ok_or_else(|| error!(Data, "the {} labels of sample {at} are not one-hot", row.len())),
+        let width = shape.get(1).copied().unwrap_or(1);
+        let mut values = self.values();
+        let label = |at: usize| {
+            if width == 1 {
+                let value = values.next().unwrap_or_default();
+                ensure!(value.is_finite(), Data, "the label of sample {at} is {value}");
+                return Ok(value);
+            }
+            let mut lit = values.by_ref().take(width).enumerate().filter(|&(_, value)| value != 0.0);
+            match [lit.next(), lit.next()] {
+                [Some((class, 1.0)), None] => Ok(class as f64),
+                _ => Err(error!(Data, "the {width} labels of sample {at} are not one-hot")),
+            }
         };
-        let labels = values.chunks_exact(values.len() / shape[0]).enumerate().map(label).collect::<Result<Vec<_>>>()?;
+        let labels = (0..shape[0]).map(label).collect::<Result<Vec<_>>>()?;
         let is_training = loader.purpose == Purpose::Training;
         if is_training {
-            check_not_regression(&labels, are_images || values.len() > labels.len())?;
+            check_not_regression(&labels, are_images || width > 1)?;
         }
-        Labels::of_numbers(&labels, is_training && loader.is_free() && !are_images)
+        let is_compact = is_training && loader.is_free() && !are_images;
+        if width == 1 {
+            check_strays(&labels, is_compact, loader, |at| format!("sample {at}"))?;
+        }
+        Labels::of_numbers(&labels, is_compact)
     }
 
     /// Whether the rows are a table's, for a loader that lets a table keep its own width.
@@ -180,7 +187,11 @@ impl Array {
             Number::Float(4) if self.header.big_endian == cfg!(target_endian = "big") => {
                 Values { shape: Vec::new(), dtype: DType::F32, bytes: self.bytes }
             }
-            _ => self.values().map(|value| value as f32).collect::<Vec<_>>().into(),
+            _ => {
+                let mut bytes = limits::room_for(4 * shape.iter().product::<usize>() as u64)?;
+                self.values().for_each(|value| bytes.extend((value as f32).to_ne_bytes()));
+                Values { shape: Vec::new(), dtype: DType::F32, bytes }
+            }
         };
         let width = shape[1..].iter().product::<usize>();
         if values.dtype == DType::F32
@@ -212,13 +223,16 @@ fn split((name, array): Named, is_table: bool, loader: &Loader, notes: &mut Vec<
 pub fn dataset(arrays: Vec<Named>, loader: &Loader) -> Result<Dataset> {
     let is_table = arrays[0].1.is_table(loader);
     let mut arrays = arrays.into_iter();
-    let mut parts = Vec::new();
+    let mut parts = Vec::<Dataset>::new();
     while let (Some(inputs), Some((name, labels))) = (arrays.next(), arrays.next()) {
         let mut notes = Vec::new();
         let both = format!("{} and {name}", inputs.0);
+        let [samples, count] = [&inputs.1, &labels].map(|array| array.header.shape[0]);
+        ensure!(samples == count, Shape, "{both}: there are {samples} samples but {count} labels");
         let inputs = split(inputs, is_table, loader, &mut notes)?;
         let are_images = !is_table && is_pictorial(inputs.inputs().shape());
-        let reader = if parts.is_empty() { loader } else { &loader.clone().purpose(Purpose::Testing) };
+        let tester = parts.first().map(|train| loader.clone().purpose(Purpose::Testing).continuing(&train.description));
+        let reader = tester.as_ref().unwrap_or(loader);
         let labels = labels.into_labels(are_images, reader, &mut notes).map_err(|error| error.context(name))?;
         let samples = inputs.with_targets(labels.column).map_err(|error| error.context(both))?;
         let data = Dataset::from_splits(samples, None, labels.names)?.with_notes(notes);

@@ -1,12 +1,15 @@
 //! CIFAR-10's binary files: records of a label byte and 3,072 pixel bytes, one channel after another.
 
-use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use tare_core::{Error, Result, ensure, error};
+use tare_core::{Result, ensure, error};
 
+use super::array::damaged;
 use super::images::folder::entries;
+use super::stream;
 use crate::data::{Column, Dataset, Loader, Numbers, Split, Values, resize};
+use crate::limits;
 
 const SHAPE: [usize; 3] = [3, 32, 32];
 const RECORD: usize = 1 + 3 * 32 * 32;
@@ -26,28 +29,35 @@ pub fn list(folder: &Path) -> Result<[Vec<PathBuf>; 2]> {
     Ok([train, test])
 }
 
+/// Goes a record at a time, so that another kind of `.bin` file is refused at its start.
+fn append(path: &Path, labels: &mut Vec<u32>, pixels: &mut Vec<u8>) -> Result<()> {
+    let (mut file, size) = stream(path)?;
+    let layout = "a label from 0 to 9 and 3,072 pixels each; save other data as an .npz";
+    let refusal = format!("its {size} bytes are not whole CIFAR-10 records, of {layout}");
+    ensure!(size > 0 && size.is_multiple_of(RECORD as u64), Data, "{refusal}");
+    pixels
+        .try_reserve_exact(size as usize)
+        .map_err(|_| error!(OutOfMemory, "there is no memory for its {size} bytes"))?;
+    let mut record = [0; RECORD];
+    for _ in 0..size / RECORD as u64 {
+        file.read_exact(&mut record).map_err(damaged)?;
+        ensure!(record[0] < 10, Data, "{refusal}");
+        labels.push(record[0].into());
+        pixels.extend_from_slice(&record[1..]);
+    }
+    Ok(())
+}
+
 /// The labelled images of some files, one after another.
 pub fn read(files: &[PathBuf], loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+    let size = |path: &PathBuf| path.metadata().map_or(0, |file| file.len());
     let mut labels = Vec::new();
     let mut pixels = Vec::new();
     let mut starts = Vec::new();
+    limits::check_array(files.iter().map(size).sum()).map_err(|error| error.context(files[0].display()))?;
     for path in files {
-        let file = fs::read(path).map_err(|cause| Error::io(path, cause))?;
-        let (records, rest) = file.as_chunks::<RECORD>();
-        let is_whole = rest.is_empty() && !records.is_empty() && records.iter().all(|record| record[0] < 10);
-        let layout = "a label from 0 to 9 and 3,072 pixels each; save other data as an .npz";
-        ensure!(
-            is_whole,
-            Data,
-            "{}: its {} bytes are not whole CIFAR-10 records, of {layout}",
-            path.display(),
-            file.len()
-        );
         starts.push((labels.len(), path.display().to_string()));
-        for record in records {
-            labels.push(record[0].into());
-            pixels.extend_from_slice(&record[1..]);
-        }
+        append(path, &mut labels, &mut pixels).map_err(|error| error.context(path.display()))?;
     }
     let images = Values::from(pixels).with_shape([&[labels.len()][..], &SHAPE].concat()).into_column()?;
     let shape = if loader.shape.is_empty() { &SHAPE[..] } else { &loader.shape };
@@ -71,7 +81,7 @@ pub fn open([train, test]: [Vec<PathBuf>; 2], loader: &Loader) -> Result<Dataset
     if !path.exists() {
         return Ok(data);
     }
-    let names = fs::read_to_string(&path).map_err(|cause| Error::io(&path, cause))?;
+    let names = limits::read_text(&path)?;
     data.with_classes(names.lines().map(str::trim).filter(|name| !name.is_empty()))
         .map_err(|error| error.context(path.display()))
 }

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rayon::prelude::*;
 use tare_core::{Error, Result, ensure, error};
-use ureq::tls::TlsConfig;
+use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use super::array::{self, Array};
 use super::idx;
@@ -44,11 +44,30 @@ fn verify(file: &[u8], checksum: &str) -> Result<Array> {
     idx::parse(&contents)
 }
 
-fn get(url: &str, name: &str, loader: &Loader) -> Result<Vec<u8>, ureq::Error> {
+/// The certificates that the system or the user trusts, which on a firm's network include its own. Without any, Mozilla's.
+fn system_roots() -> RootCerts {
+    const BUNDLES: [&str; 4] = [
+        "/etc/ssl/certs/ca-certificates.crt",
+        "/etc/pki/tls/certs/ca-bundle.crt",
+        "/etc/ssl/ca-bundle.pem",
+        "/etc/ssl/cert.pem",
+    ];
+    let folders = std::env::var_os("SSL_CERT_DIR").unwrap_or_default();
+    let listed = std::env::split_paths(&folders).flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
+    let named = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
+    let mut roots = Vec::new();
+    for file in listed.chain(named).chain(BUNDLES.map(PathBuf::from)).filter(|path| path.is_file()).flat_map(fs::read) {
+        let items = parse_pem(&file).map_while(Result::ok);
+        roots.extend(items.filter_map(|item| if let PemItem::Certificate(root) = item { Some(root) } else { None }));
+    }
+    if roots.is_empty() { RootCerts::WebPki } else { roots.into() }
+}
+
+fn get(url: &str, name: &str, roots: RootCerts, loader: &Loader) -> Result<Vec<u8>, ureq::Error> {
     #[allow(deprecated, reason = "the other provider is a long C build, and the files are public and checksummed")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let mut config = ureq::Agent::config_builder()
-        .tls_config(TlsConfig::builder().unversioned_rustls_crypto_provider(provider).build())
+        .tls_config(TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(provider).build())
         .timeout_resolve(PATIENCE)
         .timeout_connect(PATIENCE)
         .timeout_per_read(PATIENCE);
@@ -76,9 +95,11 @@ fn fetch(folder: &Path, (name, checksum): (&str, &str), mirrors: &[String], load
     for round in 0..ROUNDS {
         std::thread::sleep(Duration::from_millis(50) * round * round);
         failures.clear();
+        // The system's may be out of date.
+        let roots = if round == 1 { RootCerts::WebPki } else { system_roots() };
         for mirror in mirrors {
             let url = format!("{}/{name}", mirror.trim_end_matches('/'));
-            let file = get(&url, name, loader).map_err(|cause| error!(Io, "{cause}"));
+            let file = get(&url, name, roots.clone(), loader).map_err(|cause| error!(Io, "{cause}"));
             match file.and_then(|file| Ok((verify(&file, checksum)?, file))) {
                 Ok((array, file)) => return save(&file).map(|()| array),
                 Err(cause) => failures.push(format!("\n  {url}: {cause}")),

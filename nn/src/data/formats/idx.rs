@@ -1,15 +1,14 @@
 //! IDX, the format of MNIST and its look-alikes: raw or gzipped, whatever the name says.
 
-use std::fs;
-use std::io::Read;
+use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
-use tare_core::{Error, Result, ensure, error};
+use tare_core::{Result, ensure, error};
 
 use super::array::{self, Array, Header, Named, Number, check_claim, damaged};
 use super::images::folder::entries;
-use super::inflated;
+use super::{inflated, stream};
 use crate::data::{Dataset, Loader};
 
 const ROLES: [&str; 4] = ["training images", "training labels", "test images", "test labels"];
@@ -20,6 +19,12 @@ pub fn starts_so(head: &[u8]) -> bool {
 }
 
 pub fn parse(file: &[u8]) -> Result<Array> {
+    read_array(|| Ok((file, file.len() as u64)))
+}
+
+/// `open` gives the file from its start, and its size.
+fn read_array<R: BufRead>(open: impl Fn() -> Result<(R, u64)>) -> Result<Array> {
+    let (file, stored) = open()?;
     let mut reader = inflated(file);
     let mut word = || {
         let mut bytes = [0; 4];
@@ -37,13 +42,12 @@ pub fn parse(file: &[u8]) -> Result<Array> {
     };
     let shape = (0..magic[3]).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<_>>()?;
     let header = Header { shape, number, big_endian: true };
-    check_claim(header.body_bytes()?, file.len() as u64, || Ok(inflated(file)))?;
+    check_claim(header.body_bytes()?, stored, || Ok(inflated(open()?.0)))?;
     header.read(reader)
 }
 
 pub fn read(path: &Path) -> Result<Named> {
-    let file = fs::read(path).map_err(|cause| Error::io(path, cause))?;
-    Ok((path.display().to_string(), parse(&file).map_err(|error| error.context(path.display()))?))
+    Ok((path.display().to_string(), read_array(|| stream(path)).map_err(|error| error.context(path.display()))?))
 }
 
 /// The IDX files of a folder for each of [`ROLES`], with the name of the set that each belongs to.

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use tare_core::{Result, ensure};
+use tare_core::{Result, ensure, error};
 
-use crate::data::Column;
+use crate::data::loader::Purpose;
+use crate::data::{Column, Loader};
 
 pub const REGRESSION: &str =
     "use the library, where `Dataset::new` takes f32 targets for regression (examples/regression.rs)";
@@ -53,6 +54,34 @@ pub fn check_not_regression(values: &[f64], has_room: bool) -> Result<()> {
          classifies; {REGRESSION}. If they are classes, number them from 0 or write them as words"
     );
     Ok(())
+}
+
+/// Refuses a label that lies far beyond the others and the model's classes, if it is rare or would make a vast model.
+/// `is_compact` is as in [`Labels::of_numbers`], and `name` tells where a sample is.
+pub fn check_strays(values: &[f64], is_compact: bool, loader: &Loader, name: impl Fn(usize) -> String) -> Result<()> {
+    /// Classes that count from 0 have no gap that ends past this.
+    const VAST: f64 = 65536.0;
+    /// Among fewer samples, any label is rare.
+    const ENOUGH: usize = 10;
+    let known = &loader.known.classes;
+    let count = known.names.len();
+    let numbers = (0..count).filter_map(|class| known.label(class).parse().ok()).map(f64::abs);
+    let known_top = numbers.fold(count as f64, f64::max);
+    let may_be_rare = values.len() >= ENOUGH && (loader.purpose == Purpose::Training || count > 0);
+    let are_places = !is_compact && values.iter().all(|&value| as_label(value).is_some());
+    let mut sizes: Vec<f64> = values.iter().map(|value| value.abs()).collect();
+    sizes.sort_by(f64::total_cmp);
+    let is_stray = |&place: &usize| {
+        let below = sizes[..place].last().map_or(known_top, |below| below.max(known_top));
+        let is_rare = may_be_rare && sizes.len() - place <= 1 + sizes.len() / 1000;
+        sizes[place] > 10.0 * below + 100.0 && (is_rare || are_places && sizes[place] >= VAST)
+    };
+    let Some(place) = (0..sizes.len()).find(is_stray) else { return Ok(()) };
+    let at = values.iter().position(|value| value.abs() >= sizes[place]).unwrap_or(0);
+    let others =
+        sizes[..place].last().map(|below| format!(": {place} of the {} labels are at most {below}", sizes.len()));
+    let advice = "mend it, or if it is a class, number the classes from 0 or write them as words";
+    Err(error!(Data, "{}: label {} is out of range{}; {advice}", name(at), values[at], others.unwrap_or_default()))
 }
 
 impl Labels {

@@ -14,7 +14,7 @@ pub mod npz;
 pub mod table;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
@@ -27,8 +27,15 @@ const PICKLE: &str = "this is a pickle; save arrays with numpy.savez, or weights
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 
 /// A file's contents, inflated if it is gzipped.
-fn inflated(file: &[u8]) -> Box<dyn Read + '_> {
-    if file.starts_with(&GZIP) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) }
+fn inflated<'a>(mut file: impl BufRead + 'a) -> Box<dyn Read + 'a> {
+    let is_gzipped = file.fill_buf().is_ok_and(|start| start.starts_with(&GZIP));
+    if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) }
+}
+
+/// A file to be read a piece at a time, and its size. The caller adds its name to any error.
+fn stream(path: &Path) -> Result<(BufReader<File>, u64)> {
+    let open = || File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
+    open().map(|(size, file)| (BufReader::with_capacity(1 << 16, file), size)).map_err(|cause| error!(Io, "{cause}"))
 }
 
 /// What a path leads to. Contents count before names.
@@ -55,7 +62,7 @@ impl Format {
         File::open(path).and_then(|file| file.take(1 << 16).read_to_end(&mut start)).map_err(fail)?;
         // The end is missing here, so whether the file is whole is for its reader to say.
         let mut head = Vec::new();
-        let _ = inflated(&start).take(512).read_to_end(&mut head);
+        let _ = inflated(&start[..]).take(512).read_to_end(&mut head);
         let advice = match &head[..] {
             _ if head.get(257..262) == Some(b"ustar") => {
                 "this is a tar archive; unpack it (tar -xf), and give what it held"

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use crate::data::{Loader, crc32, stable_hash};
 
 /// Raised whenever the same file would decode to other pixels.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const ENTRY_BYTES: usize = 12;
 
 /// Where an image is in the cache, and what it must add up to.

@@ -57,17 +57,18 @@ pub fn decode(path: &Path, shape: [usize; 3], out: &mut [u8]) -> Result<()> {
 
 #[cfg(feature = "images")]
 fn pixels(path: &Path, wanted_channels: usize) -> Result<([usize; 3], Vec<u8>), Box<dyn std::error::Error>> {
-    use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+    use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, metadata::Orientation};
     const MAX_PIXELS: u64 = 128_000_000;
     const MAX_FILE_BYTES: u64 = 1 << 30;
 
     if path.metadata()?.len() > MAX_FILE_BYTES {
         return Err("the file is over the limit of 1 GiB".into());
     }
-    let file = std::fs::read(path)?;
-    if !is_image(&file[..file.len().min(16)]) {
-        return Err(if file.is_empty() { "the file is empty" } else { "not a JPEG, PNG, BMP or WebP image" }.into());
+    let head = head(path)?;
+    if !is_image(&head) {
+        return Err(if head.is_empty() { "the file is empty" } else { "not a JPEG, PNG, BMP or WebP image" }.into());
     }
+    let file = std::fs::read(path)?;
     let format = image::guess_format(&file)?;
     let mut decoder = ImageReader::with_format(std::io::Cursor::new(&file), format).into_decoder()?;
     let (width, height) = decoder.dimensions();
@@ -78,16 +79,21 @@ fn pixels(path: &Path, wanted_channels: usize) -> Result<([usize; 3], Vec<u8>), 
     let whole = match format {
         // This decoder makes up whatever is missing. A block of 64 pixels takes one bit at the very least.
         ImageFormat::Jpeg => area / 512 <= file.len() as u64 && jpeg_ends(&file),
-        // The orientation comes last, and would be lost without a word.
+        // The orientation may come last in these, and would be lost without a word.
         ImageFormat::WebP => u32::from_le_bytes(file[4..8].try_into()?) as usize <= file.len() - 8,
+        ImageFormat::Png => png_chunk(&file, b"IEND").is_some(),
         _ => true,
     };
     if !whole {
         return Err(format!("the file is cut short: it is not a whole image of {width} x {height} pixels").into());
     }
-    let orientation = decoder.orientation().unwrap_or(image::metadata::Orientation::NoTransforms);
+    let exif = decoder.exif_metadata().unwrap_or_default();
+    // PNG's decoder knows only of one that comes before the pixels.
+    let exif = exif.as_deref().or_else(|| png_chunk(&file, b"eXIf")).unwrap_or_default();
+    // Some writers copy JPEG's prefix into the other formats.
+    let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif));
     let mut image = DynamicImage::from_decoder(decoder)?;
-    image.apply_orientation(orientation);
+    image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
     let channels =
         if matches!(wanted_channels, 2 | 4) { wanted_channels } else { image.color().channel_count().into() };
     let shape = [channels, image.height() as usize, image.width() as usize];
@@ -98,6 +104,20 @@ fn pixels(path: &Path, wanted_channels: usize) -> Result<([usize; 3], Vec<u8>), 
         _ => image.into_rgba8().into_raw(),
     };
     Ok((shape, pixels))
+}
+
+/// The contents of a PNG file's chunk of this name, wherever it is.
+#[cfg(feature = "images")]
+fn png_chunk<'a>(file: &'a [u8], name: &[u8; 4]) -> Option<&'a [u8]> {
+    let mut rest = file.strip_prefix(b"\x89PNG\r\n\x1a\n")?;
+    loop {
+        // A chunk is a length, a name, the contents and a checksum.
+        let (contents, after) = rest.get(8..)?.split_at_checked(u32::from_be_bytes(*rest.first_chunk()?) as usize)?;
+        if rest[4..8] == *name {
+            return Some(contents);
+        }
+        rest = after.get(4..)?;
+    }
 }
 
 /// Whether the end marker is there. Segments are stepped over, because a thumbnail in one has an end of its own.

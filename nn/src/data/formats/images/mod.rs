@@ -134,6 +134,7 @@ pub fn split(
     );
     let shape = resize::as_image(wanted).filter(|[channels, ..]| *channels <= 4);
     let shape = shape.ok_or_else(|| error!(Shape, "the model takes {wanted:?}, which an image cannot be made into"))?;
+    resize::check_target(shape)?;
     let (decoded, cache) = match loader.lazy {
         true => (paths.iter().map(|_| Ok(Kept::Checksum(0))).collect(), None),
         false => on_own_threads(|| decode_all(&paths, folder, shape, loader, notes))?,

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tare_core::{Result, ensure};
+use tare_core::{DType, Result, ensure};
 
 use super::cell::{is_dressed_number, is_gap, is_missing_number, is_thousands, number, quantity, word};
 use super::locate::locate;
-use super::text::{Row, Table};
+use super::row::Row;
+use super::text::Table;
 use crate::data::description::{Feature, Layout};
 use crate::data::resize::{self, as_byte};
 use crate::data::{Column, Values, crc32, listed, stable_hash};
+use crate::limits;
 
 /// The rows of a table that a split was made from. They are kept so that another model's encoding can be had from them.
 #[derive(Clone)]
@@ -104,12 +106,19 @@ impl Rows {
     pub fn floats(&self, features: &[Feature], columns: &[usize], notes: &mut Vec<String>) -> Result<Values> {
         let found: Vec<Found> = features.iter().zip(columns.iter().copied()).collect();
         let width: usize = features.iter().map(Feature::inputs).sum();
-        let mut values = vec![0f32; self.places.len() * width];
-        let rows = self.places.par_iter().zip(values.par_chunks_mut(width));
-        let encoded = rows.map(|(&place, out)| self.encode(&self.table.rows[place as usize], &found, out));
+        let size = width * size_of::<f32>();
+        let mut bytes = limits::room_for(self.places.len() as u64 * size as u64)?;
+        bytes.resize(self.places.len() * size, 0);
+        let encode = |(&place, out): (&u32, &mut [u8])| -> Result<()> {
+            let mut inputs = vec![0f32; width];
+            self.encode(&self.table.rows[place as usize], &found, &mut inputs)?;
+            out.copy_from_slice(bytemuck::cast_slice(&inputs));
+            Ok(())
+        };
+        let encoded = self.places.par_iter().zip(bytes.par_chunks_mut(size)).map(encode);
         encoded.find_map_first(Result::err).map_or(Ok(()), Err)?;
         self.note_gaps(&found, notes);
-        Ok(Values::from(values).with_shape([self.places.len(), width]))
+        Ok(Values { shape: vec![self.places.len(), width], dtype: DType::F32, bytes })
     }
 
     fn encode(&self, row: &Row, found: &[Found], out: &mut [f32]) -> Result<()> {

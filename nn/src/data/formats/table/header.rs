@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use super::cell::{is_missing_number, number, quantity};
-use super::text::{Row, SAMPLE};
+use super::row::Row;
+use super::text::SAMPLE;
 use crate::data::formats::images::decode::has_image_name;
 
 /// Names that mark the label's column.

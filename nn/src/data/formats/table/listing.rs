@@ -141,7 +141,7 @@ impl Listing {
             (None, _) => label::by_contents(&table, &others, notes)?,
         };
         let labels = labels(&mut table, label, true, loader, notes)?;
-        let path = |row: &super::text::Row| {
+        let path = |row: &super::row::Row| {
             self.path(row.cell(self.column), &table).map_err(|problem| table.fault(row, self.column, problem))
         };
         let paths = table.rows.iter().map(path).collect::<Result<Vec<_>>>()?;

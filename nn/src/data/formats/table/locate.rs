@@ -1,5 +1,7 @@
 //! Finding the columns that a model was trained with in another table.
 
+use std::collections::HashSet;
+
 use tare_core::{Result, ensure, error};
 
 use super::features::{is_index, is_padding};
@@ -44,8 +46,9 @@ fn by_name(
     let wanted: Vec<&str> = layout.features.iter().filter_map(|feature| feature.place.name.as_deref()).collect();
     let found: Vec<Option<usize>> = wanted.iter().map(|name| table.find(name)).collect();
     // Two names that differ only in case must not come to one column.
+    let exact = HashSet::<&str>::from_iter(wanted.iter().copied());
     let is_missing =
-        |at: usize| found[at].is_none_or(|column| names[column] != wanted[at] && wanted.contains(&&*names[column]));
+        |at: usize| found[at].is_none_or(|column| names[column] != wanted[at] && exact.contains(&*names[column]));
     let missing: Vec<&str> = (0..wanted.len()).filter(|&at| is_missing(at)).map(|at| wanted[at]).collect();
     ensure!(
         missing.is_empty(),
@@ -56,8 +59,10 @@ fn by_name(
         listed(missing, 12)
     );
     let features: Vec<usize> = found.into_iter().flatten().collect();
-    let was_unused = |column: usize| layout.unused.iter().any(|name| name.eq_ignore_ascii_case(&names[column]));
-    let mut rest: Vec<usize> = (0..table.width).filter(|column| !features.contains(column)).collect();
+    let unused = HashSet::<String>::from_iter(layout.unused.iter().map(|name| name.to_ascii_lowercase()));
+    let was_unused = |column: usize| unused.contains(&names[column].to_ascii_lowercase());
+    let used = HashSet::<&usize>::from_iter(&features);
+    let mut rest: Vec<usize> = (0..table.width).filter(|column| !used.contains(column)).collect();
     rest.retain(|&column| !is_index(table, column) && !was_unused(column));
     let as_trained = || table.find(layout.label.as_ref()?.name.as_ref()?);
     let label = label.or_else(as_trained).or_else(|| label::by_name(table, &rest, true).ok()?);

@@ -1,6 +1,6 @@
 //! CSV: one sample a row, be it a table of measurements and words or an image's pixels.
 //!
-//! `text` gives cells. `label` and `features` decide what the columns are, or `locate` finds those that a model knows.
+//! `records` reads rows, and `text` makes a table of them. `label` and `features` decide what the columns are, or `locate` finds those that a model knows.
 //! `encode` then makes inputs of them.
 
 mod cell;
@@ -10,9 +10,11 @@ mod header;
 mod label;
 pub mod listing;
 mod locate;
+mod records;
+mod row;
 mod text;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -25,10 +27,10 @@ use self::label::OPTION;
 use self::locate::{Located, locate};
 use self::text::Table;
 use super::arrange::{MIN_SIDE, arrange};
-use super::labels::{Labels, check_not_regression};
+use super::labels::{Labels, check_not_regression, check_strays};
 use crate::data::description::Layout;
 use crate::data::loader::Purpose;
-use crate::data::{Dataset, Loader, Numbers, Split, listed};
+use crate::data::{Dataset, Loader, Numbers, Split, Values, listed};
 
 /// What a table's columns are taken for.
 struct Reading {
@@ -208,11 +210,11 @@ fn labels(
     let cells: Vec<&str> = table.column(column).collect();
     let numbers: Vec<f64> = cells.iter().copied().filter_map(number).collect();
     let is_training = loader.purpose == Purpose::Training;
-    let distinct = HashSet::<&&str>::from_iter(&cells).len();
     if numbers.len() < cells.len() {
+        let mut counts = HashMap::<&str, usize>::new();
+        cells.iter().for_each(|cell| *counts.entry(cell).or_default() += 1);
         // A class such as 5+ recurs, and a slip of the hand does not.
-        let is_slip =
-            |cell: &str| number(cell).is_none() && cells.iter().filter(|&&other| other == cell).nth(1).is_none();
+        let is_slip = |cell: &str| number(cell).is_none() && counts[cell] == 1;
         let is_numeric = is_training && 2 * numbers.len() >= cells.len();
         if let Some(row) = table.rows.iter().filter(|_| is_numeric).find(|row| is_slip(row.cell(column))) {
             return Err(error!(
@@ -222,7 +224,7 @@ fn labels(
                 row.cell(column)
             ));
         }
-        let names_rows = is_training && cells.len() > 10 && 10 * distinct > 9 * cells.len();
+        let names_rows = is_training && cells.len() > 10 && 10 * counts.len() > 9 * cells.len();
         ensure!(
             !names_rows,
             Data,
@@ -235,19 +237,24 @@ fn labels(
         ensure!(!counts_rows, Data, "{title} only numbers the rows, so it holds no labels; {OPTION}");
         check_not_regression(&numbers, are_images).map_err(|error| error.context(format!("the label is {title}")))?;
     }
-    Labels::of_numbers(&numbers, is_training && loader.is_free() && !are_images)
+    let is_compact = is_training && loader.is_free() && !are_images;
+    check_strays(&numbers, is_compact, loader, |at| format!("line {}", table.rows[at].line))?;
+    Labels::of_numbers(&numbers, is_compact)
 }
 
-fn samples(table: Table, reading: &Reading, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+fn samples(mut table: Table, reading: &Reading, loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
     let features = &reading.layout.features;
     let columns = &reading.columns.features;
     let lines: Vec<usize> = table.rows.iter().map(|row| row.line).collect();
     let name = table.name.clone();
-    let rows = Rows { places: (0..lines.len() as u32).collect(), table: Arc::new(table), label: reading.columns.label };
-
     let is_free = loader.is_free() && !reading.are_pixels;
     let may_be_bytes = !is_free && features.iter().all(|feature| feature.words.is_empty());
-    let values = match may_be_bytes.then(|| rows.bytes(columns)).flatten() {
+    let is_kept = !reading.are_pixels && loader.purpose != Purpose::Prediction;
+    let levels = (may_be_bytes && !is_kept).then(|| row::take_levels(&mut table.rows, columns)).flatten();
+    let levels = levels.map(|levels| Values::from(levels).with_shape([lines.len(), columns.len()]));
+    let rows = Rows { places: (0..lines.len() as u32).collect(), table: Arc::new(table), label: reading.columns.label };
+
+    let values = match levels.or_else(|| may_be_bytes.then(|| rows.bytes(columns))?) {
         Some(bytes) => bytes,
         None => {
             let floats = rows.floats(features, columns, notes)?;
@@ -259,7 +266,6 @@ fn samples(table: Table, reading: &Reading, loader: &Loader, notes: &mut Vec<Str
         }
     };
     let mut inputs = if is_free { values.into_column()? } else { arrange(values, loader, notes)? };
-    let is_kept = !reading.are_pixels && loader.purpose != Purpose::Prediction;
     if is_kept {
         inputs = rows.keyed(inputs, features, columns);
     }
