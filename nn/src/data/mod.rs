@@ -36,10 +36,10 @@ pub(crate) fn without_targets(split: &Split) -> Split {
     Split { targets: Vec::new(), ..split.clone() }
 }
 
-/// The first few of `items`, for a message.
+/// The first few of `items`, for a message. A file may have made one of any length, so they are cut short.
 fn listed(items: impl IntoIterator<Item = impl std::fmt::Display>, most: usize) -> String {
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(most).map(|item| item.to_string()).collect();
+    let shown: Vec<_> = items.by_ref().take(most).map(|item| format!("{:.200}", item.to_string())).collect();
     match items.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

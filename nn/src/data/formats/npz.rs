@@ -55,7 +55,7 @@ fn read_header(reader: &mut dyn Read) -> Result<(Header, bool)> {
                 "it holds pickled objects; convert it with .astype(str) or .astype(float) before saving"
             ));
         }
-        _ => return Err(error!(Data, "the type {descr:?} is not a plain number; save integers, floats or words")),
+        _ => return Err(error!(Data, "the type {descr:.40?} is not a plain number; save integers, floats or words")),
     };
     let sizes = field("'shape':(", &[')']).ok_or_else(unreadable)?.split_terminator(',');
     let shape =

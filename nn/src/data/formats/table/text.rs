@@ -85,7 +85,7 @@ impl Table {
     /// What a message calls a column.
     pub fn title(&self, column: usize) -> String {
         let name = self.column_name(column).filter(|name| !name.is_empty());
-        name.map_or_else(|| format!("column {}", column + 1), |name| format!("'{name}'"))
+        name.map_or_else(|| format!("column {}", column + 1), |name| format!("'{name:.200}'"))
     }
 
     /// The column of this name, in whatever case unless that leaves a choice.
@@ -97,7 +97,7 @@ impl Table {
 
     /// An error about one cell.
     pub fn fault(&self, row: &Row, column: usize, problem: impl std::fmt::Display) -> Error {
-        let name = self.column_name(column).map(|name| format!(" ({name})")).unwrap_or_default();
+        let name = self.column_name(column).map(|name| format!(" ({name:.200})")).unwrap_or_default();
         error!(Data, "line {}, column {}{name}: {:.40?} {problem}", row.line, column + 1, row.cell(column))
     }
 
