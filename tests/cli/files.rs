@@ -33,7 +33,8 @@ fn a_bad_model_file_names_the_line_and_the_cause() {
         ("[0.3]", "[0]", ["line 3", "std", "above 0"]),
         ("[0.4]", "[0.4, 0.5]", ["line 2", "2 values", "1 channels"]),
         ("[1, 6, 6]", "[1, 6, 6", ["line ", ": ", ""]),
-        ("[1, 6, 6]", "[1, 4000000000, 4000000000]", ["line 5", "layer 0", "4000000000"]),
+        ("[1, 6, 6]", "[1, 4000000000, 4000000000]", ["line 1", "268435456 values", "4000000000"]),
+        ("= 3, padding", "= 3, stride = 16777216, padding", ["line 5", "16777216", "below 2^24"]),
         ("\"flatten\"", "\"tanh\"", ["line 11: layer 6", "[N, 4, 3, 3]", "flatten"]),
         ("\"batch_norm\"", "\"flatten\"", ["line 8: layer 3", "[N, C, H, W]", "144]"]),
     ] {

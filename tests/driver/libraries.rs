@@ -98,7 +98,7 @@ fn a_card_that_is_newer_than_nvrtc_gets_ptx_of_its_own_generation() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_makes_ptx_that_waits_for_its_turn_for_a_card_it_does_not_know() {
-    let source = "#include \"common.cuh\"\nextern \"C\" __global__ void wait() { await_turn(); }";
+    let source = "#include \"ptx.cuh\"\nextern \"C\" __global__ void wait() { await_turn(); }";
     let module = tare_kernels::cuda::Module { name: "wait.cu", definitions: "".into(), source };
     let ptx = String::from_utf8(tare_core::diagnosis::compile(&module, 990).unwrap()).unwrap();
     assert!(ptx.contains("griddepcontrol.wait") && ptx.ends_with('\0'), "{ptx}");

@@ -265,7 +265,11 @@ fn model_files() {
         let architecture = Architecture::open(put(folder, "a.toml", mutator.damage(MODEL.as_bytes())))?;
         let digits = Dataset::new(tare_nn::data::Values::from(vec![0u8; 25]).with_shape([1, 1, 5, 5]), vec![0u32])?;
         let data = digits.resized(architecture.input_shape())?;
-        idle(&architecture.build()?).plan(&data).map(drop)
+        match idle(&architecture.build()?).plan(&data) {
+            // That is a plan's answer for a vast model, and takes no memory to give.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(()),
+            planned => planned.map(drop),
+        }
     });
 }
 
