@@ -13,6 +13,7 @@ mod bytes;
 #[allow(unsafe_code)]
 mod device;
 mod error;
+mod floats;
 pub mod graph;
 mod init;
 mod layout;
@@ -47,6 +48,7 @@ pub use bytes::Bytes;
 pub use device::ranks::{self, Ranks};
 pub use device::{Device, LayerUse, MemoryUse, cache_dir, diagnosis};
 pub use error::{Error, ErrorKind, Result};
+pub use floats::Floats;
 pub use identity::Identity;
 pub use init::{Init, fnv1a};
 pub use modes::{charge_to, in_update, is_training, no_grad, with_frozen_parameters, with_precision, with_training};
@@ -57,5 +59,5 @@ pub use ops::{
 pub use param::Param;
 pub use session::{Row, Session};
 pub use tare_kernels::{Augment, Control, DType, Precision, Real, random_bits};
-pub use tensor::Tensor;
+pub use tensor::{Tensor, filled};
 pub use trace::layer;

@@ -12,7 +12,7 @@ use crate::modes::Modes;
 use crate::record::{self, Recorded, Timing};
 use crate::tensor::{NO_VALUES, UNOWNED};
 use crate::variable::{Kind, Values, Variable};
-use crate::{Device, Init, Result, Tensor, ensure, trace};
+use crate::{Device, Floats, Init, Result, Tensor, ensure, trace};
 
 /// A model's weight, or a buffer such as a running mean. Clones share it.
 ///
@@ -71,19 +71,12 @@ impl Param {
 
     /// A copy of its values, in row-major order.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        ensure!(!record::is_recording(), Invalid, "{NO_VALUES}");
-        let values = self.0.host_values(&mut self.0.lock());
-        values.map(Arc::unwrap_or_clone)
+        self.on_host().map(Arc::unwrap_or_clone)
     }
 
     /// Replaces its values, given in row-major order.
     pub fn set(&self, values: Vec<f32>) -> Result<()> {
-        ensure!(!record::is_recording(), Invalid, "{self:?}: `set` would act once; in a planned step, use `assign`");
-        let shape = self.shape();
-        let len = checked_len(shape)?;
-        ensure!(values.len() == len, Shape, "{self:?}: the shape {shape:?} holds {len} values, not {}", values.len());
-        self.0.lock().replace(Values::Host(Arc::new(values)));
-        Ok(())
+        set_values(self, &values.into())
     }
 
     /// Replaces its values with a tensor's. Inside a planned step this happens at every step, as running statistics
@@ -115,12 +108,40 @@ impl Param {
     pub fn zero_grad(&self) {
         record::active(|recorder| recorder.clear_gradient(&self.0)).unwrap_or_else(|| self.0.lock().gradient = None);
     }
+
+    fn on_host(&self) -> Result<Arc<Vec<f32>>> {
+        ensure!(!record::is_recording(), Invalid, "{NO_VALUES}");
+        self.0.host_values(&mut self.0.lock())
+    }
 }
 
 impl fmt::Debug for Param {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Param({:?}, {:?})", self.name(), self.shape())
     }
+}
+
+/// As [`Param::to_vec`], but values that are on the host are shared rather than copied.
+pub fn values(parameter: &Param) -> Result<Floats> {
+    parameter.on_host().map(Floats::from)
+}
+
+/// As [`Param::set`], and likewise with no copy.
+pub fn set_values(parameter: &Param, values: &Floats) -> Result<()> {
+    ensure!(!record::is_recording(), Invalid, "{parameter:?}: `set` would act once; in a planned step, use `assign`");
+    let shape = parameter.shape();
+    let len = checked_len(shape)?;
+    let given = values.count();
+    ensure!(given == len, Shape, "{parameter:?}: the shape {shape:?} holds {len} values, not {given}");
+    let values = values.held()?;
+    parameter.0.lock().replace(Values::Host(values));
+    Ok(())
+}
+
+/// The memory that one copy of the values of these takes.
+pub fn bytes<'a>(parameters: impl IntoIterator<Item = &'a Param>) -> usize {
+    let of_one = |parameter: &Param| parameter.shape().iter().copied().fold(size_of::<f32>(), usize::saturating_mul);
+    parameters.into_iter().map(of_one).fold(0, usize::saturating_add)
 }
 
 /// A number that a parameter shares with its clones alone.

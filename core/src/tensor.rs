@@ -10,7 +10,7 @@ use crate::array::Stored;
 use crate::differentiate::Builder;
 use crate::eager::{Eager, Origin, Tape};
 use crate::graph::{Form, Function, Op, Site, ValueId};
-use crate::layout::checked_len;
+use crate::layout::{Layout, checked_len};
 use crate::modes::Modes;
 use crate::record::{self, Recorder};
 use crate::{DType, Device, Init, Real, Result, ensure, error};
@@ -47,6 +47,18 @@ pub(crate) enum Body {
         program: u64,
         value: ValueId,
     },
+}
+
+/// A tensor on the CPU whose values `fill` writes where they are to stay. They start as zeros.
+pub fn filled(shape: &[usize], fill: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<Tensor> {
+    let bytes = checked_len(shape)? * size_of::<f32>();
+    let machine = Eager::new(Device::cpu(), &UNOWNED.into());
+    let block = machine.device.allocate(bytes, &machine.layer)?;
+    machine.device.zero(block.address(), bytes)?;
+    let as_floats = |bytes: &mut [u8]| fill(if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) });
+    machine.device.staging(bytes)?.send(block.address(), bytes, as_floats)?;
+    let array = Stored { memory: Arc::new(block), layout: Layout::contiguous(shape)?, dtype: DType::F32 };
+    Ok(Tensor::stored(array, None, &machine))
 }
 
 impl Tensor {

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use tare_core::{Device, Result, Tensor, ensure, error};
 
 use crate::data::{self, Dataset, Split};
 use crate::{Model, Predictor, Trained, predict_batches};
+
+/// The outputs that are copied out of a tensor at once.
+const ROW_VALUES: usize = 1 << 18;
 
 /// What a classifier made of one labelled sample.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +24,50 @@ pub struct Answer {
     pub confidence: f32,
     /// The cross-entropy.
     pub loss: f32,
+}
+
+impl Answer {
+    /// The confidence is NaN if an output is not finite, and the loss if the label is out of range.
+    fn new(logits: &[f32], label: u32) -> Self {
+        let label = label as usize;
+        let guess = (0..logits.len()).fold(0, |best, class| if logits[class] > logits[best] { class } else { best });
+        let weight = |&logit: &f32| if logit.is_finite() { f64::from(logit - logits[guess]).exp() } else { f64::NAN };
+        let total: f64 = logits.iter().map(weight).sum();
+        let loss = logits.get(label).map_or(f32::NAN, |logit| total.ln() as f32 + (logits[guess] - logit));
+        Self { label, guess, confidence: total.recip() as f32, loss }
+    }
+
+    /// As words that ranks can pass to each other.
+    pub(crate) fn pack(logits: &[f32], label: u32) -> [u32; 3] {
+        let Self { guess, confidence, loss, .. } = Self::new(logits, label);
+        [guess as u32, confidence.to_bits(), loss.to_bits()]
+    }
+}
+
+/// Answers that have not been checked yet.
+#[derive(Clone)]
+pub(crate) struct Answers {
+    /// The model's outputs.
+    width: usize,
+    list: Arc<Vec<Answer>>,
+}
+
+impl Answers {
+    pub fn unpack(width: usize, packed: &[[u32; 3]], labels: &[u32]) -> Self {
+        let answer = |(&[guess, confidence, loss], &label): (&[u32; 3], &u32)| Answer {
+            label: label as usize,
+            guess: guess as usize,
+            confidence: f32::from_bits(confidence),
+            loss: f32::from_bits(loss),
+        };
+        Self { width, list: Arc::new(packed.iter().zip(labels).map(answer).collect()) }
+    }
+}
+
+impl fmt::Debug for Answers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Answers({})", self.list.len())
+    }
 }
 
 /// How the samples of one class fared.
@@ -47,43 +95,27 @@ impl ClassScore {
 #[derive(Clone)]
 pub struct Evaluation {
     classes: Vec<String>,
-    answers: Vec<Answer>,
+    answers: Arc<Vec<Answer>>,
     samples: Split,
-    labels: Vec<u32>,
 }
 
 impl Evaluation {
-    fn new(model: &Model, data: &Dataset) -> Result<Self> {
+    /// `answer` is given the samples and their labels.
+    fn new(model: &Model, data: &Dataset, answer: impl FnOnce(&Split, &[u32]) -> Result<Answers>) -> Result<Self> {
         let data = data.for_evaluation(model)?;
         let samples = data.evaluated().clone();
         let labels =
             samples.labels()?.ok_or_else(|| error!(Invalid, "the targets are not one class for each sample"))?;
-        Ok(Self { classes: data.classes().to_vec(), answers: Vec::new(), samples, labels })
-    }
-
-    /// Takes the outputs of the next `samples` samples.
-    fn add(&mut self, outputs: &[f32], samples: usize) -> Result<()> {
-        let width = outputs.len() / samples;
-        ensure!(width > 1, Shape, "a classifier has an output for each of several classes, but this model has {width}");
-        for logits in outputs.chunks(width) {
-            let sample = self.answers.len();
-            let label = self.labels[sample] as usize;
-            let name = || self.samples.name(sample);
+        let Answers { width, list: answers } = answer(&samples, &labels)?;
+        for (sample, &Answer { label, confidence, .. }) in answers.iter().enumerate() {
+            let name = || samples.name(sample);
             ensure!(label < width, Data, "{}: label {label} is out of range: the model has {width} outputs", name());
-            ensure!(
-                logits.iter().all(|logit| logit.is_finite()),
-                Data,
-                "{}: the model's outputs are not finite",
-                name()
-            );
-            let guess = (0..width).fold(0, |best, class| if logits[class] > logits[best] { class } else { best });
-            let total: f64 = logits.iter().map(|&logit| f64::from(logit - logits[guess]).exp()).sum();
-            let loss = total.ln() as f32 + (logits[guess] - logits[label]);
-            self.answers.push(Answer { label, guess, confidence: total.recip() as f32, loss });
+            ensure!(!confidence.is_nan(), Data, "{}: the model's outputs are not finite", name());
         }
         // A model may have more outputs than its data had classes.
-        self.classes.extend((self.classes.len()..width).map(|class| class.to_string()));
-        Ok(())
+        let mut classes = data.classes().to_vec();
+        classes.extend((classes.len()..width).map(|class| class.to_string()));
+        Ok(Self { classes, answers, samples })
     }
 
     /// The name of each of the model's outputs.
@@ -110,7 +142,7 @@ impl Evaluation {
     pub fn by_class(&self) -> Vec<ClassScore> {
         let empty = |class| ClassScore { class, samples: 0, right: 0, guessed: 0 };
         let mut scores: Vec<_> = (0..self.classes.len()).map(empty).collect();
-        for answer in &self.answers {
+        for answer in self.answers.iter() {
             scores[answer.label].samples += 1;
             scores[answer.label].right += usize::from(answer.guess == answer.label);
             scores[answer.guess].guessed += 1;
@@ -144,23 +176,49 @@ impl Predictor {
     /// A classifier's answers on the test split, or on the training split of data that has no other. It runs under the
     /// plan of [`predict`](Self::predict), and keeps a few numbers for each sample rather than its outputs.
     pub fn classify(&self, data: &Dataset) -> Result<Evaluation> {
-        let mut evaluation = Evaluation::new(&self.model, data)?;
-        predict_batches(self, &evaluation.samples.clone(), |outputs, samples| {
-            evaluation.add(outputs, samples).map(|()| true)
-        })?;
-        Ok(evaluation)
+        Evaluation::new(&self.model, data, |samples, labels| {
+            let mut list = Vec::with_capacity(labels.len());
+            let mut width = 0;
+            predict_batches(self, samples, |outputs, count| {
+                width = outputs.len() / count;
+                ensure!(
+                    width > 1,
+                    Shape,
+                    "a classifier has an output for each of several classes, but this model has {width}"
+                );
+                let labels = &labels[list.len()..];
+                list.extend(outputs.chunks(width).zip(labels).map(|(logits, &label)| Answer::new(logits, label)));
+                Ok(true)
+            })?;
+            Ok(Answers { width, list: Arc::new(list) })
+        })
     }
 }
 
 impl Trained {
-    /// A classifier's answers on the test split of `data`, which it was trained with, from
-    /// [`test_outputs`](Self::test_outputs). There are none where those are missing.
+    /// A classifier's answers on the test split of `data`, which it was trained with. There are none without
+    /// [`test`](Self::test).
     pub fn evaluation(&self, data: &Dataset) -> Result<Option<Evaluation>> {
-        let Some(outputs) = &self.test_outputs else { return Ok(None) };
-        let mut evaluation = Evaluation::new(&self.model, data)?;
-        let samples = outputs.shape()[0];
-        ensure!(samples == evaluation.labels.len(), Invalid, "this is not the data that the model was tested on");
-        evaluation.add(&outputs.to_vec()?, samples)?;
-        Ok(Some(evaluation))
+        const OTHER_DATA: &str = "this is not the data that the model was tested on";
+        let evaluation = match (&self.test_outputs, &self.answers) {
+            (Some(outputs), _) => Evaluation::new(&self.model, data, |_, labels| {
+                let width = outputs.shape().last().copied().unwrap_or(0);
+                ensure!(outputs.shape() == [labels.len(), width] && width > 1, Invalid, "{OTHER_DATA}");
+                let rows = ROW_VALUES.div_ceil(width);
+                let mut list = Vec::with_capacity(labels.len());
+                for labels in labels.chunks(rows) {
+                    let piece = outputs.narrow(0, list.len(), labels.len())?.to_vec()?;
+                    list.extend(piece.chunks(width).zip(labels).map(|(logits, &label)| Answer::new(logits, label)));
+                }
+                Ok(Answers { width, list: Arc::new(list) })
+            }),
+            (None, Some(answers)) => Evaluation::new(&self.model, data, |_, labels| {
+                let theirs = answers.list.iter().map(|answer| answer.label as u32);
+                ensure!(theirs.eq(labels.iter().copied()), Invalid, "{OTHER_DATA}");
+                Ok(answers.clone())
+            }),
+            (None, None) => return Ok(None),
+        };
+        evaluation.map(Some)
     }
 }

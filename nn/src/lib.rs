@@ -26,6 +26,6 @@ pub use nested::{Frozen, IntoModule};
 pub use optimizer::{Adam, AdamW, CustomOptimizer, Optimizer, ParamGroup, RmsProp, Schedule, Sgd, Update};
 pub use step::{InputShapes, Scalar, Step, StepBuilder};
 pub use train::{
-    Benchmark, Epoch, Inspect, InspectStep, Metrics, Predictor, Progress, Trained, Trainer, TrainingState,
+    Benchmark, Epoch, Inspect, InspectStep, Metrics, Predictor, Progress, Trained, Trainer, TrainingState, on_plan,
     predict_batches, predict_split,
 };

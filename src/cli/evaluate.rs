@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tare::{ClassScore, Evaluation, Loader};
 
 use super::options::{Hardware, Reading, count};
-use super::output::{aligned, note, percent, say};
+use super::output::{aligned, note, percent, say, telling_memory};
 use super::trained::Checkpoint;
 use super::{Failure, Outcome};
 
@@ -47,7 +47,7 @@ impl Evaluate {
                 || Failure::WrongCall("--held-out: this model has no record of holding samples out".into());
             loader = loader.hold_out(model.description().held_out().ok_or_else(unrecorded)?);
         }
-        let predictor = self.hardware.predictor(&model, self.batch_size)?;
+        let predictor = telling_memory(self.hardware.predictor(&model, self.batch_size)?);
         let data = loader.open(self.path.or(self.data).unwrap_or_default())?;
         if self.held_out && data.test_len() == 0 {
             return Err(Failure::Failed("none of these samples is among those that training held out".into()));

@@ -7,8 +7,8 @@
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use serde_json::{Value, json};
 use tare::{Architecture, Dataset, Epoch, Error, Model, Result, TrainingState};
@@ -16,7 +16,7 @@ use tare_core::{ensure, error};
 use tare_nn::data::fingerprint;
 pub use tare_nn::data::splitting_by_row;
 pub use tare_nn::files::write_atomically;
-use tare_nn::files::{Archive, checkpoint_archive, describe, read_state, rebuild, state_archive};
+use tare_nn::files::{Archive, Draft, checkpoint_archive, describe, read_state, rebuild, state_archive};
 
 use super::recipe::Recipe;
 use super::start::Origin;
@@ -25,6 +25,8 @@ pub const MODEL: &str = "model.safetensors";
 const STATE: &str = "resume.safetensors";
 pub const REPORT: &str = "report.html";
 const METRICS: &str = "metrics.jsonl";
+/// What is locked where a folder cannot be opened, as on Windows.
+const LOCK: &str = ".tare-lock";
 
 // What `resume.safetensors` has besides the state of training and the model.
 const OPTIONS_KEY: &str = "tare.options";
@@ -42,7 +44,7 @@ pub fn weights_at(path: &Path) -> PathBuf {
 pub struct Folder {
     pub path: PathBuf,
     is_new: bool,
-    _lock: Option<File>,
+    lock: Option<File>,
 }
 
 impl Folder {
@@ -75,8 +77,10 @@ impl Folder {
     }
 
     fn lock(path: &Path, is_new: bool) -> Result<Self> {
-        // Where folders cannot be locked, the run goes on without.
-        let lock = File::open(path).ok();
+        // Where nothing can be locked, the run goes on without.
+        let lock = File::open(path)
+            .or_else(|_| File::options().append(true).read(true).create(true).open(path.join(LOCK)))
+            .ok();
         let in_use = matches!(lock.as_ref().map(File::try_lock), Some(Err(TryLockError::WouldBlock)));
         ensure!(!in_use, Io, "{}: another run is writing to this folder", path.display());
         // This also clears away what a killed save left, and finds out before training whether saving can work.
@@ -87,12 +91,14 @@ impl Folder {
                 let _ = fs::remove_file(entry.path());
             }
         }
-        Ok(Self { path: path.into(), is_new, _lock: lock })
+        Ok(Self { path: path.into(), is_new, lock })
     }
 }
 
 impl Drop for Folder {
     fn drop(&mut self) {
+        let _ = fs::remove_file(self.path.join(LOCK));
+        self.lock = None;
         // This succeeds only while it is empty, as after a refusal.
         let _ = self.is_new.then(|| fs::remove_dir(&self.path));
     }
@@ -156,17 +162,20 @@ pub fn epoch_line(epoch: &Epoch) -> Value {
     })
 }
 
-struct Checkpoint {
-    state: Archive,
-    model: Archive,
-    history: Vec<Epoch>,
-}
+/// After a save, training goes on for at least this many times as long as the save held it up.
+const TRAINING_PER_SAVE: u32 = 10;
+/// But whatever the disk, the saved run is never this many times shorter than the run so far.
+const MOST_AHEAD: usize = 4;
 
-/// Writes checkpoints on a thread of its own, since a disk can take longer over one than a GPU over an epoch.
+/// Writes checkpoints straight from the run's memory. Only the wait for the disk is left to a thread, since that can take
+/// longer than a GPU does over an epoch. Epochs that end meanwhile, or very soon after, are not saved.
 pub struct Saver {
+    folder: PathBuf,
     /// The metadata that every checkpoint of the run has.
     constants: Archive,
-    writer: Option<(SyncSender<Checkpoint>, JoinHandle<Result<bool>>)>,
+    /// The steps of the last save, and when the next is due.
+    last: Option<(usize, Instant)>,
+    syncing: Option<JoinHandle<Result<()>>>,
 }
 
 impl Saver {
@@ -186,45 +195,40 @@ impl Saver {
         if ranks > 1 {
             constants.set(RANKS_KEY, ranks);
         }
-        let (sender, queue) = sync_channel(2);
-        let folder = folder.path.clone();
-        Ok(Self { constants, writer: Some((sender, std::thread::spawn(move || write_newest(&folder, &queue)))) })
+        Ok(Self { folder: folder.path.clone(), constants, last: None, syncing: None })
     }
 
     /// The error may be that of an earlier checkpoint.
-    pub fn save(&mut self, model: &Model, state: &TrainingState) -> Result<()> {
-        let mut checkpoint = Checkpoint {
-            state: state_archive(state),
-            model: checkpoint_archive(model, state)?,
-            history: state.history().to_vec(),
-        };
-        checkpoint.state.metadata.extend(self.constants.metadata.clone());
-        if self.writer.as_ref().is_some_and(|(sender, _)| sender.send(checkpoint).is_ok()) {
-            Ok(())
-        } else {
-            self.finish().map(drop)
+    pub fn save(&mut self, model: &Model, state: &TrainingState, is_last: bool) -> Result<()> {
+        let is_busy = self.syncing.as_ref().is_some_and(|thread| !thread.is_finished());
+        let may_wait =
+            |(steps, due): (usize, Instant)| state.steps() / MOST_AHEAD < steps && (is_busy || Instant::now() < due);
+        if !is_last && self.last.is_some_and(may_wait) {
+            return Ok(());
         }
-    }
-
-    /// Waits until all is on the disk, and tells whether there was anything to save.
-    pub fn finish(&mut self) -> Result<bool> {
-        let Some((sender, writer)) = self.writer.take() else { return Ok(false) };
-        drop(sender);
-        writer.join().unwrap_or_else(|_| Err(error!(Io, "the checkpoint could not be written")))
-    }
-}
-
-fn write_newest(folder: &Path, queue: &Receiver<Checkpoint>) -> Result<bool> {
-    let mut has_saved = false;
-    for oldest in queue {
-        let Checkpoint { state, model, history } = queue.try_iter().last().unwrap_or(oldest);
-        state.write(&folder.join(STATE))?;
-        model.write(&folder.join(MODEL))?;
-        let lines: String = history.iter().map(|epoch| format!("{}\n", epoch_line(epoch))).collect();
-        write_atomically(&folder.join(METRICS), |file| file.write_all(lines.as_bytes()))?;
         // A report that is there already describes other weights.
-        let _ = (!has_saved).then(|| fs::remove_file(folder.join(REPORT)));
-        has_saved = true;
+        let stale = self.finish()?.is_none().then(|| self.folder.join(REPORT));
+        let began = Instant::now();
+        let mut archive = state_archive(state);
+        archive.metadata.extend(self.constants.metadata.clone());
+        let drafts = [
+            archive.draft(&self.folder.join(STATE))?,
+            checkpoint_archive(model, state)?.draft(&self.folder.join(MODEL))?,
+            Draft::write(&self.folder.join(METRICS), |file| {
+                state.history().iter().try_for_each(|epoch| writeln!(file, "{}", epoch_line(epoch)))
+            })?,
+        ];
+        self.last = Some((state.steps(), Instant::now() + TRAINING_PER_SAVE * began.elapsed()));
+        let commit = || drafts.into_iter().try_for_each(Draft::commit).map(|()| _ = stale.map(fs::remove_file));
+        self.syncing = Some(std::thread::spawn(commit));
+        Ok(())
     }
-    Ok(has_saved)
+
+    /// Waits until all is on the disk, and tells the steps of the last save, if there was one.
+    pub fn finish(&mut self) -> Result<Option<usize>> {
+        if let Some(thread) = self.syncing.take() {
+            thread.join().unwrap_or_else(|_| Err(error!(Io, "the checkpoint could not be written")))?;
+        }
+        Ok(self.last.map(|(steps, _)| steps))
+    }
 }

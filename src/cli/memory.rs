@@ -1,5 +1,7 @@
 //! A plan's memory as a part of a web page.
 
+use std::collections::BTreeMap;
+
 use tare::{Bytes, LayerMemory, MemoryReport, MemoryRow};
 
 use super::chart::{Axis, COLOURS, GREYS, escape, figures, legend, rectangle, svg, text};
@@ -54,40 +56,40 @@ pub fn section(report: &MemoryReport) -> String {
 
 /// The owners of memory, joined where there are too many to tell apart by colour.
 fn bands(report: &MemoryReport) -> Vec<(String, &'static str, Vec<usize>)> {
-    let rows =
-        || report.timeline.iter().enumerate().flat_map(|(at, moment)| moment.live.iter().map(move |row| (at, row)));
-    let layers: Vec<_> = report.layers.iter().filter(|layer| rows().any(|(_, row)| row.name == layer.name)).collect();
-    let block = |layer: &LayerMemory| layer.name.splitn(3, '.').take(2).collect::<Vec<_>>().join(".");
-    let mut groups: Vec<_> =
-        layers.chunk_by(|a, b| layers.len() > COLOURS.len() && block(a) == block(b)).map(<[_]>::to_vec).collect();
+    let mut sizes = BTreeMap::new();
+    for (at, moment) in report.timeline.iter().enumerate() {
+        for row in &moment.live {
+            // Neighbours that share a row are known by the first of them.
+            let (first, last) = row.name.split_once(" to ").unwrap_or((&row.name, &row.name));
+            sizes.entry(first).or_insert_with(|| (last, vec![0; report.timeline.len()])).1[at] += row.bytes;
+        }
+    }
+    let layers: Vec<_> = report.layers.iter().filter_map(|layer| Some((layer, sizes.remove(&*layer.name)?))).collect();
+    let block = |name: &str| name.splitn(3, '.').take(2).collect::<Vec<_>>().join(".");
+    let blocks = layers.chunk_by(|a, b| layers.len() > COLOURS.len() && block(&a.0.name) == block(&b.0.name));
+    let mut groups: Vec<_> = blocks.map(<[_]>::to_vec).collect();
     if groups.len() > 16 {
         groups = groups.chunks(groups.len().div_ceil(COLOURS.len())).map(<[_]>::concat).collect();
     }
-    let band = |owns: &dyn Fn(&str) -> bool| {
-        let mut sizes = vec![0; report.timeline.len()];
-        rows().filter(|(_, row)| owns(&row.name)).for_each(|(at, row)| sizes[at] += row.bytes);
-        sizes
+    let sum = |parts: Vec<&Vec<usize>>| -> Vec<usize> {
+        (0..report.timeline.len()).map(|at| parts.iter().map(|sizes| sizes[at]).sum()).collect()
     };
-    let mut others: Vec<_> =
-        rows().map(|(_, row)| &row.name).filter(|&name| layers.iter().all(|layer| layer.name != *name)).collect();
-    others.sort();
-    others.dedup();
-    let others = others.into_iter().map(|name| (name.clone(), band(&|owner| owner == name)));
+    let others = sizes.into_iter().map(|(name, (_, sizes))| (name.to_owned(), sizes));
     // What is too thin to see shares one band.
     let (thin, others): (Vec<_>, Vec<_>) =
         others.partition(|(_, sizes)| sizes.iter().all(|&size| size < report.peak_bytes / 200));
-    let rest = (!thin.is_empty()).then(|| ("other".into(), band(&|owner| thin.iter().any(|(name, _)| name == owner))));
+    let rest = (!thin.is_empty()).then(|| ("other".into(), sum(thin.iter().map(|(_, sizes)| sizes).collect())));
     let others = rest.into_iter().chain(others).zip(GREYS.into_iter().cycle());
     let layers = groups.iter().map(|group| {
-        let first = group[0];
-        let last = group[group.len() - 1];
-        let name = match group.len() {
-            1 if first.name.starts_with(char::is_numeric) => format!("{} {}", first.name, first.kind),
-            1 => first.name.clone(),
-            _ if block(first) == block(last) => block(first),
-            _ => format!("{} to {}", first.name, last.name),
+        let LayerMemory { name: first, kind, .. } = group[0].0;
+        let (_, (last, _)) = group[group.len() - 1];
+        let name = match first == last {
+            true if first.starts_with(char::is_numeric) => format!("{first} {kind}"),
+            true => first.clone(),
+            false if block(first) == block(last) => block(first),
+            false => format!("{first} to {last}"),
         };
-        (name, band(&|owner| group.iter().any(|layer| layer.name == owner)))
+        (name, sum(group.iter().map(|(_, (_, sizes))| sizes).collect()))
     });
     others.chain(layers.zip(COLOURS.into_iter().cycle())).map(|((name, sizes), colour)| (name, colour, sizes)).collect()
 }

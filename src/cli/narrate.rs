@@ -7,14 +7,14 @@ use std::time::Instant;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
-use tare::{Bytes, Trainer};
+use tare::Trainer;
 
 use super::INTERRUPTED;
 use super::folder::epoch_line;
-use super::output::{duration, note, percent, say};
+use super::output::{duration, memory_in_words, note, percent, say};
 use super::progress::Status;
 
-/// A flag that Ctrl-C or `kill` sets. A second signal ends the process at once.
+/// A flag that Ctrl-C, `kill` or a closing terminal sets. A second of the first two ends the process at once.
 pub fn stop_on_signals() -> Arc<AtomicBool> {
     let stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -22,7 +22,23 @@ pub fn stop_on_signals() -> Arc<AtomicBool> {
         let _ = flag::register_conditional_shutdown(signal, INTERRUPTED.into(), stop.clone());
         let _ = flag::register(signal, stop.clone());
     }
+    // A terminal and its shell may each send this one.
+    #[cfg(unix)]
+    let _ = heeds_hangups().then(|| flag::register(signal_hook::consts::SIGHUP, stop.clone()));
     stop
+}
+
+/// Not under `nohup`, whose runs are meant to outlive their terminal.
+#[cfg(unix)]
+fn heeds_hangups() -> bool {
+    use std::io::IsTerminal;
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    // Where the system does not tell, this does: `nohup` leaves no output on a terminal.
+    ignored.map_or_else(
+        || std::io::stderr().is_terminal(),
+        |signals| signals >> (signal_hook::consts::SIGHUP - 1) & 1 == 0,
+    )
 }
 
 pub struct Narrator<'a> {
@@ -41,7 +57,7 @@ impl<'a> Narrator<'a> {
     pub fn follow(self, trainer: Trainer<'a>) -> Trainer<'a> {
         let Self { opening, place, epochs_a_line, status, json } = self;
         let trainer = trainer.on_start(move |plan| {
-            note(format!("{opening}\nOn {place}, in {} of memory. Ctrl-C saves and stops", Bytes(plan.peak_bytes)));
+            note(format!("{opening}\nOn {place}, in {}. Ctrl-C saves and stops", memory_in_words(plan)));
             plan.notes.iter().for_each(note);
             status.clear();
             status.show("starting".into(), 0, 1, String::new());

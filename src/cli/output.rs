@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write, stderr, stdout};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tare::{Error, MemoryReport, Result};
+use tare::{Bytes, Error, MemoryReport, Predictor, Result};
 use tare_core::plan::side_by_side;
 
 static IS_SILENT: AtomicBool = AtomicBool::new(false);
@@ -37,6 +37,33 @@ pub fn note(text: impl Display) {
 /// Names come from files, and must not steer the terminal or break a line.
 pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// One word of a command that can be pasted into a shell.
+pub fn quoted(word: &str) -> String {
+    let plain = if cfg!(windows) { "-_./:\\" } else { "-_./:+,@" };
+    if word.chars().all(|c| c.is_alphanumeric() || plain.contains(c)) {
+        word.into()
+    } else if cfg!(windows) {
+        format!("\"{word}\"")
+    } else if word.contains(char::is_control) {
+        let byte =
+            |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("\\{byte:03o}") };
+        format!("$'{}'", word.bytes().map(byte).collect::<String>())
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+/// A plan's memory and the host's, in a few words.
+pub fn memory_in_words(report: &MemoryReport) -> String {
+    let host = report.host.iter().map(|row| row.bytes).sum();
+    format!("{} of memory and {} more on the host", Bytes(report.peak_bytes), Bytes(host))
+}
+
+/// Has a predictor tell its memory before it takes that.
+pub fn telling_memory(predictor: Predictor) -> Predictor {
+    tare_nn::on_plan(predictor, |report| note(format!("Running in {}", memory_in_words(report))))
 }
 
 /// One report's full table; or only totals, for several reports or a terminal that would fold the full one.

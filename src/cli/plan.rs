@@ -64,6 +64,7 @@ impl Plan {
             Recipe { batch_size, ..recipe.clone() }
                 .trainer(&model, architecture.outputs()?, device, &data)?
                 .distributed(ranks)
+                .lean()
                 .plan(&data)
         };
         Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, recipe.learning))
@@ -140,6 +141,7 @@ pub fn with_memory(mut line: Value, report: &MemoryReport) -> Value {
     line["batch_size"] = json!(report.batch_size);
     line["micro_batch_size"] = json!(report.micro_batch_size);
     line["predicted_peak_bytes"] = json!(report.peak_bytes);
+    line["host"] = rows(&report.host);
     if let Some(measured) = &report.measured {
         line["measured_peak_bytes"] = json!(measured.peak_bytes);
         line["allocations_after_first_step"] = json!(measured.allocations_after_first_step);

@@ -8,7 +8,7 @@ use serde::Serialize;
 use tare::{Error, Inputs, Loader, Result};
 
 use super::options::{Hardware, Reading, count};
-use super::output::{note, percent, printable, say};
+use super::output::{note, percent, printable, say, telling_memory};
 use super::trained::Checkpoint;
 use super::{Failure, Outcome};
 
@@ -52,7 +52,7 @@ impl Predict {
             return Err(Failure::WrongCall("--csv and --json cannot be used together".into()));
         }
         let (model, architecture) = self.checkpoint.open()?;
-        let predictor = self.hardware.predictor(&model, self.batch_size)?;
+        let predictor = telling_memory(self.hardware.predictor(&model, self.batch_size)?);
         let inputs = self.reading.apply(Loader::for_model(&model)?).inputs(&self.inputs)?;
         inputs.notes().iter().for_each(note);
         // A model may have more outputs than its data had classes.
@@ -101,9 +101,11 @@ impl Style {
             return Err(Error::new(tare::ErrorKind::Data, format!("{input}: {problem}")));
         }
         let probabilities = softmax(logits);
-        let mut ranks: Vec<_> = (0..logits.len()).collect();
-        ranks.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-        let best = ranks[0];
+        let highest = |except: Option<usize>| {
+            let classes = (0..logits.len()).filter(|&class| Some(class) != except);
+            classes.min_by(|&a, &b| logits[b].total_cmp(&logits[a]))
+        };
+        let best = highest(None).unwrap_or(0);
         Ok(match *self {
             Self::Json => {
                 serde_json::to_string(&Line { input, class: &classes[best], probabilities, logits }).unwrap_or_default()
@@ -116,7 +118,7 @@ impl Style {
             Self::Columns { input: left, class: middle } => {
                 let name = |class: usize| printable(&classes[class]);
                 let chance = |class: usize| percent(probabilities[class].into());
-                let second = ranks.get(1).map(|&class| format!("  {} ({})", name(class), chance(class)));
+                let second = highest(Some(best)).map(|class| format!("  {} ({})", name(class), chance(class)));
                 format!(
                     "{:left$}  {:middle$}  {:>11}{}",
                     printable(input),

@@ -6,11 +6,12 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Args};
 use serde_json::json;
 use tare::{Architecture, Dataset, Device, ErrorKind, Evaluation, Loader, Model, Ranks, Trained, TrainingState};
+use tare_nn::Inspect;
 
 use super::evaluate::{by_class, by_class_json, one_answer};
 use super::folder::{Folder, MODEL, REPORT, Saver, Stored};
 use super::narrate::{Narrator, stop_on_signals};
-use super::output::{memory_table, note, percent, printable, say};
+use super::output::{memory_table, note, percent, printable, quoted, say};
 use super::plan::with_memory;
 use super::progress::Status;
 use super::recipe::Recipe;
@@ -145,7 +146,7 @@ impl Run {
         let model = self.model()?;
         let status = Status::new();
         let trainer = self.recipe.trainer(&model, self.architecture.outputs()?, self.device, &self.data)?;
-        let mut trainer = trainer.distributed(ranks);
+        let mut trainer = trainer.distributed(ranks).lean();
         let resumed_at = self.earlier.as_ref().map(TrainingState::steps);
         if let Some(state) = self.earlier.take() {
             trainer = trainer.resume(state);
@@ -167,7 +168,7 @@ impl Run {
             json,
         };
         let trainer = narrator.follow(trainer).stop_flag(stop_on_signals());
-        let trained = trainer.on_checkpoint(|state| saver.save(&model, state)).fit(&self.data, epochs);
+        let trained = trainer.on_save(|state, is_last| saver.save(&model, state, is_last)).fit(&self.data, epochs);
         status.clear();
         // The page is made while the last checkpoint is being written.
         let finished = trained.and_then(|mut trained| {
@@ -175,12 +176,15 @@ impl Run {
             let evaluation = trained.evaluation(&self.data)?;
             Ok((report::run(&trained, evaluation.as_ref(), &self.data, &summary, &self.recipe), trained, evaluation))
         });
-        let has_checkpoint = saver.finish()? || resumed_at.is_some();
-        let (page, trained, evaluation) = finished.map_err(|error| match error.kind() {
-            ErrorKind::Diverged if has_checkpoint => {
-                Failure::Failed(format!("{error}\nThe last good checkpoint is kept in {}", folder.path.display()))
+        let saved_at = saver.finish()?.or(resumed_at);
+        let (page, trained, evaluation) = finished.map_err(|error| match (error.kind(), saved_at) {
+            (ErrorKind::Diverged, Some(steps)) => Failure::Failed(format!(
+                "{error}\nThe last good checkpoint, of step {steps}, is kept in {}",
+                folder.path.display()
+            )),
+            (ErrorKind::Diverged, None) => {
+                Failure::Failed(format!("{error}\nNo epoch had ended, so no file was written"))
             }
-            ErrorKind::Diverged => Failure::Failed(format!("{error}\nNo epoch had ended, so no file was written")),
             _ => error.into(),
         })?;
         self.explain_ending(&trained, resumed_at);
@@ -243,10 +247,10 @@ impl Run {
                 1 => "tare train".into(),
                 count => format!("mpirun -n {count} tare train --distributed"),
             };
-            note(format!(
-                "Stopped and saved after step {steps}. To go on: {command} --resume --out {}",
-                folder.display()
-            ));
+            let folder = folder.to_string_lossy();
+            // After a space, a name that starts with a dash would be taken for an option.
+            let out = format!("--out{}{}", if folder.starts_with('-') { '=' } else { ' ' }, quoted(&folder));
+            note(format!("Stopped and saved after step {steps}. To go on: {command} --resume {out}"));
             return Err(Failure::Interrupted);
         }
         Ok(())

@@ -27,7 +27,7 @@ pub use cuda::cache_dir;
 pub(crate) use cuda::exiting;
 pub(crate) use memory::{Block, Meter};
 pub use memory::{LayerUse, MemoryUse};
-pub(crate) use transfer::{Staging, Watch};
+pub(crate) use transfer::{STAGING_SLOTS, Staging, Watch};
 pub(crate) use work::{Call, Recording};
 
 /// The workspace that cuBLAS is given, whatever the card.

@@ -7,7 +7,7 @@ use super::{Device, host};
 use crate::{Result, ensure};
 
 /// One buffer being filled, one being copied, and one to absorb jitter.
-const STAGING_SLOTS: usize = 3;
+pub(crate) const STAGING_SLOTS: usize = 3;
 
 impl Device {
     /// Copies in stream order. `bytes` may be reused on return.

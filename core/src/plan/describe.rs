@@ -1,11 +1,16 @@
 //! Reads the report off a plan.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use super::lifetimes::profile;
 use super::{LayerMemory, Life, MemoryReport, MemoryRow, Moment, Plan};
 use crate::graph::{Phase, Role};
 use crate::lower::{Buffer, Task};
+
+/// A timeline has a row for each layer at each moment, so past this many rows neighbouring layers share one.
+const TIMELINE_ROWS: usize = 1 << 16;
+const FEWEST_GROUPS: usize = 16;
 
 impl Plan {
     /// Describes the plan. The arguments, batch sizes, notes and host rows are left for the caller.
@@ -56,8 +61,10 @@ impl Plan {
     }
 
     fn timeline(&self, tasks: &[Task], lives: &[Life]) -> Vec<Moment> {
+        let groups = self.groups(tasks.len(), lives);
+        let row = |buffer: &Buffer| groups.get(&*buffer.owner).unwrap_or(&buffer.owner).clone();
         let mut held = BTreeMap::new();
-        self.lasting().for_each(|buffer| *held.entry(&*buffer.owner).or_insert(0) += buffer.bytes);
+        self.lasting().for_each(|buffer| *held.entry(row(buffer)).or_insert(0) += buffer.bytes);
         let mut born = vec![Vec::new(); tasks.len()];
         let mut dying = born.clone();
         for life in lives {
@@ -66,12 +73,28 @@ impl Plan {
         }
         let mut timeline = Vec::new();
         for ((task, born), dying) in tasks.iter().zip(born).zip(dying) {
-            born.iter().for_each(|buffer| *held.entry(&*buffer.owner).or_insert(0) += buffer.bytes);
-            let live = held.iter().filter(|(_, bytes)| **bytes > 0).map(|(&name, &bytes)| (name, bytes).into());
+            born.iter().for_each(|buffer| *held.entry(row(buffer)).or_insert(0) += buffer.bytes);
+            let live = held.iter().filter(|(_, bytes)| **bytes > 0).map(|(name, &bytes)| (&**name, bytes).into());
             timeline.push(Moment { name: describe(task), live: live.collect() });
-            dying.iter().for_each(|buffer| *held.entry(&*buffer.owner).or_insert(0) -= buffer.bytes);
+            dying.iter().for_each(|buffer| *held.entry(row(buffer)).or_insert(0) -= buffer.bytes);
         }
         timeline
+    }
+
+    /// The row of a timeline for each layer that shares one.
+    fn groups(&self, moments: usize, lives: &[Life]) -> HashMap<&str, Arc<str>> {
+        let buffers = self.lasting().chain(lives.iter().map(|life| &self.lowered.buffers[life.buffer]));
+        let owners: HashSet<&str> = buffers.map(|buffer| &*buffer.owner).collect();
+        let names: Vec<_> = self.layers.iter().map(|layer| &*layer.name).filter(|name| owners.contains(name)).collect();
+        let size = names.len().div_ceil((TIMELINE_ROWS / moments.max(1)).max(FEWEST_GROUPS));
+        let mut groups = HashMap::new();
+        for group in names.chunks(size.max(1)) {
+            if let [first, .., last] = group {
+                let row: Arc<str> = format!("{first} to {last}").into();
+                groups.extend(group.iter().map(|&name| (name, row.clone())));
+            }
+        }
+        groups
     }
 
     /// A row for each layer, with no bytes in the columns of the peak yet.

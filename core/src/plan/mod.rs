@@ -6,6 +6,7 @@ mod lifetimes;
 mod place;
 mod recompute;
 mod report;
+mod stretches;
 mod table;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -17,9 +18,9 @@ pub(crate) use lifetimes::Life;
 pub use report::{LayerMemory, Measured, MemoryReport, MemoryRow, Moment};
 pub use table::side_by_side;
 
-use crate::device::BLAS_WORKSPACE;
+use crate::device::{BLAS_WORKSPACE, STAGING_SLOTS};
 use crate::differentiate::differentiate;
-use crate::graph::{Graph, Layer, Role};
+use crate::graph::{CellId, Graph, Layer, Role};
 pub use crate::lower::IndexLimits;
 use crate::lower::{Lowered, Task, lower};
 use crate::record::{Program, Recorded, Ties, Timing};
@@ -120,6 +121,14 @@ impl Plan {
     /// The size of the arena, which is all that a run allocates.
     pub fn peak_bytes(&self) -> usize {
         self.program_bytes.iter().copied().max().unwrap_or(self.lasting_bytes)
+    }
+
+    /// The pinned host memory that a run takes to feed the queue and these cells.
+    pub fn pinned_bytes(&self, streamed: &[CellId]) -> usize {
+        let cells = streamed.iter().filter_map(|&cell| self.lowered.cells[cell]);
+        let buffers = cells.chain(self.lowered.queue.map(|(_, buffer)| buffer));
+        let slots = if self.device.is_cuda() { STAGING_SLOTS } else { 0 };
+        buffers.map(|buffer| slots * self.lowered.buffers[buffer].bytes).sum()
     }
 
     /// For each cell, how large the labels and token ids in it may be in the programs that will run on them.

@@ -8,6 +8,7 @@ use tare_kernels::Kernel;
 
 use super::lifetimes::{lives, profile};
 use super::place::place;
+use super::stretches;
 use crate::graph::{Phase, Role};
 use crate::lower::{Lowered, Task};
 
@@ -17,14 +18,27 @@ const CANDIDATES: usize = 16;
 const PATIENCE: usize = 12;
 /// The most tasks that one move may add.
 const LONGEST_CHAIN: usize = 12;
+/// Each move takes time that grows with the tasks. A program of more than this many drops whole [`stretches`] first, and
+/// then gets only [`LAST_MOVES`].
+const LONG: usize = 320;
+const LAST_MOVES: usize = 12;
 
 /// The tasks, with as few recomputations as bring their buffers within `limit`, or else the smallest found.
 pub(super) fn within(lowered: &mut Lowered, tasks: &[Task], limit: usize) -> Vec<Task> {
-    let placed = |lowered: &Lowered, tasks: &[Task]| place(&lives(lowered, tasks, false).0).1;
+    let mut best = tasks.to_vec();
+    let mut least = placed(lowered, tasks);
+    let is_long = tasks.len() > LONG;
+    if is_long && least > limit {
+        best = stretches::within(lowered, tasks, limit);
+        least = placed(lowered, &best);
+    }
     let mut search = Search { lowered, originals: HashMap::new() };
-    let mut current = tasks.to_vec();
-    let (mut best, mut least, mut idle) = (current.clone(), placed(search.lowered, tasks), 0);
-    while least > limit && idle < PATIENCE {
+    let mut current = best.clone();
+    let mut idle = 0;
+    for _ in 0..if is_long { LAST_MOVES } else { usize::MAX } {
+        if least <= limit || idle == PATIENCE {
+            break;
+        }
         let Some(next) = search.best_move(&current) else { break };
         let bytes = placed(search.lowered, &next);
         (current, idle) = (next, idle + 1);
@@ -33,6 +47,23 @@ pub(super) fn within(lowered: &mut Lowered, tasks: &[Task], limit: usize) -> Vec
         }
     }
     best
+}
+
+/// The space that the tasks' passing buffers take.
+pub(super) fn placed(lowered: &Lowered, tasks: &[Task]) -> usize {
+    place(&lives(lowered, tasks, false).0).1
+}
+
+/// Whether running it again on the same inputs gives the same values and changes nothing else.
+pub(super) fn is_repeatable(lowered: &Lowered, task: &Task) -> bool {
+    matches!(task.phase, Phase::Forward | Phase::Recompute)
+        && !matches!(task.kernel, Kernel::Gather(_))
+        && !task.writes().any(|written| lowered.persists(written))
+}
+
+pub(super) fn duplicate(lowered: &mut Lowered, buffer: usize) -> usize {
+    lowered.buffers.push(lowered.buffers[buffer].clone());
+    lowered.buffers.len() - 1
 }
 
 struct Search<'a> {
@@ -72,14 +103,11 @@ impl Search<'_> {
         best.map(|(_, moved)| moved)
     }
 
-    /// The one task that writes `buffer`, if running it again gives the same values and changes nothing else.
+    /// The one task that writes `buffer`, if it can be repeated.
     fn maker<'s>(&self, tasks: &'s [Task], buffer: usize) -> Option<&'s Task> {
         let writers = |buffer| tasks.iter().filter(move |task| task.writes().any(|written| written == buffer));
-        writers(buffer).next().filter(|task| {
-            matches!(task.phase, Phase::Forward | Phase::Recompute)
-                && !matches!(task.kernel, Kernel::Gather(_))
-                && task.writes().all(|written| !self.lowered.persists(written) && writers(written).count() == 1)
-        })
+        let writes_alone = |task: &Task| task.writes().all(|written| writers(written).count() == 1);
+        writers(buffer).next().filter(|task| is_repeatable(self.lowered, task) && writes_alone(task))
     }
 
     /// The tasks with `buffer` made again just before its first use after `peak`.
@@ -114,12 +142,12 @@ impl Search<'_> {
     ) -> Option<()> {
         let mut task = Task { phase: Phase::Recompute, ..self.maker(tasks, buffer)?.clone() };
         for output in task.outputs.iter_mut().flatten() {
-            let (original, copy) = (self.original(output.buffer), self.duplicate(output.buffer));
+            let (original, copy) = (self.original(output.buffer), duplicate(self.lowered, output.buffer));
             self.originals.insert(copy, original);
             copies.insert(original, copy);
             output.buffer = copy;
         }
-        task.scratch = task.scratch.map(|scratch| self.duplicate(scratch));
+        task.scratch = task.scratch.map(|scratch| duplicate(self.lowered, scratch));
         for input in task.inputs.iter_mut().flatten() {
             let is_dead = first_read(&tasks[peak..], input.buffer).is_none();
             let is_made = copies.contains_key(&self.original(input.buffer));
@@ -135,11 +163,6 @@ impl Search<'_> {
 
     fn original(&self, buffer: usize) -> usize {
         self.originals.get(&buffer).copied().unwrap_or(buffer)
-    }
-
-    fn duplicate(&mut self, buffer: usize) -> usize {
-        self.lowered.buffers.push(self.lowered.buffers[buffer].clone());
-        self.lowered.buffers.len() - 1
     }
 }
 

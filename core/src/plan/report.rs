@@ -24,7 +24,7 @@ pub struct MemoryReport {
     pub peak_moment: usize,
     /// What was done to meet a budget, and anything else to know before the run.
     pub notes: Vec<String>,
-    /// Host memory that holds data, outside the plan.
+    /// What the host holds outside the plan and grows with the model or the data.
     pub host: Vec<MemoryRow>,
     /// What a run took, once there has been one.
     pub measured: Option<Measured>,
@@ -86,7 +86,7 @@ impl<S: Into<String>> From<(S, usize)> for MemoryRow {
 pub struct Moment {
     /// Such as `backward of 3`.
     pub name: String,
-    /// By the name of a layer or of another row.
+    /// By the name of a layer or of another row. In a model of hundreds of layers, neighbours share one such as `8 to 15`.
     pub live: Vec<MemoryRow>,
 }
 

@@ -1,5 +1,6 @@
 //! Memory reports as text.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use super::{LayerMemory, MemoryReport, MemoryRow};
@@ -32,17 +33,20 @@ impl fmt::Display for MemoryReport {
 /// Plans of one model at several batch sizes, in one table.
 pub fn side_by_side(reports: &[MemoryReport]) -> String {
     let Some(first) = reports.first() else { return String::new() };
-    let row = |name: &str, kind: String, sizes: &dyn Fn(&MemoryReport) -> [usize; 2]| {
-        [name.into(), kind].into_iter().chain(reports.iter().flat_map(sizes).map(size)).collect::<Vec<_>>()
+    let row = |name: &str, kind: String, sizes: Vec<[usize; 2]>| {
+        [name.into(), kind].into_iter().chain(sizes.into_iter().flatten().map(size)).collect::<Vec<_>>()
     };
     let mut rows = vec![words("layer,type")];
     rows[0].extend(reports.iter().flat_map(|report| words(&format!("batch {}: at peak,saved", report.batch_size))));
-    for LayerMemory { name, .. } in &first.layers {
-        let named = |report: &MemoryReport| report.layers.iter().find(|layer| layer.name == *name).cloned();
-        let sizes = |report: &MemoryReport| {
-            named(report).map_or([0; 2], |layer| [layer.total_bytes(), layer.saved_for_backward])
-        };
-        rows.push(row(name, named(first).as_ref().map(kind).unwrap_or_default(), &sizes));
+    let mut sizes = HashMap::new();
+    for (place, report) in reports.iter().enumerate() {
+        for layer in &report.layers {
+            sizes.insert((place, &layer.name), [layer.total_bytes(), layer.saved_for_backward]);
+        }
+    }
+    for layer in &first.layers {
+        let sizes = (0..reports.len()).map(|place| sizes.get(&(place, &layer.name)).copied().unwrap_or_default());
+        rows.push(row(&layer.name, kind(layer), sizes.collect()));
     }
     let mut others: Vec<_> = reports.iter().flat_map(|report| &report.other).map(|other| other.name.as_str()).collect();
     others.sort_by_key(|&name| (name == "gaps", name));
@@ -50,10 +54,10 @@ pub fn side_by_side(reports: &[MemoryReport]) -> String {
     for name in others {
         let bytes =
             |report: &MemoryReport| report.other.iter().find(|other| other.name == name).map_or(0, |other| other.bytes);
-        rows.push(row(name, String::new(), &|report| [bytes(report), 0]));
+        rows.push(row(name, String::new(), reports.iter().map(|report| [bytes(report), 0]).collect()));
     }
     let saved = |report: &MemoryReport| report.layers.iter().map(|layer| layer.saved_for_backward).sum();
-    rows.push(row("total", String::new(), &|report| [report.peak_bytes, saved(report)]));
+    rows.push(row("total", String::new(), reports.iter().map(|report| [report.peak_bytes, saved(report)]).collect()));
     let details = reports.iter().map(|report| format!("\n{}\n{}\n", arguments(report), summary(report)));
     aligned(&rows, 2) + details.collect::<String>().trim_end()
 }

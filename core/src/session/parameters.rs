@@ -7,7 +7,7 @@ use crate::array::Stored;
 use crate::graph::Form;
 use crate::record::{Bound, Program};
 use crate::variable::{State, Values};
-use crate::{Init, Param, Result, device, ensure, param};
+use crate::{Floats, Init, Param, Result, device, ensure, param};
 
 impl Session {
     /// Copies in the parameters that have been replaced since the session last agreed with them.
@@ -35,36 +35,52 @@ impl Session {
                     "{} was set while it was being trained: {advice}",
                     bound.variable.name()
                 );
-                let values = self.array_of(bound)?.download::<f32>()?;
-                let all_finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
-                ensure!(all_finite, Diverged, "{} holds values that are not finite", bound.variable.name());
-                stored.push((place, values));
+                Floats::lent(self.array_of(bound)?).each_piece(|piece| {
+                    let all_finite = piece.iter().fold(true, |finite, value| finite & value.is_finite());
+                    ensure!(all_finite, Diverged, "{} holds values that are not finite", bound.variable.name());
+                    Ok(())
+                })?;
+                stored.push((place, bound));
             }
         }
-        for (place, values) in stored {
-            let mut state = plan.ties.variables[place].variable.lock();
-            state.replace(Values::Host(Arc::new(values)));
+        for (place, bound) in stored {
+            let array = self.array_of(bound)?;
+            let mut state = bound.variable.lock();
+            // The old values make room for the new, unless someone else holds them too.
+            if let Values::Host(old) = &mut state.values
+                && let Some(old) = Arc::get_mut(old)
+            {
+                array.device().download(array.address(), bytemuck::cast_slice_mut(old))?;
+                state.version += 1;
+            } else {
+                state.replace(Values::Host(Arc::new(array.download()?)));
+            }
             self.versions[place] = Some(state.version);
         }
         Ok(())
     }
 
-    /// The session's own values of the parameters and optimizer state that it holds, or else the parameter's.
-    pub fn values_of(&self, parameter: &Param) -> Result<Vec<f32>> {
+    /// The session's own values of the parameters and optimizer state that it holds, which last until its next run; or
+    /// else the parameter's.
+    pub fn values_of(&self, parameter: &Param) -> Result<Floats> {
         match self.places.get(&param::id(parameter)) {
-            Some(&place) => self.array_of(&self.arena.plan.ties.variables[place])?.download(),
-            None => parameter.to_vec(),
+            Some(&place) => self.array_of(&self.arena.plan.ties.variables[place]).map(Floats::lent),
+            None => param::values(parameter),
         }
     }
 
-    /// Has the programs find other values in a parameter's place, and returns those that were there. The parameter
-    /// itself does not change.
-    pub fn substitute(&mut self, parameter: &Param, values: &[f32]) -> Result<Vec<f32>> {
-        let old = self.values_of(parameter)?;
-        if let Some(&place) = self.places.get(&param::id(parameter)) {
-            self.write(self.arena.plan.ties.variables[place].cell, 0, bytemuck::cast_slice(values))?;
-        }
-        Ok(old)
+    /// Has the programs find other values in a parameter's place, and tells whether it has one. The parameter itself
+    /// does not change.
+    pub fn substitute(&mut self, parameter: &Param, values: &Floats) -> Result<bool> {
+        let Some(&place) = self.places.get(&param::id(parameter)) else { return Ok(false) };
+        let len: usize = parameter.shape().iter().product();
+        ensure!(values.count() == len, Shape, "{parameter:?} holds {len} values, not {}", values.count());
+        let cell = self.arena.plan.ties.variables[place].cell;
+        let mut offset = 0;
+        values.each_piece(|piece| {
+            self.write(cell, offset, bytemuck::cast_slice(piece)).map(|()| offset += size_of_val(piece))
+        })?;
+        Ok(true)
     }
 
     /// Starts a program on the parameters as they are now, and leaves the results in them. They stay in the plan's

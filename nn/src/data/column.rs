@@ -70,10 +70,15 @@ impl Column {
 
     /// Samples that lie back to back in `bytes`, each as [`Column::fill`] gives it.
     pub(super) fn held(len: usize, shape: &[usize], dtype: DType, bytes: Vec<u8>) -> Result<Self> {
-        let host_bytes = bytes.len();
         let checksum = crc32(&bytes).into();
         let widen = |[low, high]: [f32; 2], value: f32| [low.min(value), high.max(value)];
         let range = (dtype == DType::F32).then(|| floats(&bytes).fold([f32::MAX, f32::MIN], widen));
+        Ok(Self { checksum, range, ..Self::unexamined(len, shape, dtype, bytes)? })
+    }
+
+    /// The same with no checksum and no range, each of which takes a pass over the samples. Prediction needs neither.
+    pub(super) fn unexamined(len: usize, shape: &[usize], dtype: DType, bytes: Vec<u8>) -> Result<Self> {
+        let host_bytes = bytes.len();
         let bytes = Arc::new(bytes);
         let contents = bytes.clone();
         let column = Self::computed(len, shape, dtype, move |index, out| {
@@ -82,7 +87,7 @@ impl Column {
         })?;
         let size = column.sample_bytes();
         let column = column.keyed(move |index| Ok(crc32(&contents[index * size..][..size])));
-        Ok(Self { origin: Origin::Memory, host_bytes, checksum, range, ..column })
+        Ok(Self { origin: Origin::Memory, host_bytes, ..column })
     }
 
     pub(super) fn keyed(self, key: impl Fn(usize) -> Result<u32> + Send + Sync + 'static) -> Self {

@@ -4,7 +4,7 @@ use tare_core::{DType, Result, ensure};
 
 use super::description::{Layout, Scaling};
 use super::formats::table::Rows;
-use super::{Dataset, Description, Numbers, Split, Values};
+use super::{Column, Dataset, Description, Numbers, Split, Values};
 use crate::Model;
 
 impl Split {
@@ -149,5 +149,6 @@ impl Dataset {
 
 /// Samples from memory for `model` to predict. The first axis counts them.
 pub(crate) fn unlabelled(inputs: Values, model: &Model) -> Result<Split> {
-    Split::new(inputs.into_column()?, |index| format!("sample {index}")).read_as(model.description(), &mut Vec::new())
+    let inputs = inputs.into_column_by(Column::unexamined)?;
+    Split::new(inputs, |index| format!("sample {index}")).read_as(model.description(), &mut Vec::new())
 }

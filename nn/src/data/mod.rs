@@ -32,6 +32,11 @@ pub use source::{Source, Values};
 use split::Numbers;
 pub use split::Split;
 
+/// The memory that a split holds on the host.
+pub(crate) fn bytes_of(split: &Split) -> usize {
+    split.columns().map(|column| column.host_bytes).sum()
+}
+
 pub(crate) fn without_targets(split: &Split) -> Split {
     Split { targets: Vec::new(), ..split.clone() }
 }

@@ -57,7 +57,14 @@ impl Values {
     }
 
     /// Takes the first axis to count samples.
-    pub(super) fn into_column(mut self) -> Result<Column> {
+    pub(super) fn into_column(self) -> Result<Column> {
+        self.into_column_by(Column::held)
+    }
+
+    pub(super) fn into_column_by(
+        mut self,
+        make: fn(usize, &[usize], DType, Vec<u8>) -> Result<Column>,
+    ) -> Result<Column> {
         let count = self.bytes.len() / self.dtype.size();
         let shape = &self.shape;
         ensure!(product(shape) == Some(count), Shape, "{count} values do not make the shape {shape:?}");
@@ -70,7 +77,7 @@ impl Values {
             };
             self.bytes.par_chunks_exact_mut(sample).for_each_init(Vec::new, to_channels_last);
         }
-        Column::held(shape[0], &shape[1..], self.dtype, self.bytes)
+        make(shape[0], &shape[1..], self.dtype, self.bytes)
     }
 }
 

@@ -1,28 +1,42 @@
 //! Safetensors files: named arrays and text, with the version of tare's formats.
+//!
+//! Tensors are written from where they lie, and stay in their file until they are asked for.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Cursor, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
+use flate2::Crc;
 use half::{bf16, f16};
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
-use tare_core::{Error, Result, ensure, error};
+use tare_core::{Error, Floats, Result, ensure, error, lock};
 
-use super::write_atomically;
+use super::Draft;
 
 const VERSION_KEY: &str = "tare.version";
 const VERSION: u32 = 2;
+const CHECKSUM_KEY: &str = "tare.checksum";
+/// The limit that the format sets.
+const HEADER_BYTES: u64 = 100_000_000;
+
+trait Source: Read + Seek + Send {}
+
+impl<T: Read + Seek + Send> Source for T {}
 
 /// The buffer in which PyTorch's batch norm counts its steps, as an `i64`. Nothing computed depends on it.
 pub(super) const BATCH_COUNT: &str = "num_batches_tracked";
 
-/// A tensor's values on the host, in row-major order.
+/// A tensor's values, in row-major order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
     /// The length of each axis.
     pub shape: Vec<usize>,
     /// The elements.
-    pub values: Vec<f32>,
+    pub values: Floats,
 }
 
 /// The contents of a safetensors file.
@@ -35,49 +49,80 @@ pub struct Archive {
 }
 
 impl Archive {
-    /// Reads a whole file, whoever wrote it, and converts its tensors to `f32`.
+    /// Opens a file, whoever wrote it, and verifies any checksum. Its tensors are converted to `f32` as they are read.
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).map_err(|cause| Error::io(path, cause))?;
-        Self::parse(&bytes).map_err(|error| error.context(path.display()))
+        let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
+        Self::parse(file).map_err(|error| error.context(path.display()))
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        let damaged = |cause| match bytes {
-            // The length of a sound header may start with these bytes too.
-            [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] if bytes.get(8) != Some(&b'{') => error!(
-                Data,
-                "this is a zip file or a pickle, as torch.save writes, which tare does not run; in Python, save its state \
-                 dict with safetensors.torch.save_file"
-            ),
-            _ => error!(Data, "this is not a whole safetensors file: {cause}"),
-        };
-        let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
-        let metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
+    fn parse(mut file: File) -> Result<Self> {
+        let header = read_header(&mut file)?;
+        let mut metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
         if let Some(version) = metadata.get(VERSION_KEY) {
             let known = version.parse().is_ok_and(|version: u32| (1..=VERSION).contains(&version));
             ensure!(known, Data, "its format is version {version}, and this tare reads up to {VERSION}: upgrade tare");
         }
-        let data = &bytes[size_of::<u64>() + header_len..];
-        let arrays = header.tensors().into_iter().map(|(name, info)| {
-            let bytes = &data[info.data_offsets.0..info.data_offsets.1];
-            let values = match info.dtype {
-                Dtype::F32 => decode(bytes, f32::from_le_bytes),
-                Dtype::F16 => decode(bytes, |bytes| f16::from_le_bytes(bytes).into()),
-                Dtype::BF16 => decode(bytes, |bytes| bf16::from_le_bytes(bytes).into()),
-                Dtype::F64 => decode(bytes, |bytes| f64::from_le_bytes(bytes) as f32),
-                Dtype::I64 if name.ends_with(BATCH_COUNT) => decode(bytes, |bytes| i64::from_le_bytes(bytes) as f32),
-                other => return Err(error!(Data, "{name} holds {other}; weights must be F32, F16, BF16 or F64")),
-            };
+        let wanted = header.data_len() as u64;
+        let mut source: Box<dyn Source> = match file.metadata().map_err(io_error)?.is_file() {
+            true => Box::new(file),
+            // A pipe can be read only once.
+            false => Box::new(Cursor::new(read_up_to(&mut file, wanted.saturating_add(1))?)),
+        };
+        let start = source.stream_position().map_err(io_error)?;
+        let found = source.seek(SeekFrom::End(0)).map_err(io_error)?.saturating_sub(start);
+        ensure!(found == wanted, Data, "{NOT_WHOLE}: its tensors take {wanted} bytes, but it has {found} for them");
+
+        let source = Arc::new(Mutex::new(source));
+        let tensors = header.tensors();
+        // Another program has made any other type, and with it other values.
+        let is_converted = tensors.values().any(|info| ![Dtype::F32, Dtype::I64].contains(&info.dtype));
+        let checksum = metadata.remove(CHECKSUM_KEY).filter(|_| !is_converted);
+        let arrays = tensors.into_iter().map(|(name, info)| {
+            let values = values_in(source.clone(), start, &name, info)?;
             Ok((name, Array { shape: info.shape.clone(), values }))
         });
-        Ok(Self { arrays: arrays.collect::<Result<_>>()?, metadata })
+        let archive = Self { arrays: arrays.collect::<Result<_>>()?, metadata };
+        if let Some(checksum) = checksum {
+            let advice = "If it was changed on purpose, take that out of its metadata";
+            ensure!(
+                checksum == archive.checksum()?,
+                Data,
+                "it is damaged: it does not match its {CHECKSUM_KEY}. {advice}"
+            );
+        }
+        Ok(archive)
     }
 
-    /// Writes the file atomically. The same contents give the same bytes, which the safetensors crate does not promise:
-    /// it writes metadata in the order of a hash table.
+    /// Of the tensors and of tare's metadata, however a file lays them out.
+    fn checksum(&self) -> Result<String> {
+        let mut crc = Crc::new();
+        for (key, text) in self.metadata.iter().filter(|(key, _)| key.starts_with("tare.") && *key != VERSION_KEY) {
+            crc.update(format!("{key}\0{text}\0").as_bytes());
+        }
+        for (name, Array { shape, values }) in &self.arrays {
+            crc.update(format!("{name}\0{}\0", json!(shape)).as_bytes());
+            values.each_piece(|piece| {
+                match name.ends_with(BATCH_COUNT) {
+                    true => crc.update(&as_counts(piece)),
+                    false => crc.update(little_endian(piece)),
+                }
+                Ok(())
+            })?;
+        }
+        Ok(format!("{:08x}", crc.sum()))
+    }
+
+    /// Writes the file atomically.
     pub fn write(&self, path: &Path) -> Result<()> {
+        self.draft(path)?.commit()
+    }
+
+    /// Writes what is to replace the file. The same contents give the same bytes, which the safetensors crate does not
+    /// promise: it writes metadata in the order of a hash table.
+    pub fn draft(&self, path: &Path) -> Result<Draft> {
         let mut header = json!({ "__metadata__": self.metadata });
         header["__metadata__"][VERSION_KEY] = json!(VERSION.to_string());
+        header["__metadata__"][CHECKSUM_KEY] = json!(self.checksum()?);
         header["__metadata__"]["format"] = json!("pt");
         let mut arrays: Vec<_> =
             self.arrays.iter().map(|(name, array)| (name.ends_with(BATCH_COUNT), name, array)).collect();
@@ -87,17 +132,17 @@ impl Archive {
         for &(is_count, name, Array { shape, values }) in &arrays {
             let dtype = if is_count { Dtype::I64 } else { Dtype::F32 };
             let start = end;
-            end += values.len() * dtype.bitsize() / 8;
+            end += values.count() * dtype.bitsize() / 8;
             header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] });
         }
         let mut header = header.to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
-        write_atomically(path, |file| {
+        Draft::write(path, |file| {
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
             arrays.iter().try_for_each(|(is_count, _, array)| match is_count {
-                true => array.values.iter().try_for_each(|&count| file.write_all(&(count as i64).to_le_bytes())),
-                false => file.write_all(array.bytes()),
+                true => file.write_all(&as_counts(&array.values.held().map_err(io::Error::other)?)),
+                false => write_floats(&array.values, file),
             })
         })
     }
@@ -119,13 +164,80 @@ impl Archive {
     }
 }
 
-impl Array {
-    pub(super) fn bytes(&self) -> &[u8] {
-        const { assert!(cfg!(target_endian = "little"), "safetensors and ONNX store numbers little-endian") };
-        bytemuck::cast_slice(&self.values)
-    }
+/// As safetensors and ONNX store them.
+pub(super) fn write_floats(values: &Floats, file: &mut dyn Write) -> io::Result<()> {
+    values.each_piece(|piece| file.write_all(little_endian(piece)).map_err(io_error)).map_err(io::Error::other)
 }
 
-fn decode<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
-    bytes.as_chunks().0.iter().map(|&element| convert(element)).collect()
+fn little_endian(values: &[f32]) -> &[u8] {
+    const { assert!(cfg!(target_endian = "little"), "safetensors and ONNX store numbers little-endian") };
+    bytemuck::cast_slice(values)
+}
+
+fn as_counts(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|&count| (count as i64).to_le_bytes()).collect()
+}
+
+const NOT_WHOLE: &str = "this is not a whole safetensors file";
+
+fn io_error(cause: io::Error) -> Error {
+    error!(Io, "{cause}")
+}
+
+fn read_up_to(file: &mut File, len: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(len).read_to_end(&mut bytes).map(|_| bytes).map_err(io_error)
+}
+
+/// Nine bytes tell a file of another kind, however large it is.
+fn read_header(file: &mut File) -> Result<Metadata> {
+    let start = read_up_to(file, 9)?;
+    let (len, first) = match start[..] {
+        // The length of a sound header may start with the marks below too.
+        [a, b, c, d, e, f, g, h, first @ (b'{' | b' ')] => (u64::from_le_bytes([a, b, c, d, e, f, g, h]), first),
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
+            return Err(error!(
+                Data,
+                "this is a zip file or a pickle, as torch.save writes, which tare does not run; in Python, save its state \
+                 dict with safetensors.torch.save_file"
+            ));
+        }
+        _ => return Err(error!(Data, "{NOT_WHOLE}: it does not start with a header")),
+    };
+    ensure!(
+        (2..=HEADER_BYTES).contains(&len),
+        Data,
+        "{NOT_WHOLE}: its header claims {len} bytes, not 2 to {HEADER_BYTES}"
+    );
+    let first = [first];
+    let text = io::BufReader::new(first.as_slice().chain(file.take(len - 1)));
+    serde_json::from_reader(text).map_err(|cause| error!(Data, "{NOT_WHOLE}: its header is damaged: {cause}"))
+}
+
+/// A tensor of a file whose data begins at `start`.
+fn values_in(source: Arc<Mutex<Box<dyn Source>>>, start: u64, name: &str, info: &TensorInfo) -> Result<Floats> {
+    // Nothing, for values that are read as they are.
+    let convert: Option<fn(&[u8], &mut [f32])> = match info.dtype {
+        Dtype::F32 => None,
+        Dtype::F16 => Some(|bytes, out| decode(bytes, out, |bytes| f16::from_le_bytes(bytes).into())),
+        Dtype::BF16 => Some(|bytes, out| decode(bytes, out, |bytes| bf16::from_le_bytes(bytes).into())),
+        Dtype::F64 => Some(|bytes, out| decode(bytes, out, |bytes| f64::from_le_bytes(bytes) as f32)),
+        Dtype::I64 if name.ends_with(BATCH_COUNT) => {
+            Some(|bytes, out| decode(bytes, out, |bytes| i64::from_le_bytes(bytes) as f32))
+        }
+        other => return Err(error!(Data, "{name} holds {other}; weights must be F32, F16, BF16 or F64")),
+    };
+    let size = info.dtype.bitsize() / 8;
+    let (from, to) = info.data_offsets;
+    Ok(Floats::fetched((to - from) / size, move |first, out| {
+        let mut source = lock(&source);
+        source.seek(SeekFrom::Start(start + (from + first * size) as u64)).map_err(io_error)?;
+        let Some(convert) = convert else { return source.read_exact(bytemuck::cast_slice_mut(out)).map_err(io_error) };
+        let mut bytes = vec![0; out.len() * size];
+        source.read_exact(&mut bytes).map(|()| convert(&bytes, out)).map_err(io_error)
+    }))
+}
+
+fn decode<const N: usize>(bytes: &[u8], out: &mut [f32], convert: impl Fn([u8; N]) -> f32) {
+    out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &element)| *out = convert(element));
 }

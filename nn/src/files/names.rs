@@ -1,6 +1,6 @@
 //! Matching a file's tensors to a model's where PyTorch's tools have changed or dropped their names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use tare_core::{Param, param};
 
@@ -30,9 +30,10 @@ pub(super) fn unwrap(archive: &mut Archive, model: &[(String, Param)]) {
 /// dropped leads to the one that was kept.
 pub(super) fn untie(archive: &mut Archive, model: &[(String, Param)]) -> Vec<String> {
     let mut faults = Vec::new();
+    let mut names = HashMap::<_, Vec<&String>>::new();
+    model.iter().for_each(|(name, value)| names.entry(param::id(value)).or_default().push(name));
     for (name, value) in model {
-        let twins = model.iter().filter(|(other, twin)| other != name && param::id(twin) == param::id(value));
-        let twins: Vec<&String> = twins.map(|(other, _)| other).collect();
+        let twins: Vec<&String> = names[&param::id(value)].iter().copied().filter(|&other| other != name).collect();
         if let Some(array) = archive.arrays.get(name) {
             let differs =
                 |twin: &&&String| **twin > name && archive.arrays.get(**twin).is_some_and(|other| other != array);

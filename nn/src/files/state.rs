@@ -1,9 +1,10 @@
 //! Saving and loading all that a run needs to go on.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tare_core::{Result, error};
+use tare_core::{Floats, Result, error};
 
 use super::{Archive, Array};
 use crate::{Epoch, Metrics, TrainingState};
@@ -48,7 +49,8 @@ impl TrainingState {
 
     /// Reads a file that [`save`](Self::save) wrote, or a run folder's `resume.safetensors`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        read_state(Archive::read(path.as_ref())?).map_err(|error| error.context(path.as_ref().display()))
+        let state = read_state(Archive::read(path.as_ref())?).and_then(Self::held);
+        state.map_err(|error| error.context(path.as_ref().display()))
     }
 }
 
@@ -57,19 +59,21 @@ fn slot_name(slot: impl std::fmt::Display, name: &str) -> String {
     format!("{slot}/{name}")
 }
 
-/// What [`TrainingState::save`] writes.
+/// What [`TrainingState::save`] writes. It must not outlive the borrow of `state`, whose values may be a running plan's.
 pub fn state_archive(state: &TrainingState) -> Archive {
     let mut archive = Archive::default();
     let mut tensors = Vec::new();
+    let flat = |values: &Floats| Array { shape: vec![values.count()], values: values.alias() };
+    let moments: HashMap<_, _> = state.moments.iter().map(|(owner, moments)| (owner, &moments[..])).collect();
     for (name, weight) in &state.weights {
-        let moments = state.moments.iter().find(|(owner, _)| owner == name).map_or(&[][..], |(_, moments)| moments);
+        let moments = moments.get(name).copied().unwrap_or_default();
         for (slot, values) in [weight].into_iter().chain(moments).enumerate() {
-            archive.arrays.insert(slot_name(slot, name), Array { shape: vec![values.len()], values: values.clone() });
+            archive.arrays.insert(slot_name(slot, name), flat(values));
         }
         tensors.push((name.clone(), moments.len()));
     }
     for (name, values) in &state.best {
-        archive.arrays.insert(slot_name(BEST, name), Array { shape: vec![values.len()], values: values.clone() });
+        archive.arrays.insert(slot_name(BEST, name), flat(values));
     }
     let has_best = !state.best.is_empty();
     let scores = |Metrics { loss, accuracy, samples }| (loss, accuracy, samples);
@@ -91,7 +95,7 @@ pub fn state_archive(state: &TrainingState) -> Archive {
     archive
 }
 
-/// What [`TrainingState::load`] does with a file's contents.
+/// What [`TrainingState::load`] does with a file's contents, except that the values stay in the file.
 pub fn read_state(mut archive: Archive) -> Result<TrainingState> {
     let record = archive.get(KEY)?.ok_or_else(|| error!(Data, "it holds weights alone, and no state of training"))?;
     let Record { steps, totals, history, settings, tensors, has_best } = record;
@@ -124,13 +128,8 @@ pub fn read_state(mut archive: Archive) -> Result<TrainingState> {
             moments.push((name.clone(), (1..=count).map(|slot| take(&slot)).collect::<Result<_>>()?));
         }
     }
-    Ok(TrainingState {
-        steps,
-        totals: totals.map(f64::from_bits),
-        history: history.collect(),
-        settings,
-        weights,
-        moments,
-        best,
-    })
+    let totals = totals.map(f64::from_bits);
+    let mut state = TrainingState { steps, totals, settings, weights, moments, best, ..TrainingState::default() };
+    history.for_each(|epoch| state.add_epoch(epoch));
+    Ok(state)
 }

@@ -1,8 +1,9 @@
 //! Saving and loading a model's weights.
 
+use std::collections::HashMap;
 use std::path::Path;
 
-use tare_core::{Result, ensure, error, param};
+use tare_core::{Floats, Param, Result, ensure, error, param};
 
 use super::archive::BATCH_COUNT;
 use super::{Architecture, Archive, Array, describe, description, names, rebuild, state};
@@ -56,9 +57,13 @@ impl Model {
 
 /// What [`Model::save`] writes.
 pub fn model_archive(model: &Model) -> Result<Archive> {
+    archive_with(model, param::values)
+}
+
+fn archive_with(model: &Model, values: impl Fn(&Param) -> Result<Floats>) -> Result<Archive> {
     let mut archive = Archive::default();
     for (name, parameter) in model.state_dict() {
-        archive.arrays.insert(name, Array { shape: parameter.shape().into(), values: parameter.to_vec()? });
+        archive.arrays.insert(name, Array { shape: parameter.shape().into(), values: values(&parameter)? });
     }
     model.architecture().map(|architecture| describe(architecture, &mut archive)).transpose()?;
     description::write(model.description(), &mut archive);
@@ -67,11 +72,10 @@ pub fn model_archive(model: &Model) -> Result<Archive> {
 
 /// What [`Model::save`] would write if the run ended at `state`: with the best epoch's weights, if it keeps those.
 pub fn checkpoint_archive(model: &Model, state: &TrainingState) -> Result<Archive> {
-    let mut archive = model_archive(model)?;
-    for (name, values) in state.earlier_best().unwrap_or_default() {
-        archive.arrays.entry(name.clone()).and_modify(|array| array.values.clone_from(values));
-    }
-    Ok(archive)
+    let weights = model.values().zip(state.earlier_best().unwrap_or(&state.weights));
+    let weights: HashMap<_, _> = weights.map(|((_, value), (_, saved))| (param::id(value), saved)).collect();
+    let saved = |value: &Param| weights.get(&param::id(value)).map(|&saved| saved.clone());
+    archive_with(model, |value| saved(value).map_or_else(|| param::values(value), Ok))
 }
 
 fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
@@ -96,8 +100,13 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
         // A buffer may be a mask, where infinities are meant.
         let unusable = |value: &f32| value.is_nan() || value.is_infinite() && !param::is_buffer(&parameter);
         match archive.arrays.remove(&name) {
-            Some(array) if array.values.iter().any(unusable) => faults += &format!("\n  not finite: {name}"),
-            Some(array) if array.shape == shape => matched.push((parameter, array.values)),
+            Some(mut array) if array.shape == shape => {
+                array.values.hold()?;
+                if array.values.held()?.iter().any(unusable) {
+                    faults += &format!("\n  not finite: {name}");
+                }
+                matched.push((parameter, array.values));
+            }
             Some(array) => {
                 faults += &format!("\n  misshapen: {name} is {:?} in the file, {shape:?} in the model", array.shape)
             }
@@ -108,7 +117,7 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
     }
     faults.extend(archive.arrays.iter().map(|(name, array)| format!("\n  extra: {name} {:?}", array.shape)));
     ensure!(faults.is_empty(), Shape, "the weights do not fit the model:{faults}");
-    matched.into_iter().try_for_each(|(parameter, values)| parameter.set(values))?;
+    matched.into_iter().try_for_each(|(parameter, values)| param::set_values(&parameter, &values))?;
     let built_for = model.architecture().map(Architecture::input_shape);
     let stored = if kept.is_empty() { stored } else { stored.without_classes() };
     if !has_new_inputs {

@@ -54,7 +54,10 @@ impl StepBuilder {
             sharing: OnceCell::new(),
         };
         let planned = work.plan()?;
-        let report = describe::report(&work, &planned, &[("a step on", list(&work.shapes.forms))]);
+        let mut report = describe::report(&work, &planned, &[("a step on", list(&work.shapes.forms))]);
+        let values = tare_core::param::bytes(planned.ports.used.iter().map(|used| &used.parameter));
+        report.host =
+            describe::rows([("the weights and any optimizer's state, once they are read or the step ends", values)]);
         Ok(Step {
             planned,
             shapes: work.shapes,

@@ -1,10 +1,17 @@
 //! What a plan says of itself: its report, and why it is refused.
 
 use tare_core::diagnosis::free_and_total;
-use tare_core::plan::{LayerMemory, MemoryReport, Plan, Strategy};
+use tare_core::plan::{LayerMemory, MemoryReport, MemoryRow, Plan, Strategy};
 use tare_core::{Bytes, Device, Error, ErrorKind, Precision, Result, Session};
 
 use super::work::{Choice, Planned, Work};
+
+pub(crate) const PINNED: &str = "pinned upload buffers";
+
+/// Those that hold anything.
+pub(crate) fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, usize)>) -> Vec<MemoryRow> {
+    rows.into_iter().filter(|&(_, bytes)| bytes > 0).map(MemoryRow::from).collect()
+}
 
 /// The plan's report, with what it was made for, after the work's own `arguments`, and what was done to keep the budget.
 pub(crate) fn report<W: Work>(work: &W, planned: &Planned<W::Ports>, arguments: &[(&str, String)]) -> MemoryReport {
@@ -36,8 +43,8 @@ pub(crate) fn report<W: Work>(work: &W, planned: &Planned<W::Ports>, arguments: 
 /// Adds what a run has taken to its report.
 pub(crate) fn measure(session: &Session, report: &mut MemoryReport) {
     report.measured = Some(session.measured());
-    let pinned = session.pinned_bytes();
-    report.host.extend((pinned > 0).then(|| ("pinned upload buffers", pinned).into()));
+    report.host.retain(|row| row.name != PINNED);
+    report.host.extend(rows([(PINNED, session.pinned_bytes())]));
 }
 
 /// What a choice gives up.

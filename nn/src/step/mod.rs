@@ -213,7 +213,7 @@ impl Step {
             ("the batch size", batch.to_string()),
             ("the seed", self.seed.to_string()),
             ("the number of runs", self.steps.to_string()),
-            ("a learning rate or a `Scalar`", sharing::checksum([Ok(plan.numbers())])?),
+            ("a learning rate or a `Scalar`", sharing::checksum([Ok(plan.numbers().into())])?),
         ];
         if self.last.is_none() {
             self.options.agree_on(self.device, plan)?;
@@ -221,8 +221,10 @@ impl Step {
                 DType::U32 => input.to_indices().map(bytemuck::cast_vec),
                 _ => input.to_vec(),
             };
-            facts.push(("the weights", sharing::checksum(ports.used.iter().map(|used| used.parameter.to_vec()))?));
-            facts.push(("the inputs, which must be the whole batch", sharing::checksum(inputs.iter().map(numbers))?));
+            let weights = ports.used.iter().map(|used| tare_core::param::values(&used.parameter));
+            facts.push(("the weights", sharing::checksum(weights)?));
+            let inputs = inputs.iter().map(|input| numbers(input).map(Into::into));
+            facts.push(("the inputs, which must be the whole batch", sharing::checksum(inputs)?));
         }
         ranks::agree(&self.options.ranks, &facts)
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tare_core::split::Shareable;
 use tare_core::trace::Recorded;
-use tare_core::{Ranks, Result};
+use tare_core::{Floats, Ranks, Result};
 
 /// Which of a batch's samples each rank takes.
 #[derive(Clone, Copy)]
@@ -73,10 +73,13 @@ impl Sharing {
 }
 
 /// Numbers, as something short for ranks to compare.
-pub(crate) fn checksum(lists: impl IntoIterator<Item = Result<Vec<f32>>>) -> Result<String> {
+pub(crate) fn checksum(lists: impl IntoIterator<Item = Result<Floats>>) -> Result<String> {
     let mut hasher = DefaultHasher::new();
     for list in lists {
-        bytemuck::cast_slice::<f32, u8>(&list?).hash(&mut hasher);
+        list?.each_piece(|piece| {
+            bytemuck::cast_slice::<f32, u8>(piece).hash(&mut hasher);
+            Ok(())
+        })?;
     }
     Ok(digest(hasher.finish()))
 }

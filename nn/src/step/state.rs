@@ -11,7 +11,7 @@ impl Step {
     /// are learning rates and [`Scalar`](super::Scalar)s, which the loop sets.
     pub fn state(&self) -> Result<TrainingState> {
         let changed = self.changed();
-        let values = changed.iter().map(|(name, parameter)| Ok((name.clone(), parameter.to_vec()?)));
+        let values = changed.iter().map(|(name, parameter)| Ok((name.clone(), param::values(parameter)?)));
         let mut state = TrainingState {
             steps: self.steps,
             settings: vec![("seed".into(), self.seed.to_string())],
@@ -28,7 +28,7 @@ impl Step {
         let changed = self.changed();
         let describe = |name: &str, len: usize| format!("'{name}' of {len} values");
         let mut ours = changed.iter().map(|(name, it)| describe(name, it.shape().iter().product()));
-        let mut theirs = state.weights.iter().map(|(name, values)| describe(name, values.len()));
+        let mut theirs = state.weights.iter().map(|(name, values)| describe(name, values.count()));
         for _ in 0..changed.len().max(state.weights.len()) {
             let [ours, theirs] = [ours.next(), theirs.next()].map(|it| it.unwrap_or("nothing more".into()));
             ensure!(ours == theirs, Invalid, "cannot resume: the state is of another step, with {theirs} for {ours}");
@@ -37,7 +37,7 @@ impl Step {
         ensure!(then == self.seed.to_string(), Invalid, "cannot resume: the seed was {then}, but is now {}", self.seed);
         let ages = state.ages(changed.len())?;
         for (((_, parameter), (_, values)), age) in changed.iter().zip(&state.weights).zip(ages) {
-            parameter.set(values.clone())?;
+            param::set_values(parameter, values)?;
             param::set_age(parameter, age);
         }
         self.steps = state.steps;

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use tare_core::plan::MemoryReport;
-use tare_core::{Result, ranks};
+use tare_core::{Result, lock, ranks};
 
-use super::Trainer;
 use super::runner::Runner;
+use super::{Trainer, TrainingState};
 use crate::StepBuilder;
 use crate::data::{self, Dataset};
 use crate::step::budget::Budgeted;
@@ -28,7 +28,7 @@ pub struct Benchmark {
 }
 
 /// What the command line, the benchmarks and the tests ask of a trainer. It is a trait so that `tare` can leave it out.
-pub trait Inspect {
+pub trait Inspect<'a> {
     /// The plan of [`benchmark`](Self::benchmark).
     fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport>;
 
@@ -38,9 +38,16 @@ pub trait Inspect {
 
     /// Gives each buffer a guarded allocation of its own, and poisons it outside its planned life.
     fn checking(self, checking: bool) -> Self;
+
+    /// For a caller that fits once and has its checkpoints on a disk. The state to resume is given up once it is read,
+    /// and the result has no test outputs, and of its state only the history.
+    fn lean(self) -> Self;
+
+    /// As [`Trainer::on_checkpoint`], and it is told whether the run is known to end there.
+    fn on_save(self, callback: impl FnMut(&TrainingState, bool) -> Result<()> + Send + 'a) -> Self;
 }
 
-impl Inspect for Trainer<'_> {
+impl<'a> Inspect<'a> for Trainer<'a> {
     fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport> {
         let data = noise(self.options.batch_size, sample, classes)?;
         self.job(data::train_split(&data), 0, &self.fresh_optimizer()?, true)?.survey()
@@ -77,6 +84,15 @@ impl Inspect for Trainer<'_> {
 
     fn checking(mut self, checking: bool) -> Self {
         self.options.plan.checking = checking;
+        self
+    }
+
+    fn lean(self) -> Self {
+        Self { is_lean: true, ..self.keep_test_outputs(false) }
+    }
+
+    fn on_save(self, callback: impl FnMut(&TrainingState, bool) -> Result<()> + Send + 'a) -> Self {
+        lock(&self.callbacks).checkpoint = Some(Box::new(callback));
         self
     }
 }

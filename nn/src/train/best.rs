@@ -1,6 +1,6 @@
 //! Keeping the best epoch, and stopping when there has been none for a while.
 
-use tare_core::{Result, ensure};
+use tare_core::{Floats, Result, ensure, param};
 
 use super::{Epoch, Metrics, TrainingState};
 use crate::Model;
@@ -34,9 +34,9 @@ impl Selection {
 
     /// Whether the run has waited long enough for a better epoch.
     pub fn has_stalled(self, state: &TrainingState) -> bool {
-        let Some(best) = state.best_epoch() else { return false };
-        let since = state.history.iter().filter(|epoch| epoch.complete && epoch.number > best.number).count();
-        self.patience.is_some_and(|patience| since >= patience)
+        let last = state.history.iter().rfind(|epoch| epoch.complete);
+        let since = last.zip(state.best_epoch()).map(|(last, best)| last.number.saturating_sub(best.number));
+        self.patience.zip(since).is_some_and(|(patience, since)| since >= patience)
     }
 }
 
@@ -44,8 +44,19 @@ impl TrainingState {
     /// The epoch with the highest test accuracy, and among equals or without an accuracy, the lowest test loss.
     pub fn best_epoch(&self) -> Option<&Epoch> {
         let merit = |epoch: &Epoch| epoch.test.map(|Metrics { accuracy, loss, .. }| (accuracy, -loss));
-        let tested = self.history.iter().filter(|epoch| epoch.test.is_some());
+        let contenders = self.leader.map(|place| &self.history[place]).into_iter().chain(self.history.last());
+        let tested = contenders.filter(|epoch| epoch.test.is_some());
         tested.reduce(|best, epoch| if merit(epoch) > merit(best) { epoch } else { best })
+    }
+
+    /// It takes the place of a last one that is incomplete.
+    pub(crate) fn add_epoch(&mut self, epoch: Epoch) {
+        self.history.pop_if(|last| !last.complete);
+        self.history.push(epoch);
+        let last = &self.history[self.history.len() - 1];
+        if last.complete && self.best_epoch().is_some_and(|best| std::ptr::eq(best, last)) {
+            self.leader = Some(self.history.len() - 1);
+        }
     }
 
     fn last_is_best(&self) -> bool {
@@ -53,14 +64,14 @@ impl TrainingState {
     }
 
     /// The weights of the best epoch, if they are kept and are not the latest.
-    pub(crate) fn earlier_best(&self) -> Option<&[(String, Vec<f32>)]> {
+    pub(crate) fn earlier_best(&self) -> Option<&[(String, Floats)]> {
         (!self.best.is_empty() && !self.last_is_best()).then_some(&self.best)
     }
 
     /// Gives `model` those weights, and tells whether there were any.
     pub(super) fn restore_best(&self, model: &Model) -> Result<bool> {
         let Some(best) = self.earlier_best() else { return Ok(false) };
-        model.values().zip(best).try_for_each(|((_, value), (_, saved))| value.set(saved.clone()))?;
+        model.values().zip(best).try_for_each(|((_, value), (_, saved))| param::set_values(value, saved))?;
         Ok(true)
     }
 }

@@ -1,24 +1,24 @@
 //! The training loop.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tare_core::plan::MemoryReport;
 use tare_core::{
-    Augment, Bytes, Error, ErrorKind, Param, Ranks, Result, Session, ensure, error, lock, param, random_bits, ranks,
+    Augment, Bytes, Error, ErrorKind, Floats, Param, Ranks, Result, Session, ensure, error, lock, param, random_bits,
+    ranks,
 };
 
 use super::job::{Job, Training};
-use super::runner::{Runner, Turn};
+use super::runner::{Keep, Runner, Tested, Turn};
 use super::totals::Totals;
 use super::trainer::Callbacks;
 use super::{Epoch, Metrics, Progress, Trained, Trainer, TrainingState};
 use crate::Optimizer;
 use crate::data::{self, Dataset, Split};
 use crate::step::budget::Budgeted;
-use crate::step::describe::measure;
+use crate::step::describe::{measure, rows};
 use crate::step::work::Stream;
 
 /// The time between looks at the running totals.
@@ -63,11 +63,11 @@ impl Trainer<'_> {
         let mut report = job.report(&planned);
         report.notes.extend_from_slice(data.notes());
         report.notes.extend(self.note_on_being_alone());
-        let state = self.starting_state(train.len(), job.batch)?;
+        let mut state = self.starting_state(train.len(), job.batch)?;
         self.agree_on_run(data, epochs, &state)?;
         self.selection.check(data.test_len(), &state)?;
-        let runner = Runner::open(&job, planned, [Some(train), test])?;
-        self.restore(&state, &mut optimizer.borrow_mut())?;
+        let mut runner = Runner::open(&job, planned, [Some(train), test])?;
+        state.restore(&self.model, &mut optimizer.borrow_mut(), &mut runner.session)?;
         self.model.record(data)?;
 
         let callbacks = &mut *lock(&self.callbacks);
@@ -98,7 +98,10 @@ impl Trainer<'_> {
 
         if self.optimizer.averages() {
             let weights = fit.final_weights()?;
-            self.model.values().zip(weights).try_for_each(|((_, value), (_, average))| value.set(average))?;
+            self.model
+                .values()
+                .zip(weights)
+                .try_for_each(|((_, value), (_, average))| param::set_values(value, &average))?;
             fit.runner().session.load_parameters()?;
         }
         if fit.state.restore_best(&self.model)? {
@@ -106,18 +109,24 @@ impl Trainer<'_> {
             evaluation = None;
         }
         if !interrupted && evaluation.is_none() {
-            evaluation = test.map(|test| fit.runner().evaluate(test, true)).transpose()?;
+            evaluation = test.map(|test| fit.runner().evaluate(test, self.keep())).transpose()?;
         }
         let report = fit.finished_report();
         // The rest was trained around the frozen weights, so no later seed may draw them anew.
         let mut frozen = self.model.parameters().iter().filter(|parameter| !parameter.is_trainable());
-        frozen.try_for_each(|parameter| parameter.set(parameter.to_vec()?))?;
+        frozen.try_for_each(|parameter| param::set_values(parameter, &param::values(parameter)?))?;
         let model = self.model.clone();
-        let (test, test_outputs) = evaluation.map_or((None, None), |(metrics, outputs)| (Some(metrics), outputs));
+        let test = evaluation.as_ref().map(|tested| tested.metrics);
+        let Tested { outputs: test_outputs, answers, .. } = evaluation.unwrap_or_default();
         let mut options = self.options.clone();
         options.plan.device = Some(fit.job.device);
         options.plan.ranks = Ranks::default();
-        Ok(Trained { model, report, state: fit.state, test, test_outputs, interrupted, options })
+        Ok(Trained { model, report, state: fit.state, test, test_outputs, interrupted, answers, options })
+    }
+
+    /// What the last evaluation keeps.
+    fn keep(&self) -> Keep {
+        if self.keeps_outputs { Keep::Outputs } else { Keep::Answers }
     }
 
     /// The state to resume, if it suits this run, or else a fresh one.
@@ -130,7 +139,8 @@ impl Trainer<'_> {
             ("shuffle", self.shuffle.to_string()),
         ];
         let settings = Vec::from(settings.map(|(name, value)| (name.to_owned(), value)));
-        let Some(state) = &self.resume else {
+        let resumed = if self.is_lean { lock(&self.resume).take() } else { lock(&self.resume).clone() };
+        let Some(state) = resumed else {
             self.seed.into_iter().for_each(|seed| self.model.christen(seed));
             return Ok(TrainingState { settings, ..TrainingState::default() });
         };
@@ -138,27 +148,9 @@ impl Trainer<'_> {
             ensure!(now == then, Invalid, "cannot resume: the {name} was {then}, but is now {now}");
         }
         let ours = self.model.values().map(|(name, value)| (name, value.shape().iter().product::<usize>()));
-        let same = ours.eq(state.weights.iter().map(|(name, values)| (name, values.len())));
+        let same = ours.eq(state.weights.iter().map(|(name, values)| (name, values.count())));
         ensure!(same, Invalid, "cannot resume: the checkpoint holds the weights of another model");
-        Ok(state.clone())
-    }
-
-    fn restore(&self, state: &TrainingState, optimizer: &mut Optimizer) -> Result<()> {
-        if self.resume.is_none() {
-            return Ok(());
-        }
-        let values: HashMap<_, _> = self.model.values().map(|(name, value)| (name, value)).collect();
-        for ((name, saved), age) in state.moments.iter().zip(state.ages(state.moments.len())?) {
-            let moments = values.get(name).map_or(&[][..], |value| optimizer.state_for(value));
-            ensure!(
-                moments.len() == saved.len(),
-                Data,
-                "the saved optimizer state of {name} does not suit this optimizer"
-            );
-            moments.iter().zip(saved).try_for_each(|(moment, saved)| moment.set(saved.clone()))?;
-            moments.iter().for_each(|moment| param::set_age(moment, age));
-        }
-        self.model.values().zip(&state.weights).try_for_each(|((_, value), (_, saved))| value.set(saved.clone()))
+        Ok(state)
     }
 
     /// Numbers below a bound, one for each counter.
@@ -192,35 +184,33 @@ impl Trainer<'_> {
     }
 }
 
+const BETWEEN_PLANS: &str = "the optimizer's state, which passed from one plan to the next";
 const OPEN: &str = "a run ends if its next plan cannot be opened";
 
-type Evaluation = (Metrics, Option<tare_core::Tensor>);
-
 impl Fit<'_, '_> {
-    /// Whether the stop flag ended them, and the last evaluation if it kept its outputs.
-    fn epochs(&mut self, train: &Split, test: Option<&Split>) -> Result<(bool, Option<Evaluation>)> {
+    /// Whether the stop flag ended them, and the last evaluation if it kept what the result needs.
+    fn epochs(&mut self, train: &Split, test: Option<&Split>) -> Result<(bool, Option<Tested>)> {
         let ranks = self.trainer.ranks();
         self.take_in_changes(train, test)?;
         if self.state.steps >= self.progress.steps || self.trainer.selection.has_stalled(&self.state) {
-            return self.checkpoint(true).map(|()| (false, None));
+            self.checkpoint(true)?;
+            return self.keep_state().map(|()| (false, None));
         }
         loop {
-            let good_steps = self.state.steps;
+            let good_steps = Some(self.state.steps).filter(|_| !self.trainer.is_lean);
             let (epoch, evaluation) = self.epoch(train, test).map_err(|error| explain(error, good_steps))?;
             let is_done = self.state.steps == self.progress.steps;
             let interrupted = !is_done && (!epoch.complete || ranks.any(self.trainer.stop.load(Ordering::Relaxed))?);
-            self.state.history.retain(|earlier| earlier.complete);
-            self.state.history.push(epoch.clone());
+            self.state.add_epoch(epoch.clone());
             if self.trainer.selection.keeps_this_epoch(&mut self.state) {
+                self.state.best.clear();
                 self.state.best = self.final_weights()?;
             }
-            self.checkpoint(false)?;
             let is_over = is_done || interrupted || self.trainer.selection.has_stalled(&self.state);
+            self.checkpoint(is_over)?;
             let callback = self.callbacks.epoch.as_mut().filter(|_| is_done || epoch.complete);
             if ranks.any(callback.is_some_and(|callback| callback(&epoch).is_break()))? || is_over {
-                if self.callbacks.checkpoint.is_none() {
-                    self.snapshot()?;
-                }
+                self.keep_state()?;
                 return Ok((interrupted, evaluation.filter(|_| is_done)));
             }
             self.take_in_changes(train, test)?;
@@ -251,6 +241,8 @@ impl Fit<'_, '_> {
             let notes = std::mem::replace(&mut self.report, job.report(&planned)).notes;
             self.report.notes.splice(..0, notes.into_iter().filter(|note| !note.starts_with("To meet the budget")));
         }
+        self.report.host.retain(|row| row.name != BETWEEN_PLANS);
+        self.report.host.extend(rows([(BETWEEN_PLANS, job.state_bytes())]));
         self.report.notes.push(format!("After step {}, a new plan was made: {change} had changed.", self.state.steps));
         self.runner = Some(Runner::open(&job, planned, [Some(train), test])?);
         Ok(())
@@ -265,16 +257,16 @@ impl Fit<'_, '_> {
     }
 
     /// Trains to the end of the epoch under way, or until told to stop, and leaves the weights in the model.
-    fn epoch(&mut self, train: &Split, test: Option<&Split>) -> Result<(Epoch, Option<Evaluation>)> {
+    fn epoch(&mut self, train: &Split, test: Option<&Split>) -> Result<(Epoch, Option<Tested>)> {
         let (index, began) = (self.state.steps / self.epoch_steps, Instant::now());
         let end = self.progress.steps.min((index + 1) * self.epoch_steps);
         let train = self.train(train, index, end)?;
         let steps = self.state.steps;
 
         let test = test.filter(|_| steps == end);
-        let is_last = end == self.progress.steps;
-        let evaluation = test.map(|test| self.evaluate(test, is_last)).transpose()?;
-        let test = evaluation.as_ref().map(|(metrics, _)| *metrics);
+        let keep = if end == self.progress.steps { self.trainer.keep() } else { Keep::Nothing };
+        let evaluation = test.map(|test| self.evaluate(test, keep)).transpose()?;
+        let test = evaluation.as_ref().map(|tested| tested.metrics);
         if let Some(Metrics { loss, .. }) = test {
             ensure!(loss.is_finite(), Diverged, "the loss on the test data is {loss} after step {steps}");
         }
@@ -289,7 +281,7 @@ impl Fit<'_, '_> {
     }
 
     /// With the running average of the weights, if the optimizer keeps one.
-    fn evaluate(&mut self, test: &Split, want_outputs: bool) -> Result<Evaluation> {
+    fn evaluate(&mut self, test: &Split, keep: Keep) -> Result<Tested> {
         let optimizer = self.optimizer.borrow();
         let parameters = self.trainer.model.parameters();
         let pairs: Vec<_> = parameters.iter().filter_map(|it| Some((it, optimizer.average_of(it)?))).collect();
@@ -297,19 +289,22 @@ impl Fit<'_, '_> {
         let mut weights = Vec::new();
         for (weight, average) in pairs {
             let average = runner.session.values_of(average)?;
-            weights.push((weight, runner.session.substitute(weight, &average)?));
+            weights.push((weight, runner.session.values_of(weight)?.held()?.into()));
+            runner.session.substitute(weight, &average)?;
         }
-        let evaluation = runner.evaluate(test, want_outputs)?;
+        let evaluation = runner.evaluate(test, keep)?;
         weights.iter().try_for_each(|(weight, values)| runner.session.substitute(weight, values).map(drop))?;
         Ok(evaluation)
     }
 
     /// The model's values as the run would leave them now.
-    fn final_weights(&self) -> Result<Vec<(String, Vec<f32>)>> {
+    fn final_weights(&self) -> Result<Vec<(String, Floats)>> {
         let session = &self.runner.as_ref().expect(OPEN).session;
         let optimizer = self.optimizer.borrow();
-        let values =
-            |value: &Param| optimizer.average_of(value).map_or_else(|| value.to_vec(), |it| session.values_of(it));
+        let values = |value: &Param| match optimizer.average_of(value) {
+            Some(average) => session.values_of(average)?.held().map(Floats::from),
+            None => param::values(value),
+        };
         self.trainer.model.values().map(|(name, value)| Ok((name.clone(), values(value)?))).collect()
     }
 
@@ -367,39 +362,36 @@ impl Fit<'_, '_> {
         Ok(metrics)
     }
 
-    /// Hands the state to the callback. Without one, the state is only brought up to date if `always`.
-    fn checkpoint(&mut self, always: bool) -> Result<()> {
-        if always || self.callbacks.checkpoint.is_some() {
-            self.snapshot()?;
-        }
-        self.callbacks.checkpoint.as_mut().map_or(Ok(()), |callback| callback(&self.state))
-    }
-
-    fn snapshot(&mut self) -> Result<()> {
+    /// Lends the state to the callback, with the values where they lie.
+    fn checkpoint(&mut self, is_last: bool) -> Result<()> {
+        let Some(callback) = &mut self.callbacks.checkpoint else { return Ok(()) };
+        let session = &self.runner.as_ref().expect(OPEN).session;
+        self.state.point_to(&self.trainer.model, &self.optimizer.borrow(), session)?;
+        let outcome = callback(&self.state, is_last);
         self.state.weights.clear();
         self.state.moments.clear();
-        let session = &self.runner.as_ref().expect(OPEN).session;
-        let optimizer = self.optimizer.borrow();
-        let mut ages = Vec::new();
-        for (name, value) in self.trainer.model.values() {
-            self.state.weights.push((name.clone(), value.to_vec()?));
-            if let moments @ [_, ..] = optimizer.state_of(value) {
-                let values = moments.iter().map(|moment| session.values_of(moment)).collect::<Result<_>>()?;
-                self.state.moments.push((name.clone(), values));
-                ages.push(moments.iter().map(param::age).max().unwrap_or(0));
-            }
+        outcome
+    }
+
+    /// Gives the state values of its own, for the result.
+    fn keep_state(&mut self) -> Result<()> {
+        if !self.trainer.is_lean {
+            let session = &self.runner.as_ref().expect(OPEN).session;
+            self.state.point_to(&self.trainer.model, &self.optimizer.borrow(), session)?;
+            self.state = std::mem::take(&mut self.state).held()?;
         }
-        self.state.set_ages(ages);
         Ok(())
     }
 }
 
-fn explain(error: Error, good_steps: usize) -> Error {
+/// `good_steps` are those of the weights that the model is left with, if the caller has any use for them.
+fn explain(error: Error, good_steps: Option<usize>) -> Error {
+    let kept = good_steps.map(|steps| format!(" The weights of step {steps} are kept.")).unwrap_or_default();
     match error.kind() {
         ErrorKind::Diverged => error!(
             Diverged,
-            "training has diverged: {error}. The weights of step {good_steps} are kept. Try a lower learning rate or \
-             gradient clipping, and check the data for values that are not finite"
+            "training has diverged: {error}.{kept} Try a lower learning rate or gradient clipping, and check the data \
+             for values that are not finite"
         ),
         _ => error,
     }

@@ -8,6 +8,7 @@ use tare_core::split::Splittable;
 use tare_core::trace::{self, Recorded};
 use tare_core::{DType, Device, Error, Result, Tensor, charge_to, ensure, no_grad, param};
 
+use super::survey::Keeping;
 use super::totals::{self, Scoring, Totals};
 use crate::data::{Column, Split};
 use crate::step::sharing::Sharing;
@@ -47,8 +48,8 @@ pub(super) struct Job<'a> {
     pub any_len: bool,
     /// At most the number of samples.
     pub batch: usize,
-    /// What the data holds on the host, for the report.
-    pub host_bytes: usize,
+    /// For the report.
+    pub keeping: Keeping,
     splitting: Splitting,
     test_splitting: Splitting,
     /// Absent for a process that is alone, and for a step that is recorded to be looked at.
@@ -106,7 +107,7 @@ impl<'a> Job<'a> {
             test_len,
             any_len: false,
             batch: 0,
-            host_bytes: 0,
+            keeping: Keeping::default(),
             splitting: Splitting::new(),
             test_splitting: Splitting::new(),
             sharing: (options.plan.ranks.count() > 1).then(OnceCell::new),

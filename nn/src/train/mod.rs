@@ -33,12 +33,13 @@ mod pace;
 mod predictor;
 mod records;
 mod runner;
+mod snapshot;
 mod survey;
 mod together;
 mod totals;
 mod trainer;
 
 pub use benchmark::{Benchmark, Inspect, InspectStep};
-pub use predictor::{Predictor, predict_batches, predict_split};
+pub use predictor::{Predictor, on_plan, predict_batches, predict_split};
 pub use records::{Epoch, Metrics, Progress, Trained, TrainingState};
 pub use trainer::Trainer;

@@ -1,6 +1,6 @@
 //! Evaluation and prediction.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Mutex;
 
 use tare_core::plan::MemoryReport;
@@ -8,7 +8,7 @@ use tare_core::{DType, Result, Tensor, ensure, error, lock};
 
 use super::Metrics;
 use super::job::{Job, Options};
-use super::runner::Runner;
+use super::runner::{Keep, Runner};
 use crate::Model;
 use crate::data::{self, Dataset, Split, Values};
 use crate::step::budget::Budgeted;
@@ -36,6 +36,7 @@ pub struct Predictor {
     pub(crate) model: Model,
     options: Options,
     open: Mutex<Option<Open>>,
+    on_plan: Option<fn(&MemoryReport)>,
 }
 
 /// The form of each column, and the input's statistics.
@@ -58,7 +59,7 @@ impl Predictor {
     }
 
     pub(super) fn with_options(model: Model, options: Options) -> Self {
-        Self { model, options, open: Mutex::default() }
+        Self { model, options, open: Mutex::default(), on_plan: None }
     }
 
     job_options!();
@@ -79,7 +80,10 @@ impl Predictor {
 
     /// The memory that [`evaluate`](Self::evaluate) will take.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        self.job(data.for_evaluation(&self.model)?.evaluated())?.survey()
+        let data = data.for_evaluation(&self.model)?;
+        let mut job = self.job(data.evaluated())?;
+        job.keeping.data_bytes = data::host_bytes(&data);
+        job.survey()
     }
 
     fn job<'j>(&'j self, split: &'j Split) -> Result<Job<'j>> {
@@ -114,8 +118,7 @@ impl Predictor {
     }
 
     fn open_for_len(&self, split: &Split) -> Result<(Runner, RangeInclusive<usize>)> {
-        let job = self.job(split)?;
-        Ok((Runner::open(&job, job.plan()?, [None; 2])?, split.len()..=split.len()))
+        Ok((self.open(self.job(split)?)?, split.len()..=split.len()))
     }
 
     fn open_for_any_len(&self, split: &Split) -> Result<(Runner, RangeInclusive<usize>)> {
@@ -123,7 +126,14 @@ impl Predictor {
         let mut job = Job::new(&self.model, &self.options, split, None, capacity)?;
         job.any_len = true;
         let most = if job.batch < self.options.batch_size { capacity } else { usize::MAX };
-        Ok((Runner::open(&job, job.plan()?, [None; 2])?, 1..=most))
+        Ok((self.open(job)?, 1..=most))
+    }
+
+    fn open(&self, mut job: Job) -> Result<Runner> {
+        let planned = job.plan()?;
+        job.keeping.data_bytes = data::bytes_of(job.form);
+        self.on_plan.iter().for_each(|tell| tell(&job.report(&planned)));
+        Runner::open(&job, planned, [None; 2])
     }
 
     fn options(&mut self) -> &mut Options {
@@ -132,11 +142,16 @@ impl Predictor {
     }
 }
 
+/// Has `tell` called with each plan before it takes its memory.
+pub fn on_plan(predictor: Predictor, tell: fn(&MemoryReport)) -> Predictor {
+    Predictor { on_plan: Some(tell), ..predictor }
+}
+
 /// [`Predictor::predict`], for a split. Any targets are ignored.
 pub fn predict_split(predictor: &Predictor, split: &Split) -> Result<Tensor> {
     let split = &data::without_targets(split);
-    let (_, outputs) = predictor.run(split, |runner| runner.evaluate(split, true))?;
-    outputs.ok_or_else(|| error!(Invalid, "the plan keeps no outputs"))
+    let tested = predictor.run(split, |runner| runner.evaluate(split, Keep::Outputs))?;
+    tested.outputs.ok_or_else(|| error!(Invalid, "the plan keeps no outputs"))
 }
 
 /// As [`predict_split`], but nothing is gathered: `each` gets every batch's outputs, in order, with its count of samples,
@@ -147,5 +162,6 @@ pub fn predict_batches(
     mut each: impl FnMut(&[f32], usize) -> Result<bool>,
 ) -> Result<()> {
     let split = &data::without_targets(split);
+    let mut each = |outputs: &[f32], samples: Range<usize>| each(outputs, samples.len());
     predictor.run(split, |runner| runner.stream(split, Some(&mut each))).map(drop)
 }

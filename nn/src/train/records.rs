@@ -4,11 +4,12 @@ use std::fmt;
 use std::ops::Deref;
 
 use tare_core::plan::MemoryReport;
-use tare_core::{Bytes, Result, Tensor, error};
+use tare_core::{Bytes, Floats, Result, Tensor, error};
 
 use super::Predictor;
 use super::job::Options;
 use crate::Model;
+use crate::evaluation::Answers;
 
 /// How a model did on some samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -83,18 +84,23 @@ pub struct Progress {
 
 /// All that a run needs to go on bit for bit: weights, optimizer state, and its place, even within an epoch. The
 /// shuffle, the augmentation and dropout's masks follow from the seed and that place.
+///
+/// The state that `on_checkpoint` is lent reads the optimizer's state from the run's own memory, so saving it takes none. A
+/// clone of it is a copy on the host.
 #[derive(Clone, Default, PartialEq)]
 pub struct TrainingState {
     pub(crate) steps: usize,
     /// Of the epoch under way.
     pub(crate) totals: [f64; 3],
     pub(crate) history: Vec<Epoch>,
+    /// The place there of the best complete epoch.
+    pub(crate) leader: Option<usize>,
     /// What must be the same for the place to mean the same.
     pub(crate) settings: Vec<(String, String)>,
-    pub(crate) weights: Vec<(String, Vec<f32>)>,
-    pub(crate) moments: Vec<(String, Vec<Vec<f32>>)>,
+    pub(crate) weights: Vec<(String, Floats)>,
+    pub(crate) moments: Vec<(String, Vec<Floats>)>,
     /// The weights of the best complete epoch, if they are kept.
-    pub(crate) best: Vec<(String, Vec<f32>)>,
+    pub(crate) best: Vec<(String, Floats)>,
 }
 
 impl TrainingState {
@@ -106,6 +112,18 @@ impl TrainingState {
     /// The epochs so far. An incomplete last one is replaced when the run goes on.
     pub fn history(&self) -> &[Epoch] {
         &self.history
+    }
+
+    /// With all its values on the host.
+    pub(crate) fn held(mut self) -> Result<Self> {
+        let weights = self.weights.iter_mut().chain(&mut self.best).map(|(_, values)| values);
+        weights.chain(self.moments.iter_mut().flat_map(|(_, moments)| moments)).try_for_each(Floats::hold)?;
+        Ok(self)
+    }
+
+    pub(crate) fn host_bytes(&self) -> usize {
+        let weights = self.weights.iter().chain(&self.best).map(|(_, values)| values);
+        weights.chain(self.moments.iter().flat_map(|(_, moments)| moments)).map(Floats::host_bytes).sum()
     }
 
     pub(crate) fn setting(&self, name: &str) -> Option<&str> {
@@ -160,10 +178,13 @@ pub struct Trained {
     pub state: TrainingState,
     /// How the final weights do on the test data, unless there is none or the run was interrupted.
     pub test: Option<Metrics>,
-    /// With `test`, a classifier's logits `[test samples, classes]`, on the CPU.
+    /// With `test`, a classifier's logits `[test samples, classes]`, on the CPU, unless they are not
+    /// [kept](super::Trainer::keep_test_outputs).
     pub test_outputs: Option<Tensor>,
     /// Whether the stop flag ended the run early.
     pub interrupted: bool,
+    /// What stands in for `test_outputs` where those are not kept.
+    pub(crate) answers: Option<Answers>,
     pub(super) options: Options,
 }
 

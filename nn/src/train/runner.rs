@@ -1,15 +1,18 @@
 //! Feeding a plan. The host prepares several runs at a time, and never waits for the device between them.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tare_core::plan::IndexLimits;
-use tare_core::{Augment, Device, Ranks, Result, Row, Session, Tensor, error, param, ranks};
+use tare_core::{Augment, Ranks, Result, Row, Session, Tensor, error, filled, param, ranks};
 
 use super::Metrics;
 use super::job::{Job, Ports, Side};
 use super::totals::Totals;
+use crate::Answer;
 use crate::data::Split;
+use crate::evaluation::Answers;
 use crate::step::budget::Budgeted;
 use crate::step::sharing::Dealing;
 use crate::step::work::{Planned, Stage, Stream};
@@ -17,8 +20,26 @@ use crate::step::work::{Planned, Stage, Stream};
 /// Resident data goes to the device in pieces of about this size.
 const UPLOAD_BYTES: usize = 4 << 20;
 
-/// Takes the outputs of a batch and its count of samples, and tells whether to go on.
-pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32], usize) -> Result<bool>;
+/// Takes the outputs of a batch and the places of its samples, and tells whether to go on.
+pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32], Range<usize>) -> Result<bool>;
+
+/// Ranks pass their results to each other in pieces of this many values.
+const SHARED_VALUES: usize = 1 << 18;
+
+/// What evaluation keeps besides its metrics. Either costs a wait for each batch.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keep {
+    Nothing,
+    Outputs,
+    Answers,
+}
+
+#[derive(Default)]
+pub(super) struct Tested {
+    pub metrics: Metrics,
+    pub outputs: Option<Tensor>,
+    pub answers: Option<Answers>,
+}
 
 /// An open plan.
 pub(super) struct Runner {
@@ -87,20 +108,55 @@ impl Runner {
         self.feed(split, &ports.train, runs, augment, |session, stage, _| Ok(stage != Stage::Last || go_on(session)?))
     }
 
-    /// Runs the model over a split. The outputs, which cost a wait for each batch, come if they are wanted and kept.
-    pub fn evaluate(&mut self, split: &Split, want_outputs: bool) -> Result<(Metrics, Option<Tensor>)> {
-        let Some((_, sample)) = self.ports.outputs.clone().filter(|_| want_outputs) else {
-            return Ok((self.stream(split, None)?, None));
+    /// Runs the model over a split. A plan that has no room for outputs keeps nothing.
+    pub fn evaluate(&mut self, split: &Split, keep: Keep) -> Result<Tested> {
+        let Some((_, sample)) = self.ports.outputs.clone().filter(|_| keep != Keep::Nothing) else {
+            return Ok(Tested { metrics: self.stream(split, None)?, ..Tested::default() });
         };
-        let mut outputs = Vec::new();
-        let mut keep = |batch: &[f32], _| {
-            outputs.extend_from_slice(batch);
+        let width = sample.iter().product();
+        let mut tested = Tested::default();
+        if keep == Keep::Outputs {
+            tested.outputs = Some(filled(&[&[split.len()], &sample[..]].concat(), |all| {
+                self.collect(split, all, |batch, _, own| own.copy_from_slice(batch)).map(|it| tested.metrics = it)
+            })?);
+        } else if let Some(labels) = split.labels()? {
+            let mut packed = vec![[0; 3]; split.len()];
+            tested.metrics = self.collect(split, &mut packed, |batch, first, own| {
+                let answers =
+                    batch.chunks(width).zip(&labels[first..]).map(|(logits, &label)| Answer::pack(logits, label));
+                own.iter_mut().zip(answers).for_each(|(place, answer)| *place = answer);
+            })?;
+            tested.answers = Some(Answers::unpack(width, &packed, &labels));
+        }
+        Ok(tested)
+    }
+
+    /// Fills `all`, which has equal room for each sample, on every rank. `write` is given a batch's outputs, its first
+    /// sample and its room.
+    fn collect<T: bytemuck::Pod>(
+        &mut self,
+        split: &Split,
+        all: &mut [T],
+        write: impl Fn(&[f32], usize, &mut [T]),
+    ) -> Result<Metrics> {
+        let each = all.len() / split.len();
+        let mut own = None::<Range<usize>>;
+        let mut keep = |batch: &[f32], samples: Range<usize>| {
+            let room = samples.start * each..samples.end * each;
+            own.get_or_insert(room.clone()).end = room.end;
+            write(batch, samples.start, &mut all[room]);
             Ok(true)
         };
         let metrics = self.stream(split, Some(&mut keep))?;
-        let outputs = ranks::gather(&self.ranks, outputs)?.concat();
-        let shape = [&[split.len()], &sample[..]].concat();
-        Ok((metrics, Some(Tensor::new(&outputs, &shape, Device::cpu())?)))
+        let own = own.unwrap_or_default();
+        let is_shared = self.ranks.count() > 1;
+        for (start, piece) in (0..).step_by(SHARED_VALUES).zip(all.chunks_mut(SHARED_VALUES)).filter(|_| is_shared) {
+            let [from, to] = [own.start, own.end].map(|end| end.saturating_sub(start).min(piece.len()));
+            // The ranks' stretches follow each other.
+            let gathered = ranks::gather(&self.ranks, piece[from..to].to_vec())?;
+            piece.iter_mut().zip(gathered.into_iter().flatten()).for_each(|(place, value)| *place = value);
+        }
+        Ok(metrics)
     }
 
     /// Runs the model over a split, and hands each batch's outputs to `sink` for as long as that wants more. Each
@@ -118,13 +174,13 @@ impl Runner {
         let batches = indices.chunks(batch).zip(keys).take(own.end).skip(own.start);
         let runs = batches.flat_map(|(samples, key)| programs.runs(samples, key, 1.0));
         self.set_totals(Totals::default())?;
-        let mut left = split.len();
+        let mut done = split.len().min(own.start * batch);
         let hand_over = |session: &mut Session, stage, samples: usize| {
             let outputs = ports.outputs.as_ref().filter(|_| stage != Stage::Prelude && samples > 0);
             let Some((sink, (cell, sample))) = sink.as_mut().zip(outputs) else { return Ok(true) };
-            let samples = left.min(samples);
-            left -= samples;
-            sink(&session.read::<f32>(*cell, samples * sample.iter().product::<usize>())?, samples)
+            let samples = samples.min(split.len() - done);
+            done += samples;
+            sink(&session.read::<f32>(*cell, samples * sample.iter().product::<usize>())?, done - samples..done)
         };
         self.feed(split, &ports.test, runs, |_| Augment::default(), hand_over)?;
         Ok(self.totals()?.metrics(ports.scoring))

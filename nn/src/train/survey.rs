@@ -1,17 +1,62 @@
 //! A job's report.
 
-use tare_core::plan::MemoryReport;
-use tare_core::{Bytes, Param, Result};
+use tare_core::plan::{MemoryReport, MemoryRow};
+use tare_core::{Bytes, Param, Result, param};
 
 use super::job::{Job, Ports};
+use crate::Answer;
 use crate::step::budget::{Budgeted, SMALLEST_TILE};
 use crate::step::describe;
 use crate::step::work::{Choice, Planned, Work};
 
+/// What a job has on the host besides the model.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Keeping {
+    pub data_bytes: usize,
+    pub resumed_bytes: usize,
+    /// The best epoch's weights.
+    pub best: bool,
+    /// For its result: the test outputs, and the optimizer's state.
+    pub outputs: bool,
+    pub state: bool,
+}
+
 impl Job<'_> {
+    /// The optimizer's state, once the step has been recorded.
+    pub fn state_bytes(&self) -> usize {
+        let Some(optimizer) = self.training.map(|training| training.optimizer.borrow()) else { return 0 };
+        param::bytes(self.model.parameters().iter().flat_map(|weight| optimizer.state_of(weight)))
+    }
+
+    /// All that a run holds on the host and that grows with the model or the data.
+    fn host_rows(&self, Planned { plan, ports, choice }: &Planned<Ports>) -> Vec<MemoryRow> {
+        let Keeping { data_bytes, resumed_bytes, best, outputs, state } = self.keeping;
+        let only = |is_held: bool, bytes: usize| if is_held { bytes } else { 0 };
+        let weights = param::bytes(self.model.values().map(|(_, value)| value));
+        let averages = self.training.is_some_and(|training| training.optimizer.borrow().averages());
+        let sample = ports.outputs.as_ref().map_or(0, |(_, shape)| shape.iter().product::<usize>() * size_of::<f32>());
+        let steps = self.epoch_len().div_ceil(self.batch);
+        // A sample's place in the order, a step's rate, and a test sample's place, label and answer.
+        let lists = self.epoch_len() * size_of::<u32>()
+            + steps * size_of::<f64>()
+            + self.test_len * (size_of::<[u32; 2]>() + size_of::<Answer>());
+        let kept = only(outputs, sample.saturating_mul(self.test_len));
+        describe::rows([
+            ("the data", data_bytes),
+            ("the order of the samples, and the answers", only(!self.is_benchmark(), lists)),
+            ("the model's own weights", weights),
+            ("the best epoch's weights", only(best, weights)),
+            ("the average of the weights", only(averages, weights)),
+            ("the state to resume from", resumed_bytes),
+            ("the optimizer's state in the result", only(state, self.state_bytes())),
+            ("the outputs", kept.saturating_add(sample.saturating_mul(choice.micro_batch.min(self.test_len)))),
+            (describe::PINNED, plan.pinned_bytes(if choice.resident { &[] } else { &ports.test.columns })),
+        ])
+    }
+
     pub fn report(&self, planned: &Planned<Ports>) -> MemoryReport {
         let mut report = describe::report(self, planned, &self.arguments());
-        report.host.extend((self.host_bytes > 0).then(|| ("the data", self.host_bytes).into()));
+        report.host = self.host_rows(planned);
         let one_batch = (self.batch < self.options.batch_size)
             .then(|| format!("There are only {} samples, so they make one batch.", self.batch));
         let leftover = self.unusable_leftover().map(|cause| {

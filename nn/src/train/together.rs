@@ -1,7 +1,7 @@
 //! What the ranks of a trainer must have in common.
 
 use tare_core::plan::Plan;
-use tare_core::{Ranks, Result, ranks};
+use tare_core::{Floats, Ranks, Result, param, ranks};
 
 use super::{Trainer, TrainingState};
 use crate::data::{self, Dataset};
@@ -30,7 +30,7 @@ impl Trainer<'_> {
         }
         let limit = |limit: Option<usize>| limit.map_or("none".into(), |limit| limit.to_string());
         let samples = format!("{} + {} samples", data.train_len(), data.test_len());
-        let moments = state.moments.iter().flat_map(|(_, moments)| moments).cloned().map(Ok);
+        let moments = state.moments.iter().flat_map(|(_, moments)| moments).map(|moment| Ok(moment.alias()));
         let facts = [
             ("the data", format!("{samples} with {}", digest(data::fingerprint(data)))),
             ("the batch size", self.options.batch_size.to_string()),
@@ -54,10 +54,10 @@ impl Trainer<'_> {
         if self.ranks().count() == 1 {
             return Ok(());
         }
-        let factors = rate_factors.iter().map(|&factor| factor as f32).collect();
+        let factors: Vec<_> = rate_factors.iter().map(|&factor| factor as f32).collect();
         let facts = [
-            ("the weights", checksum(self.model.values().map(|(_, value)| value.to_vec()))?),
-            ("the schedule or a group's rate", checksum([Ok(factors), Ok(plan.numbers())])?),
+            ("the weights", checksum(self.model.values().map(|(_, value)| param::values(value)))?),
+            ("the schedule or a group's rate", checksum([factors, plan.numbers()].map(|list| Ok(Floats::from(list))))?),
         ];
         ranks::agree(self.ranks(), &facts)
     }

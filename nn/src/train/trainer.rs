@@ -11,6 +11,7 @@ use tare_core::{DType, Result, ensure, lock};
 use super::best::Selection;
 use super::job::{Job, Options, Training};
 use super::pace::Pace;
+use super::survey::Keeping;
 use super::{Epoch, Progress, TrainingState};
 use crate::data::{self, Dataset, Split};
 use crate::{Model, Optimizer};
@@ -43,18 +44,24 @@ pub struct Trainer<'a> {
     pub(super) max_steps: usize,
     pub(super) selection: Selection,
     pub(super) stop: Arc<AtomicBool>,
-    pub(super) resume: Option<TrainingState>,
+    pub(super) resume: Mutex<Option<TrainingState>>,
+    pub(super) keeps_outputs: bool,
+    /// See [`Inspect::lean`](super::Inspect::lean).
+    pub(super) is_lean: bool,
     pub(super) callbacks: Mutex<Callbacks<'a>>,
 }
 
 type Callback<'a, Argument, Answer = ()> = Option<Box<dyn FnMut(&Argument) -> Answer + Send + 'a>>;
+
+/// It is also told whether the run is known to end here.
+type Save<'a> = Box<dyn FnMut(&TrainingState, bool) -> Result<()> + Send + 'a>;
 
 #[derive(Default)]
 pub(super) struct Callbacks<'a> {
     pub start: Callback<'a, MemoryReport>,
     pub progress: Callback<'a, Progress>,
     pub epoch: Callback<'a, Epoch, ControlFlow<()>>,
-    pub checkpoint: Callback<'a, TrainingState, Result<()>>,
+    pub checkpoint: Option<Save<'a>>,
 }
 
 impl<'a> Trainer<'a> {
@@ -72,7 +79,9 @@ impl<'a> Trainer<'a> {
             max_steps: usize::MAX,
             selection: Selection::default(),
             stop: Arc::default(),
-            resume: None,
+            resume: Mutex::default(),
+            keeps_outputs: true,
+            is_lean: false,
             callbacks: Mutex::default(),
         }
     }
@@ -120,6 +129,12 @@ impl<'a> Trainer<'a> {
         self
     }
 
+    /// Whether the result has a classifier's [`test_outputs`](super::Trained::test_outputs), as it does by default. They take
+    /// four bytes for each class of each test sample, and [`evaluation`](super::Trained::evaluation) works without them.
+    pub fn keep_test_outputs(self, keeps_outputs: bool) -> Self {
+        Self { keeps_outputs, ..self }
+    }
+
     /// A flag for a Ctrl-C handler or another thread to raise. The run then ends after the step under way, with a
     /// checkpoint.
     pub fn stop_flag(self, stop: Arc<AtomicBool>) -> Self {
@@ -129,7 +144,7 @@ impl<'a> Trainer<'a> {
     /// Goes on from a checkpoint, whose weights replace the model's. With the same options and data, the result is bit
     /// for bit that of a run that never stopped.
     pub fn resume(self, state: TrainingState) -> Self {
-        Self { resume: Some(state), ..self }
+        Self { resume: Mutex::new(Some(state)), ..self }
     }
 
     /// Called with the plan and its notes once nothing stands in the way of the first step.
@@ -148,8 +163,8 @@ impl<'a> Trainer<'a> {
     }
 
     /// Called after each epoch and when the run stops, and never with a state that has diverged. An error ends the run.
-    pub fn on_checkpoint(self, callback: impl FnMut(&TrainingState) -> Result<()> + Send + 'a) -> Self {
-        self.with_callbacks(|callbacks| callbacks.checkpoint = Some(Box::new(callback)))
+    pub fn on_checkpoint(self, mut callback: impl FnMut(&TrainingState) -> Result<()> + Send + 'a) -> Self {
+        self.with_callbacks(|callbacks| callbacks.checkpoint = Some(Box::new(move |state, _| callback(state))))
     }
 
     /// The memory that [`fit`](Self::fit) will take, layer by layer. It allocates no tensor and reads no sample.
@@ -164,7 +179,13 @@ impl<'a> Trainer<'a> {
 
     pub(super) fn fitting<'j>(&'j self, data: &'j Dataset, optimizer: &'j RefCell<Optimizer>) -> Result<Job<'j>> {
         let mut job = self.job(data::train_split(data), data.test_len(), optimizer, false)?;
-        job.host_bytes = data::host_bytes(data);
+        job.keeping = Keeping {
+            data_bytes: data::host_bytes(data),
+            resumed_bytes: lock(&self.resume).as_ref().map_or(0, TrainingState::host_bytes),
+            best: self.selection.keep_best,
+            outputs: self.keeps_outputs,
+            state: !self.is_lean,
+        };
         Ok(job)
     }
 

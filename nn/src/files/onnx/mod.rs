@@ -13,10 +13,11 @@ use std::path::Path;
 use tare_core::graph::{CellId, Node, Op, ValueId};
 use tare_core::{Error, Param, Result, Tensor, ensure, error, param};
 
+use super::archive::write_floats;
 use super::{export_metadata, write_atomically};
 use crate::{InputShapes, Model};
 use batch::Free;
-use proto::{Axis, Element, Message};
+use proto::{Axis, Message};
 use writer::Writer;
 
 /// Protobuf's limit on a message.
@@ -129,14 +130,18 @@ fn write(path: &Path, free: &Free, labels: &Labels) -> Result<()> {
         file.outputs.push(port(free, value, name));
     }
     // Before any weight is drawn or copied.
-    check_size(weights.iter().map(|weight| recording.graph.form(weight.value).count() * size_of::<f32>()).sum())?;
-    for Weight { name, parameter, .. } in weights {
-        let values = parameter.to_vec()?;
-        file.tensors.push(proto::tensor(&name, parameter.shape(), Element::Float, bytemuck::cast_slice(&values)));
-    }
-    let bytes = file.encode(&labels.metadata);
-    check_size(bytes.len())?;
-    write_atomically(path, |file| file.write_all(&bytes))
+    let weight_bytes = param::bytes(weights.iter().map(|weight| weight.parameter));
+    check_size(weight_bytes)?;
+    let forms: Vec<_> = weights.iter().map(|weight| (&*weight.name, weight.parameter.shape())).collect();
+    let parts = file.encode(&forms, &labels.metadata);
+    check_size(weight_bytes + parts.iter().map(Vec::len).sum::<usize>())?;
+    write_atomically(path, |file| {
+        for (part, weight) in parts.iter().zip(&weights) {
+            file.write_all(part)?;
+            write_floats(&param::values(weight.parameter).map_err(std::io::Error::other)?, file)?;
+        }
+        file.write_all(&parts[weights.len()])
+    })
 }
 
 struct Weight<'a> {

@@ -67,8 +67,13 @@ impl Message {
     }
 
     fn bytes(self, field: u64, bytes: impl AsRef<[u8]>) -> Self {
+        self.begin(field, bytes, 0)
+    }
+
+    /// The start of a field, of which `more` bytes are still to come.
+    fn begin(self, field: u64, bytes: impl AsRef<[u8]>, more: usize) -> Self {
         let bytes = bytes.as_ref();
-        self.key(field, BYTES).varint(bytes.len() as u64).raw(bytes)
+        self.key(field, BYTES).varint((bytes.len() + more) as u64).raw(bytes)
     }
 
     fn each(self, field: u64, items: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
@@ -102,7 +107,11 @@ pub fn node(operator: &str, inputs: &[&str], output: &str, attributes: &[Message
 
 /// Stored values, little-endian and in row-major order.
 pub fn tensor(name: &str, shape: &[usize], element: Element, bytes: &[u8]) -> Message {
-    message().sizes(1, shape).int(2, element as i64).bytes(8, name).bytes(9, bytes)
+    tensor_head(name, shape, element, bytes.len()).raw(bytes)
+}
+
+fn tensor_head(name: &str, shape: &[usize], element: Element, bytes: usize) -> Message {
+    message().sizes(1, shape).int(2, element as i64).bytes(8, name).begin(9, [], bytes)
 }
 
 /// The description of an input or an output.
@@ -126,11 +135,21 @@ pub struct File {
 }
 
 impl File {
-    pub fn encode(self, metadata: &[(&str, String)]) -> Vec<u8> {
-        let graph = message().each(1, self.nodes).bytes(2, "model").each(5, self.tensors);
+    /// The file without the values of its `weights`, which are floats: a part to go before each, and one to end with.
+    pub fn encode(self, weights: &[(&str, &[usize])], metadata: &[(&str, String)]) -> Vec<Vec<u8>> {
+        let mut parts = Vec::new();
+        let mut graph = message().each(1, self.nodes).bytes(2, "model").each(5, self.tensors);
+        let mut left_out = 0;
+        for (name, shape) in weights {
+            let bytes = shape.iter().product::<usize>() * size_of::<f32>();
+            parts.push(std::mem::take(&mut graph).begin(5, tensor_head(name, shape, Element::Float, bytes), bytes).0);
+            left_out += bytes;
+        }
         let graph = graph.each(11, self.inputs).each(12, self.outputs);
+        let len = parts.iter().map(Vec::len).sum::<usize>() + left_out + graph.0.len();
         let metadata = metadata.iter().map(|(key, value)| message().bytes(1, key).bytes(2, value));
-        let head = message().int(1, IR_VERSION).bytes(2, "tare");
-        head.bytes(7, graph).bytes(8, message().int(2, OPSET)).each(14, metadata).0
+        parts.push(graph.bytes(8, message().int(2, OPSET)).each(14, metadata).0);
+        parts[0].splice(..0, message().int(1, IR_VERSION).bytes(2, "tare").begin(7, [], len).0);
+        parts
     }
 }
