@@ -172,12 +172,33 @@ fn a_short_newer_or_diverged_file_is_an_error_and_changes_nothing() {
     newer[whole.windows(mark.len()).position(|bytes| bytes == mark).unwrap() + mark.len()] = b'9';
     desk.write("newer", newer);
     assert_mentions(&model.load(desk.path("newer")).unwrap_err().to_string(), &["version 9", "upgrade"]);
-    desk.write("nan", [&whole[..whole.len() - 4], &f32::NAN.to_le_bytes()].concat());
+    let diverged = build(TINY);
+    diverged.parameters_of("6.weight").unwrap()[0].set(vec![f32::NAN; 108]).unwrap();
+    diverged.save(desk.path("nan")).unwrap();
     assert_mentions(&model.load(desk.path("nan")).unwrap_err().to_string(), &["not finite: 6.weight"]);
     assert_eq!(values(&model), before);
 
     Model::open(desk.path("whole")).unwrap().save(desk.path("again")).unwrap();
     assert!(desk.read("again") == whole);
+}
+
+#[test]
+fn a_checksum_outlasts_another_layout_but_not_other_values() {
+    let desk = Desk::new();
+    build(TINY).seed(1).save(desk.path("ours")).unwrap();
+    let ours = desk.read("ours");
+    let mut metadata = safetensors::SafeTensors::read_metadata(&ours).unwrap().1.metadata().clone().unwrap();
+    metadata.insert("author".into(), "someone".into());
+    let rewrite = |file: &[u8], metadata: &std::collections::HashMap<String, String>| {
+        let tensors = safetensors::SafeTensors::deserialize(file).unwrap().tensors();
+        desk.write("theirs", safetensors::serialize(tensors, Some(metadata.clone())).unwrap());
+        Model::open(desk.path("theirs"))
+    };
+    assert_eq!(values(&rewrite(&ours, &metadata).unwrap()), values(&build(TINY).seed(1)));
+    let edited = [&ours[..ours.len() - 4], &[0; 4]].concat();
+    assert_mentions(&rewrite(&edited, &metadata).unwrap_err().to_string(), &["damaged", "tare.checksum", "on purpose"]);
+    metadata.remove("tare.checksum");
+    assert_eq!(rewrite(&edited, &metadata).unwrap().parameters_of("6.weight").unwrap()[0].to_vec().unwrap()[107], 0.0);
 }
 
 /// Writes tensors of one value each, as PyTorch's tools do.

@@ -112,10 +112,56 @@ fn a_loss_that_is_not_finite_keeps_the_last_good_checkpoint() {
     // Each step multiplies the weights by about -100, and an epoch is one step.
     let call =
         "train --model tiny.toml --data rows.csv --device cpu --optimizer sgd --lr 1 --weight-decay 101 --epochs 99";
-    desk.refuses(1, &format!("{call} --out run"), &["diverged", "last good checkpoint"]);
+    let notes = desk.refuses(1, &format!("{call} --out run"), &["diverged", "last good checkpoint"]);
     let weights = Model::open(desk.path("run/model.safetensors")).unwrap().state_dict();
     assert!(weights.iter().flat_map(|(_, weight)| weight.to_vec().unwrap()).all(f32::is_finite));
-    assert_eq!(TrainingState::load(desk.path("run/resume.safetensors")).unwrap().steps(), metrics(&desk, "run").len());
+    let saved = TrainingState::load(desk.path("run/resume.safetensors")).unwrap().steps();
+    assert_eq!(saved, metrics(&desk, "run").len());
+    assert!(notes.contains(&format!("of step {saved}, is kept")) && !notes.contains("weights of step"), "{notes}");
+
+    let notes =
+        desk.refuses(1, &format!("{TRAIN} --lr 1e30 --steps 2 --out none"), &["diverged", "no file was written"]);
+    assert!(!notes.contains("kept") && !desk.path("none").exists(), "{notes}");
+}
+
+#[test]
+fn a_checkpoint_with_a_checksum_goes_on_unless_it_is_damaged() {
+    let desk = Desk::new();
+    for (name, call) in [
+        ("model.safetensors", "predict --checkpoint run test.csv --device cpu"),
+        ("resume.safetensors", "train --resume --out run --data rows.csv --test-data test.csv --steps 9"),
+    ] {
+        let path = format!("run/{name}");
+        let whole = fs::read(fixture("run-checksum").join(name)).unwrap();
+        let mean = whole.windows(3).position(|bytes| bytes == b"0.4").unwrap();
+        for (place, bytes) in [(whole.len() - 40, &[0; 8][..]), (mean, b"0.5")] {
+            desk.write(&path, [&whole[..place], bytes, &whole[place + bytes.len()..]].concat());
+            desk.refuses(1, call, &[name, "it is damaged"]);
+        }
+        desk.write(&path, whole);
+        desk.expect(0, call);
+    }
+}
+
+#[test]
+fn brief_epochs_are_all_recorded() {
+    let desk = Desk::new();
+    desk.expect(0, &format!("{TRAIN} --epochs 150 --keep-best --out run"));
+    let state = TrainingState::load(desk.path("run/resume.safetensors")).unwrap();
+    assert!(metrics(&desk, "run").iter().map(|line| line["epoch"].as_u64().unwrap()).eq(1..=150));
+    let merit = |epoch: &tare::Epoch| epoch.test.map(|test| (test.accuracy, -test.loss));
+    assert!(state.history().iter().all(|epoch| merit(epoch) <= merit(state.best_epoch().unwrap())));
+}
+
+#[cfg(unix)]
+#[test]
+fn escape_codes_in_a_path_stay_text() {
+    let desk = Desk::new();
+    desk.expect(0, &format!("{TRAIN} --steps 1 --out run"));
+    for (status, path) in [(0, "\x1b[2J.onnx"), (1, "\x1b[2J/missing/model.onnx")] {
+        let (out, notes) = desk.expect(status, &format!("export --checkpoint run --onnx {path}"));
+        assert!(!(out.clone() + &notes).contains('\x1b') && (out + &notes).contains("[2J"));
+    }
 }
 
 #[test]
@@ -145,9 +191,39 @@ mod signals {
 
     use super::*;
 
+    /// Whether a child would, whose output goes to no terminal. Under `nohup` it would not.
+    fn heeds_hangups() -> bool {
+        cfg!(target_os = "linux") && !Command::new("sh").args(["-c", "kill -HUP $$"]).status().unwrap().success()
+    }
+
+    #[test]
+    fn a_run_under_nohup_goes_on_and_the_hint_to_resume_can_be_pasted() {
+        let desk = Desk::new();
+        let shell = |line: &str| {
+            let mut shell = Command::new("sh");
+            shell.args(["-c", line, env!("CARGO_BIN_EXE_tare")]).current_dir(desk.path("")).stderr(Stdio::piped());
+            shell
+        };
+        let call = format!("trap '' HUP; exec \"$0\" {TRAIN} --epochs 100000 --out \"Jo's \\$run\"");
+        let mut run = shell(&call).spawn().unwrap();
+        let mut notes = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);
+        // The pipe holds fewer lines than this, so the run is under way at each signal.
+        for (epoch, signal) in [(1, "HUP"), (1000, "TERM")] {
+            notes.find(|line| line.starts_with(&format!("epoch {epoch}: "))).unwrap();
+            assert!(shell(&format!("kill -{signal} {}", run.id())).status().unwrap().success());
+        }
+        let last = notes.last().unwrap();
+        assert_eq!(run.wait().unwrap().code(), Some(130));
+        let hint = last.split_once("To go on: tare ").unwrap().1;
+        assert!(shell(&format!("\"$0\" {hint} --steps 1")).output().unwrap().status.success(), "{hint}");
+    }
+
     #[test]
     fn ctrl_c_saves_and_a_kill_leaves_a_whole_checkpoint() {
-        for (signal, status) in [("INT", Some(130)), ("KILL", None)] {
+        for (signal, status) in [("INT", Some(130)), ("HUP", Some(130)), ("KILL", None)]
+            .into_iter()
+            .filter(|it| it.0 != "HUP" || heeds_hangups())
+        {
             let (desk, call) = (Desk::new(), format!("{TRAIN} {RECIPE} --epochs 100000"));
             let mut run = desk.command(&format!("{call} --out parts")).stderr(Stdio::piped()).spawn().unwrap();
             let mut notes = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);

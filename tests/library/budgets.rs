@@ -63,6 +63,19 @@ fn batch_norm_is_recomputed_and_its_statistics_move_once(device: Device) -> Resu
     Ok(())
 }
 
+fn a_long_model_is_recomputed_in_stretches(device: Device) -> Result<()> {
+    let block =
+        || Sequential::new().push(Conv2d::new(8, 8, 1)).push(BatchNorm::new(8)).push(Tanh).push(Dropout::new(0.1));
+    let middle = || (0..45).fold(Sequential::new(), |layers, _| layers.push(block()));
+    let build = || trainer(small_cnn(middle), Sgd::new(1e-4), device);
+    let [some, all] = squeeze(build, [0.3, 1.0])?;
+    let repeated = |run: &Trained| run.report.timeline.iter().filter(|it| it.name.starts_with("recomputation")).count();
+    assert!(all.report.timeline.len() - repeated(&all) > 320 && 2 * repeated(&some) < repeated(&all));
+    let free = build().batch_size(BATCH).plan(&images(BATCH, 0, &SMALL)?)?;
+    assert!(3 * all.report.peak_bytes < free.peak_bytes, "{}", all.report);
+    Ok(())
+}
+
 fn an_expression_that_couples_samples_is_recomputed(device: Device) -> Result<()> {
     let centred = || Lambda(|x| (x - x.mean(&[0], true)?)?.gelu());
     let [trained] = squeeze(|| trainer(small_cnn(centred), sgd(), device), [1.0])?;
@@ -227,6 +240,7 @@ fn resnet18_plans_within_three_fifths_of_its_peak() -> Result<()> {
 on_each_device!(
     micro_batches_give_the_full_batchs_result_with_dropout,
     batch_norm_is_recomputed_and_its_statistics_move_once,
+    a_long_model_is_recomputed_in_stretches,
     an_expression_that_couples_samples_is_recomputed,
     cnn5_trains_at_batch_100_within_96_mib,
 );

@@ -124,6 +124,16 @@ fn a_frozen_layer_has_no_gradients_and_does_not_move(device: Device) -> Result<(
     Ok(())
 }
 
+#[test]
+fn a_deep_models_timeline_has_few_rows_and_misses_no_byte() -> Result<()> {
+    let layers = (0..400).fold(Sequential::new(), |layers, _| layers.push(Linear::new(6, 6)));
+    let report = trainer(layers, sgd(), Device::cpu()).plan(&images(8, 0, &[6])?)?;
+    let rows = &report.timeline[report.peak_moment].live;
+    assert!(rows.len() < 100 && rows.iter().any(|row| row.name.starts_with("0 to ")), "{rows:?}");
+    assert_eq!(rows.iter().map(|row| row.bytes).sum::<usize>(), report.peak_bytes - row(&report, "gaps"));
+    Ok(())
+}
+
 fn eight_convolutions_share_one_workspace(device: Device) -> Result<()> {
     let build = |count| {
         let layers = (0..count).fold(Sequential::new(), |layers, _| layers.push(Conv2d::new(64, 64, 3).padding(1)));

@@ -144,6 +144,16 @@ fn divergence_is_an_error_that_keeps_the_last_good_state(device: Device) -> Resu
     Ok(())
 }
 
+fn the_answers_are_the_same_without_the_outputs(device: Device) -> Result<()> {
+    let data = images(22, 19, &SMALL)?;
+    let [with, without] = [true, false].map(|keeps| stateful(device).keep_test_outputs(keeps).fit(&data, 1));
+    let [with, without] = [with?, without?];
+    assert!(with.test_outputs.is_some() && without.test_outputs.is_none() && with.test == without.test);
+    assert_eq!(with.evaluation(&data)?.unwrap().answers(), without.evaluation(&data)?.unwrap().answers());
+    assert_refused(without.evaluation(&images(22, 18, &SMALL)?), ErrorKind::Invalid, &["not the data"]);
+    Ok(())
+}
+
 fn a_last_batch_of_one_is_told_of_and_handled(device: Device) -> Result<()> {
     let data = images(65, 65, &[6])?;
     let build = |layers: Sequential| trainer(layers, sgd(), device).batch_size(64);
@@ -276,6 +286,7 @@ on_each_device!(
     callbacks_see_each_epoch_and_can_stop_the_run,
     a_regression_learns_from_a_source,
     divergence_is_an_error_that_keeps_the_last_good_state,
+    the_answers_are_the_same_without_the_outputs,
     a_last_batch_of_one_is_told_of_and_handled,
     a_set_smaller_than_the_batch_is_one_batch,
     an_index_out_of_range_is_refused_before_any_work,

@@ -56,8 +56,10 @@ impl StepBuilder {
         let planned = work.plan()?;
         let mut report = describe::report(&work, &planned, &[("a step on", list(&work.shapes.forms))]);
         let values = tare_core::param::bytes(planned.ports.used.iter().map(|used| &used.parameter));
-        report.host =
-            describe::rows([("the weights and any optimizer's state, once they are read or the step ends", values)]);
+        report.host.extend(describe::rows([(
+            "the weights and any optimizer's state, once they are read or the step ends",
+            values,
+        )]));
         Ok(Step {
             planned,
             shapes: work.shapes,

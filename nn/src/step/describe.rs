@@ -8,6 +8,11 @@ use super::work::{Choice, Planned, Work};
 
 pub(crate) const PINNED: &str = "pinned upload buffers";
 
+/// What a layer's graphs, tasks and rows of the report take on the host, as measured on deep stacks of small layers.
+const LAYER_BYTES: usize = 32 << 10;
+/// With fewer layers, that is lost in the program's own size.
+const MANY_LAYERS: usize = 200;
+
 /// Those that hold anything.
 pub(crate) fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, usize)>) -> Vec<MemoryRow> {
     rows.into_iter().filter(|&(_, bytes)| bytes > 0).map(MemoryRow::from).collect()
@@ -24,6 +29,8 @@ pub(crate) fn report<W: Work>(work: &W, planned: &Planned<W::Ports>, arguments: 
         ("budget", options.budget.map_or("none".into(), |budget| budget.to_string())),
     ];
     let mut report = planned.plan.report();
+    let layers = Some(report.layers.len()).filter(|&layers| layers >= MANY_LAYERS);
+    report.host = rows(layers.map(|layers| ("the plan's own tables, roughly", layers * LAYER_BYTES)));
     report.batch_size = work.batch();
     report.micro_batch_size = planned.choice.micro_batch;
     report.arguments = arguments.iter().chain(&shared).map(|(name, value)| (name.to_string(), value.clone())).collect();

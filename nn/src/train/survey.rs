@@ -56,7 +56,7 @@ impl Job<'_> {
 
     pub fn report(&self, planned: &Planned<Ports>) -> MemoryReport {
         let mut report = describe::report(self, planned, &self.arguments());
-        report.host = self.host_rows(planned);
+        report.host.extend(self.host_rows(planned));
         let one_batch = (self.batch < self.options.batch_size)
             .then(|| format!("There are only {} samples, so they make one batch.", self.batch));
         let leftover = self.unusable_leftover().map(|cause| {
