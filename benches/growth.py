@@ -54,7 +54,7 @@ def prepare(case: Case, folder: Path) -> None:
     noise = random.Random(0)
     for split, count in [("train", case.train), ("t10k", case.test)]:
         with open(folder / f"data/{split}-images-idx3-ubyte", "wb") as images, \
-                open(folder / f"data/{split}-labels-idx1-int", "wb") as labels:
+                open(folder / f"data/{split}-labels-idx1-ubyte", "wb") as labels:
             images.write(struct.pack(">4B3I", 0, 0, 8, 3, count, 8, 8))
             labels.write(struct.pack(">4BI", 0, 0, 12, 1, count))
             # In pieces, since a child's peak starts from this process's.

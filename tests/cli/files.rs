@@ -1,5 +1,6 @@
 //! Model files and weights, through the library.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::Value;
@@ -187,11 +188,12 @@ fn a_checksum_outlasts_another_layout_but_not_other_values() {
     let desk = Desk::new();
     build(TINY).seed(1).save(desk.path("ours")).unwrap();
     let ours = desk.read("ours");
-    let mut metadata = safetensors::SafeTensors::read_metadata(&ours).unwrap().1.metadata().clone().unwrap();
+    let header = safetensors::SafeTensors::read_metadata(&ours).unwrap().1;
+    let mut metadata = BTreeMap::from_iter(header.metadata().clone().unwrap());
     metadata.insert("author".into(), "someone".into());
-    let rewrite = |file: &[u8], metadata: &std::collections::HashMap<String, String>| {
+    let rewrite = |file: &[u8], metadata: &BTreeMap<String, String>| {
         let tensors = safetensors::SafeTensors::deserialize(file).unwrap().tensors();
-        desk.write("theirs", safetensors::serialize(tensors, Some(metadata.clone())).unwrap());
+        desk.write("theirs", safetensors::serialize(tensors, Some(metadata.clone().into_iter().collect())).unwrap());
         Model::open(desk.path("theirs"))
     };
     assert_eq!(values(&rewrite(&ours, &metadata).unwrap()), values(&build(TINY).seed(1)));

@@ -207,8 +207,7 @@ mod signals {
         let call = format!("trap '' HUP; exec \"$0\" {TRAIN} --epochs 100000 --out \"Jo's \\$run\"");
         let mut run = shell(&call).spawn().unwrap();
         let mut notes = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);
-        // The pipe holds fewer lines than this, so the run is under way at each signal.
-        for (epoch, signal) in [(1, "HUP"), (1000, "TERM")] {
+        for (epoch, signal) in [(1, "HUP"), (100, "TERM")] {
             notes.find(|line| line.starts_with(&format!("epoch {epoch}: "))).unwrap();
             assert!(shell(&format!("kill -{signal} {}", run.id())).status().unwrap().success());
         }
