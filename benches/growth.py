@@ -42,14 +42,18 @@ def cases(times: int) -> Iterator[tuple[str, Case, list[str]]]:
     yield "100,000 samples", Case(train=100_000 * times, test=20_000 * times, options="--epochs 1"), every
     yield "300 epochs", Case(options=f"--epochs {300 * times}"), ["train"]
     yield "100 layers", Case(blocks=50 * times), ["train"]
-    yield "150 layers, with batch norm", Case(blocks=50 * times, has_norm=True, train=200), ["refuse", "meet"]
+    yield "100 layers, with batch norm", Case(blocks=25 * times, has_norm=True, train=200), ["refuse", "meet"]
 
 
 def prepare(case: Case, folder: Path) -> None:
-    norm = "{ type = 'batch_norm' }," if case.has_norm else ""
-    block = f"{{ type = 'linear', out_features = {case.width} }}, {norm} {{ type = 'relu' }},\n"
+    linear = f"{{ type = 'linear', out_features = {case.width} }},"
+    block = f"{linear} {{ type = 'relu' }},"
+    body = block * case.blocks
+    if case.has_norm:
+        # Without shortcuts, the gradients of so many norms overflow.
+        body = linear + f"{{ type = 'residual', layers = [{{ type = 'batch_norm' }}, {block}] }}," * case.blocks
     head = f"{{ type = 'linear', out_features = {case.classes} }}"
-    (folder / "model.toml").write_text(f"input = [1, 8, 8]\nlayers = [{{ type = 'flatten' }}, {block * case.blocks}{head}]")
+    (folder / "model.toml").write_text(f"input = [1, 8, 8]\nlayers = [{{ type = 'flatten' }}, {body}{head}]")
     (folder / "data").mkdir()
     noise = random.Random(0)
     for split, count in [("train", case.train), ("t10k", case.test)]:
@@ -103,12 +107,13 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the axes whose names have this text")
     options = parser.parse_args()
     program = (options.tare or built_program()).resolve()
-    print("| Usual size | Command | Seconds | At ten times | Resident (reported) MiB | At ten times |\n|---|---|---|---|---|---|")
+    print("| Usual size | Command | Seconds | At ten times | Resident (reported) MiB | At ten times |")
+    print("|---" * 6 + "|")
     for (axis, usual, commands), (_, large, _) in zip(cases(1), cases(10)):
         if options.only in axis:
             for command, *pair in zip(commands, *(list(measure(program, case, commands)) for case in (usual, large))):
                 times = [f"{it['seconds']:.2f}" for it in pair]
-                sizes = [f"{it['resident_mib']:.0f}" + f" ({it['reported_mib']:.0f})" * bool(it["reported_mib"]) for it in pair]
+                sizes = [f"{it['resident_mib']:.0f} ({it['reported_mib']:.0f})".removesuffix(" (0)") for it in pair]
                 print("| " + " | ".join([axis, command, *times, *sizes]) + " |", flush=True)
 
 

@@ -50,7 +50,9 @@ fn reference_plans_stay_just_under_their_ceilings() -> Result<()> {
 fn cuda_plans_are_the_same_on_every_machine() -> Result<()> {
     let mut plans = String::new();
     for (name, batch, _) in CEILINGS {
-        writeln!(plans, "# {name}\n{}\n", reference_plan(name, batch, Device::cuda(0), false)?).unwrap();
+        let mut plan = reference_plan(name, batch, Device::cuda(0), false)?;
+        plan.host.clear();
+        writeln!(plans, "# {name}\n{plan}\n").unwrap();
     }
     if std::env::var_os("TARE_UPDATE_GOLDEN").is_some() {
         std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/plans.txt"), &plans).unwrap();

@@ -150,6 +150,8 @@ fn the_answers_are_the_same_without_the_outputs(device: Device) -> Result<()> {
     let [with, without] = [with?, without?];
     assert!(with.test_outputs.is_some() && without.test_outputs.is_none() && with.test == without.test);
     assert_eq!(with.evaluation(&data)?.unwrap().answers(), without.evaluation(&data)?.unwrap().answers());
+    // On a GPU, the pinned buffers are predicted before the run and measured in it.
+    assert_eq!(stateful(device).plan(&data)?.host, with.report.host);
     assert_refused(without.evaluation(&images(22, 18, &SMALL)?), ErrorKind::Invalid, &["not the data"]);
     Ok(())
 }

@@ -96,7 +96,7 @@ impl Column {
 
     /// Each sample's key, if they have any.
     pub(super) fn keys(&self) -> Result<Option<Vec<u32>>> {
-        self.key.as_ref().map(|key| (0..self.len).map(&**key).collect()).transpose()
+        self.key.as_ref().map(|key| numbered(self.len, &**key)).transpose()
     }
 
     pub(super) fn labels(labels: &[u32]) -> Result<Self> {
@@ -212,13 +212,20 @@ impl Column {
             (self.read)(index, &mut sample)?;
             Ok(sample.as_chunks().0.iter().map(|&id| u32::from_ne_bytes(id)).max().unwrap_or(0))
         };
-        (0..if self.dtype == DType::U32 { self.len } else { 0 }).map(largest).collect()
+        numbered(if self.dtype == DType::U32 { self.len } else { 0 }, largest)
     }
 
     /// The largest label or token id, and the first sample that holds it; `None` unless the type is `U32`.
     pub fn largest(&self) -> Result<Option<(u32, usize)>> {
         Ok(self.ids()?.into_iter().zip(0..self.len).rev().max_by_key(|&(id, _)| id))
     }
+}
+
+/// A number for each sample. Collecting results would grow the list by doubling, and leave as much again in the heap.
+fn numbered(len: usize, mut number: impl FnMut(usize) -> Result<u32>) -> Result<Vec<u32>> {
+    let mut numbers = Vec::with_capacity(len);
+    (0..len).try_for_each(|index| number(index).map(|number| numbers.push(number)))?;
+    Ok(numbers)
 }
 
 pub(super) fn floats(bytes: &[u8]) -> impl ExactSizeIterator<Item = f32> + Clone {

@@ -10,6 +10,8 @@ pub(crate) const PINNED: &str = "pinned upload buffers";
 
 /// What a layer's graphs, tasks and rows of the report take on the host, as measured on deep stacks of small layers.
 const LAYER_BYTES: usize = 32 << 10;
+/// The best so far, the one that is tried, and what the search for recomputations holds.
+const PLANS_IN_A_SEARCH: usize = 3;
 /// With fewer layers, that is lost in the program's own size.
 const MANY_LAYERS: usize = 200;
 
@@ -30,7 +32,8 @@ pub(crate) fn report<W: Work>(work: &W, planned: &Planned<W::Ports>, arguments: 
     ];
     let mut report = planned.plan.report();
     let layers = Some(report.layers.len()).filter(|&layers| layers >= MANY_LAYERS);
-    report.host = rows(layers.map(|layers| ("the plan's own tables, roughly", layers * LAYER_BYTES)));
+    let plans = if options.budget.is_some() { PLANS_IN_A_SEARCH } else { 1 };
+    report.host = rows(layers.map(|layers| ("the plan's own tables, roughly", layers * plans * LAYER_BYTES)));
     report.batch_size = work.batch();
     report.micro_batch_size = planned.choice.micro_batch;
     report.arguments = arguments.iter().chain(&shared).map(|(name, value)| (name.to_string(), value.clone())).collect();

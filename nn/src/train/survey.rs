@@ -36,10 +36,10 @@ impl Job<'_> {
         let averages = self.training.is_some_and(|training| training.optimizer.borrow().averages());
         let sample = ports.outputs.as_ref().map_or(0, |(_, shape)| shape.iter().product::<usize>() * size_of::<f32>());
         let steps = self.epoch_len().div_ceil(self.batch);
-        // A sample's place in the order, a step's rate, and a test sample's place, label and answer.
-        let lists = self.epoch_len() * size_of::<u32>()
+        // A sample's place in the order and in its split, label and checksum; a step's rate; a test sample's answer.
+        let lists = (self.epoch_len() + self.test_len) * size_of::<[u32; 4]>()
             + steps * size_of::<f64>()
-            + self.test_len * (size_of::<[u32; 2]>() + size_of::<Answer>());
+            + self.test_len * size_of::<Answer>();
         let kept = only(outputs, sample.saturating_mul(self.test_len));
         describe::rows([
             ("the data", data_bytes),

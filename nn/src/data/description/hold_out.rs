@@ -160,6 +160,7 @@ impl Dataset {
         keys.truncate(WITNESSES);
         let older: Vec<u32> = earlier.iter().copied().filter(|key| !keys.contains(key)).take(3 * WITNESSES).collect();
         keys.extend(older);
+        keys.shrink_to_fit();
         Ok(keys)
     }
 }
