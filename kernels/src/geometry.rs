@@ -188,8 +188,8 @@ impl Pool {
     }
 }
 
-/// Batch normalisation of `[rows, channels]`: `(x - mean) / sqrt(variance + epsilon) * weight + bias`, then optionally
-/// ReLU. The four vectors are `f32`. The backward kernels work ReLU's mask out again from `x`, so the output is not kept.
+/// Batch normalisation of `[rows, channels]`: `(x - mean) / sqrt(variance + epsilon) * weight + bias`. The four
+/// vectors are `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Norm {
     /// Samples times pixels.
@@ -198,8 +198,6 @@ pub struct Norm {
     pub channels: usize,
     /// Added to the variance.
     pub epsilon: Real,
-    /// Whether ReLU follows.
-    pub relu: bool,
     /// Whether the mean and variance are those of `x` itself, so that the gradient flows through them too.
     pub batch_statistics: bool,
     /// The type of the input, the output and their gradients.

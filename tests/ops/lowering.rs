@@ -59,7 +59,7 @@ fn joined(kernel: &Kernel, count: usize, target: &Target) -> Option<(Kernel, usi
         operands: vec![whole.clone(), Operand { dtype: DType::F32, strides: vec![0, 1] }, whole],
     });
     let fed = kernel.fed_by(if pass == Pass::Forward { 0 } else { 2 }, &feed, target)?;
-    let norm = Norm { rows: 9, channels, epsilon: Real(0.0), relu: false, batch_statistics: true, dtype };
+    let norm = Norm { rows: 9, channels, epsilon: Real(0.0), batch_statistics: true, dtype };
     Some(fed.followed_by(&Kernel::Moments(norm), target).map_or((fed, count + 2), |both| (both, count + 4)))
 }
 
@@ -82,7 +82,7 @@ fn others(rows: usize, width: usize, dtype: DType) -> Vec<(Kernel, usize)> {
     let draw = Formula { inputs: 1, instructions: vec![Instruction::Draw(0, draw)], results: vec![0] };
     let formula = Arc::new(Formula::of(Function::Slope(Unary::Gelu)));
     let sweep = Sweep { formula, single: vec![true, false], lens: vec![rows * width, 1] };
-    let norm = Norm { rows, channels: width, epsilon: Real(1e-5), relu: true, batch_statistics: true, dtype };
+    let norm = Norm { rows, channels: width, epsilon: Real(1e-5), batch_statistics: true, dtype };
     let table = Table { numbers: 1, samples: rows };
     let shape = [rows, width];
     let sample = [1, 1, width];

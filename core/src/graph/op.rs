@@ -40,15 +40,13 @@ pub struct Dense {
     pub relu: bool,
 }
 
-/// Batch normalisation, and what the rewrites have joined to it.
+/// Batch normalisation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Normalization {
     /// Added to the variance.
     pub epsilon: Real,
     /// Whether the mean and variance are those of `x` itself, so that the gradient flows through them too.
     pub batch_statistics: bool,
-    /// Whether ReLU follows.
-    pub relu: bool,
 }
 
 /// One recurrent layer in one direction.

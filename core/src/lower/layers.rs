@@ -181,13 +181,13 @@ fn channels_last(rank: usize) -> Vec<usize> {
 }
 
 fn norm_of<M>(x: &Array<M>, op: Normalization) -> Norm {
-    let Normalization { epsilon, batch_statistics, relu } = op;
+    let Normalization { epsilon, batch_statistics } = op;
     let channels = x.layout.shape[1];
-    Norm { rows: x.layout.len() / channels, channels, epsilon, relu, batch_statistics, dtype: x.dtype }
+    Norm { rows: x.layout.len() / channels, channels, epsilon, batch_statistics, dtype: x.dtype }
 }
 
 pub(super) fn moments<M: Machine>(m: &mut M, x: &Held<M>) -> Outputs<M> {
-    let norm = norm_of(x, Normalization { epsilon: Real(0.0), batch_statistics: true, relu: false });
+    let norm = norm_of(x, Normalization { epsilon: Real(0.0), batch_statistics: true });
     let x = dense(m, x, &channels_last(x.shape().len()), x.dtype)?;
     let outputs = vec![m.empty_rows(&[norm.channels], DType::F32)?, m.empty_rows(&[norm.channels], DType::F32)?];
     launch(m, Kernel::Moments(norm), &[Some(x)], outputs, 2)

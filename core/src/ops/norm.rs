@@ -28,6 +28,6 @@ pub fn batch_norm(x: &Tensor, parameters: [&Param; 4], momentum: Option<f32>, ep
         }
         statistics = own;
     }
-    let norm = Normalization { epsilon: Real(epsilon), batch_statistics, relu: false };
+    let norm = Normalization { epsilon: Real(epsilon), batch_statistics };
     Tensor::apply(Op::Normalize(norm, Pass::Forward), &[x, &statistics[0], &statistics[1], &weight?, &bias?], shape)
 }

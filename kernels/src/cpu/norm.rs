@@ -3,7 +3,7 @@
 use fearless_simd::{f32x16, prelude::*};
 
 use super::reduce::{self, Terms};
-use super::simd::{Span, each_line, gated, padded, prefetch, with_simd};
+use super::simd::{Span, each_line, padded, prefetch, with_simd};
 use super::team::{Limits, Shared, Team};
 use crate::Norm;
 use crate::geometry::product;
@@ -68,9 +68,8 @@ impl Terms<2> for (Layer<'_>, &[f32], &[f32]) {
     #[inline(always)]
     fn terms<S: Simd>(self, simd: S, elements: Span, channels: Span) -> [f32x16<S>; 2] {
         let (layer, dy, x) = self;
-        let [centred, y] = layer.apply(simd, elements.load(simd, x), channels);
-        let dy = layer.gate(simd, elements.load(simd, dy), y);
-        [dy * centred, dy]
+        let dy = elements.load(simd, dy);
+        [dy * layer.centred(simd, elements.load(simd, x), channels), dy]
     }
 
     #[inline(always)]
@@ -94,16 +93,9 @@ impl<'a> Layer<'a> {
         (Self { team, norm: *norm, mean, variance, scale, bias }, rest)
     }
 
-    /// `x - mean`, and the output before ReLU. Every kernel gets it here, so that they agree on ReLU's mask.
     #[inline(always)]
-    fn apply<S: Simd>(self, simd: S, x: f32x16<S>, channels: Span) -> [f32x16<S>; 2] {
-        let centred = x - channels.load(simd, self.mean);
-        [centred, centred.mul_add(channels.load(simd, self.scale), channels.load(simd, self.bias))]
-    }
-
-    #[inline(always)]
-    fn gate<S: Simd>(self, simd: S, value: f32x16<S>, y: f32x16<S>) -> f32x16<S> {
-        if self.norm.relu { gated(simd, value, y) } else { value }
+    fn centred<S: Simd>(self, simd: S, x: f32x16<S>, channels: Span) -> f32x16<S> {
+        x - channels.load(simd, self.mean)
     }
 
     /// `x` is absent if it is in `y` already.
@@ -113,8 +105,8 @@ impl<'a> Layer<'a> {
                 let layer = self;
                 for row in rows.chunks_exact_mut(layer.norm.channels) {
                     each_line!(once, row.len(), |span| {
-                        let [_, y] = layer.apply(simd, span.load(simd, row), span);
-                        span.store(layer.gate(simd, y, y), row);
+                        let centred = layer.centred(simd, span.load(simd, row), span);
+                        span.store(centred.mul_add(span.load(simd, layer.scale), span.load(simd, layer.bias)), row);
                     });
                 }
             });
@@ -149,8 +141,8 @@ impl<'a> Layer<'a> {
                 let (layer, slopes, offsets) = (self, &*slopes, &*offsets);
                 for (dx, x) in dx.chunks_exact_mut(channels).zip(x[first * channels..].chunks_exact(channels)) {
                     each_line!(once, dx.len(), |span| {
-                        let [centred, y] = layer.apply(simd, span.load(simd, x), span);
-                        let mut slope = layer.gate(simd, span.load(simd, dx), y);
+                        let centred = layer.centred(simd, span.load(simd, x), span);
+                        let mut slope = span.load(simd, dx);
                         if layer.norm.batch_statistics {
                             slope -= centred * span.load(simd, slopes) + span.load(simd, offsets);
                         }

@@ -41,14 +41,8 @@ pub(crate) fn gives_moments(main: &Kernel, norm: &Norm, target: &Target) -> bool
 /// The moments of its output as a kernel of their own, for a card whose path cannot sum them.
 fn moments_apart(conv: &Conv) -> Columns {
     let rows = product([conv.batch, product(conv.stored_output())]);
-    let norm = Norm {
-        rows,
-        channels: conv.out_channels,
-        epsilon: Real(0.0),
-        relu: false,
-        batch_statistics: true,
-        dtype: conv.dtype,
-    };
+    let norm =
+        Norm { rows, channels: conv.out_channels, epsilon: Real(0.0), batch_statistics: true, dtype: conv.dtype };
     Columns::of_norm(&Kernel::Moments(norm), &norm)
 }
 

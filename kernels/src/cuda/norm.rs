@@ -77,16 +77,12 @@ impl Columns {
         let centred = self.binary(Binary::Sub, x, mean);
         let [standard, slope] = [centred, weight].map(|value| self.binary(Binary::Mul, value, inverse_deviation));
         let scaled = self.binary(Binary::Mul, centred, slope);
-        let y = self.binary(Binary::Add, scaled, bias);
-        [standard, slope, if norm.relu { self.unary(Unary::Relu, y) } else { y }]
+        [standard, slope, self.binary(Binary::Add, scaled, bias)]
     }
 
     fn gradient(&mut self, norm: &Norm, of_weights: bool) {
         let mut dy = self.load(0, norm.dtype, true);
-        let [standard, slope, y] = self.normalized(norm, 1);
-        if norm.relu {
-            dy = self.apply(Function::Slope(Unary::Relu), &[dy, y]);
-        }
+        let [standard, slope, _] = self.normalized(norm, 1);
         if of_weights {
             for (value, place) in [(self.binary(Binary::Mul, dy, standard), 6), (dy, 7)] {
                 let sum = self.sum(value, 1.0);

@@ -72,8 +72,8 @@ fn pooling() {
 fn normalisation_with_a_large_mean() {
     let random = &mut Random::new(4);
     for [rows, channels] in [[2, 1], [7, 300], [3000, 19], [50, 64], [9, 5], [64, 3]] {
-        let (relu, batch_statistics) = (random.flag(), rows != 50);
-        let norm = Norm { rows, channels, epsilon: Real(1e-5), relu, batch_statistics, dtype: F32 };
+        let batch_statistics = rows != 50;
+        let norm = Norm { rows, channels, epsilon: Real(1e-5), batch_statistics, dtype: F32 };
         let x: Vec<_> = random.reals(rows * channels).iter().map(|x| x + 1000.0).collect();
         let (dy, weight, bias) = (random.reals(x.len()), random.reals(channels), random.reals(channels));
         let sums = |term: &dyn Fn(usize) -> f64, divisor: usize| -> Vec<f64> {
@@ -89,14 +89,13 @@ fn normalisation_with_a_large_mean() {
         let deviation = |at: usize| (f64::from(variance[at % channels]) + 1e-5).sqrt();
         let standard = |at: usize| f64::from(x[at] - mean[at % channels]) / deviation(at);
         let linear = |at: usize| standard(at) * f64::from(weight[at % channels]) + f64::from(bias[at % channels]);
-        let gated = |at: usize, value: f64| if relu && linear(at) <= 0.0 { 0.0 } else { value };
-        let y: Vec<_> = (0..x.len()).map(|at| gated(at, linear(at))).collect();
-        let dweight = sums(&|at| gated(at, dy[at].into()) * standard(at), 1);
-        let dbias = sums(&|at| gated(at, dy[at].into()), 1);
+        let y: Vec<_> = (0..x.len()).map(linear).collect();
+        let dweight = sums(&|at| f64::from(dy[at]) * standard(at), 1);
+        let dbias = sums(&|at| f64::from(dy[at]), 1);
         let slope = |at: usize| {
             let shared =
                 if batch_statistics { dbias[at % channels] + standard(at) * dweight[at % channels] } else { 0.0 };
-            (gated(at, dy[at].into()) - shared / rows as f64) * f64::from(weight[at % channels]) / deviation(at)
+            (f64::from(dy[at]) - shared / rows as f64) * f64::from(weight[at % channels]) / deviation(at)
         };
         let dx: Vec<_> = (0..x.len()).map(slope).collect();
         let forward = [&x, &mean, &variance, &weight, &bias].map(|values| input(values));

@@ -45,7 +45,7 @@ pub fn translate(w: &mut Writer, free: &Free, node: &Node, inputs: &[&str]) -> O
         (&Op::Recurrence(scan), _) => unrolled(w, scan, inputs, &form.shape),
         (Op::MaxPool(window), _) => w.node("MaxPool", inputs, &sliding(window, [])),
         (Op::AvgPool(window), _) => w.node("AveragePool", inputs, &sliding(window, [int("count_include_pad", 1)])),
-        (Op::Normalize(Normalization { epsilon, relu: false, .. }, Pass::Forward), &[x, mean, var, weight, bias]) => {
+        (Op::Normalize(Normalization { epsilon, .. }, Pass::Forward), &[x, mean, var, weight, bias]) => {
             w.node("BatchNormalization", &[x, weight, bias, mean, var], &[float("epsilon", epsilon.0)])
         }
         (&Op::CrossEntropy(Real(smoothing)), &[logits, labels]) => cross_entropy(w, logits, labels, smoothing),
