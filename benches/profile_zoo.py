@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Print a Markdown table of where each zoo network's GPU time goes, beside its limits in arithmetic and in bytes moved.
 
-Nsight Compute times the kernels of one step, one at a time. The arithmetic is three times that of PyTorch's forward pass.
+Nsight Compute times the kernels of one step, one at a time. The arithmetic is three times that of the forward pass,
+as PyTorch counts it.
 """
 import argparse
 import csv
@@ -14,7 +15,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "peers"))
-from zoo import MODELS  # noqa: E402
+from zoo import MODELS
 
 # The first kind with a word in the kernel's name takes it.
 KINDS = {

@@ -11,6 +11,7 @@ mod table;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tare_kernels::{ALIGNMENT, Kernel, Target};
 
@@ -80,6 +81,8 @@ pub struct Plan {
     pub(crate) blas_workspace: Option<usize>,
     /// The arena's first part, which holds what lasts from run to run.
     pub(crate) lasting_bytes: usize,
+    /// Whether its kernels have been loaded for the session that is about to open.
+    pub(crate) is_prepared: AtomicBool,
     /// The arena that each program needs.
     program_bytes: Vec<usize>,
     layers: Vec<Layer>,
@@ -107,6 +110,7 @@ impl Plan {
             offsets: Vec::new(),
             blas_workspace: None,
             lasting_bytes: 0,
+            is_prepared: AtomicBool::new(false),
             program_bytes: Vec::new(),
             layers: trace.layers.clone(),
             fusions: programs.into_iter().flat_map(|graph| graph.fusions).collect(),

@@ -56,6 +56,7 @@ impl Session {
         let room = || Ok::<_, crate::Error>(plan.device.free_bytes()?.map(|free| free.saturating_sub(headroom)));
         if room()?.is_none_or(|room| plan.peak_bytes() <= room) {
             prepare(plan)?;
+            plan.is_prepared.store(true, Ordering::Relaxed);
         }
         room()
     }
@@ -65,7 +66,9 @@ impl Session {
     /// With `checking` there is no arena. Each buffer has its own allocation between guards, which every read inspects,
     /// and holds poison outside its planned life. Equal results then show that the plan's sizes and lifetimes are true.
     pub fn open(plan: Arc<Plan>, checking: bool) -> Result<Self> {
-        prepare(&plan)?;
+        if !plan.is_prepared.swap(false, Ordering::Relaxed) {
+            prepare(&plan)?;
+        }
         let meter = Meter::default();
         let (arena, recordings) = meter.watch(|| {
             let arena = Arena::new(plan.clone(), checking)?;
