@@ -294,6 +294,8 @@ fn metadata() {
         let (length, rest) = file.split_first_chunk().unwrap();
         let (header, tensors) = rest.split_at(u64::from_le_bytes(*length) as usize);
         let mut header: Value = serde_json::from_slice(header).unwrap();
+        // With its checksum, a damaged file would never reach the parsers.
+        header["__metadata__"].as_object_mut().unwrap().remove("tare.checksum");
         let key = mutator.pick(&["preprocessing", "preprocessing", "preprocessing", "classes", "outputs", "model"]);
         let value = &mut header["__metadata__"][format!("tare.{key}")];
         *value = String::from_utf8_lossy(&mutator.damage(value.as_str().unwrap().as_bytes())).into();
