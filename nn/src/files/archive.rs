@@ -217,7 +217,8 @@ fn read_header(file: &mut File) -> Result<Metadata> {
 /// A tensor of a file whose data begins at `start`.
 fn values_in(source: Arc<Mutex<Box<dyn Source>>>, start: u64, name: &str, info: &TensorInfo) -> Result<Floats> {
     // Nothing, for values that are read as they are.
-    let convert: Option<fn(&[u8], &mut [f32])> = match info.dtype {
+    type Conversion = fn(&[u8], &mut [f32]);
+    let convert: Option<Conversion> = match info.dtype {
         Dtype::F32 => None,
         Dtype::F16 => Some(|bytes, out| decode(bytes, out, |bytes| f16::from_le_bytes(bytes).into())),
         Dtype::BF16 => Some(|bytes, out| decode(bytes, out, |bytes| bf16::from_le_bytes(bytes).into())),
