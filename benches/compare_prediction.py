@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from compare_zoo import built_program, hold_to, results
+from compare_zoo import hold_to, results
+from programs import built_program
 
 # As in zoo/main.rs.
 BLOCK_SECONDS = 0.1
@@ -39,7 +40,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="hold both sides to this many processors")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    program = str(options.zoo.resolve()) if options.zoo else built_program()
+    program = str((options.zoo or built_program("tare-benches", "zoo")).resolve())
     hold_to(options.threads)
 
     table = ["| Model | Batch | tare, ms | ONNX Runtime, ms | Speed-up |", "|---|---|---|---|---|"]

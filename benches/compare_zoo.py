@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from programs import built_program
+
 HERE = Path(__file__).resolve().parent
 Row = dict[str, Any]
 Peaks = dict[tuple[str, str], int]
@@ -32,12 +34,6 @@ def results(command: list[str]) -> list[Row]:
     if process.returncode != 0:
         sys.exit(f"this failed: {' '.join(command)}")
     return rows
-
-
-def built_program() -> str:
-    command = ["cargo", "build", "--release", "-p", "tare-benches", "--bin", "zoo", "--message-format", "json"]
-    messages = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return next(path for line in messages.splitlines() if (path := json.loads(line).get("executable")))
 
 
 def hold_to(threads: int | None, avx2: bool = False) -> None:
@@ -119,7 +115,7 @@ def main() -> None:
     size = options.batch if on_gpu or options.batch is not None else 20
     batch = [] if size is None else [str(size)]
 
-    program = str(options.zoo.resolve()) if options.zoo else built_program()
+    program = str((options.zoo or built_program("tare-benches", "zoo")).resolve())
     hold_to(options.threads, options.avx2)
     timing = [program, "time", options.models, options.device, precisions, *batch]
     ours = results(timing)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ranks import built_program
+from programs import built_program
 
 MIB = 1 << 20
 UNITS = {"B": 1, "KiB": 1 << 10, "MiB": MIB, "GiB": 1 << 30}
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--tare", type=Path, help="the program [default: a release build]")
     parser.add_argument("--only", default="", help="the axes whose names have this text")
     options = parser.parse_args()
-    program = (options.tare or built_program()).resolve()
+    program = (options.tare or built_program("tare", "tare")).resolve()
     print("| Usual size | Command | Seconds | At ten times | Resident (reported) MiB | At ten times |")
     print("|---" * 6 + "|")
     for (axis, usual, commands), (_, large, _) in zip(cases(1), cases(10)):

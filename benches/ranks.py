@@ -12,6 +12,8 @@ import statistics
 import subprocess
 from pathlib import Path
 
+from programs import built_program
+
 ROOT = Path(__file__).resolve().parent.parent
 ROUNDS = 3
 # The counts that the test in zoo/models.rs holds the models to.
@@ -20,12 +22,6 @@ PARAMETERS = {"dropnet": 1_199_882, "vgg": 1_148_874, "resnet9": 6_573_130, "res
 BUCKET_BYTES = 4 << 20
 # Assumed, for each number of GPUs: the seconds that one sum takes at least, and the bus's bytes a second.
 NETWORKS = {8: (30e-6, 300e9), 64: (100e-6, 150e9)}
-
-
-def built_program() -> Path:
-    command = ["cargo", "build", "--release", "--bin", "tare", "--message-format", "json"]
-    messages = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return Path(next(path for line in messages.splitlines() if (path := json.loads(line).get("executable"))))
 
 
 def step_ms(mpirun: str, ranks: int, program: Path, batch: int) -> float:
@@ -75,7 +71,8 @@ def main() -> None:
     if options.task == "estimate":
         estimate()
     else:
-        measure(options.mpirun, options.ranks, (options.tare or built_program()).resolve(), options.batch)
+        program = (options.tare or built_program("tare", "tare")).resolve()
+        measure(options.mpirun, options.ranks, program, options.batch)
 
 
 if __name__ == "__main__":
