@@ -50,7 +50,13 @@ fn in_pool(bencher: &mut Bencher, mut work: impl FnMut() + Send) {
 /// They are what the kernel asks for.
 unsafe fn runner(kernel: Kernel, fast: bool, arguments: &[Option<usize>]) -> impl FnMut(&mut [Buffer]) + Send {
     let processor = Processor::Cpu { threads: rayon::current_num_threads() };
-    let target = Target { processor, precision: Precision::F32, fast, tile_bytes: Target::TILE_BYTES };
+    let target = Target {
+        processor,
+        precision: Precision::F32,
+        fast,
+        tile_bytes: Target::TILE_BYTES,
+        spare_bytes: Target::TILE_BYTES,
+    };
     let mut scratch = Buffer::new(kernel.scratch_bytes(&target).div_ceil(4));
     move |buffers| {
         let addresses: Vec<_> =

@@ -15,6 +15,11 @@ pub(crate) struct Array<Memory> {
 }
 
 impl<Memory: Clone> Array<Memory> {
+    /// The start of `memory`, in row-major order.
+    pub fn rows(memory: Memory, shape: &[usize], dtype: DType) -> Result<Self> {
+        Ok(Self { memory, layout: Layout::contiguous(shape)?, dtype })
+    }
+
     pub fn shape(&self) -> &[usize] {
         &self.layout.shape
     }
@@ -40,10 +45,9 @@ pub(crate) type Stored = Array<Arc<Block>>;
 impl Stored {
     /// A row-major array of `bytes`, charged to `owner`.
     pub fn upload(bytes: &[u8], form: &Form, device: Device, owner: &Arc<str>) -> Result<Self> {
-        let layout = Layout::contiguous(&form.shape)?;
         let block = device.allocate(bytes.len(), owner)?;
         device.upload(block.address(), bytes)?;
-        Ok(Self { memory: Arc::new(block), layout, dtype: form.dtype })
+        Self::rows(Arc::new(block), &form.shape, form.dtype)
     }
 
     /// The elements of an array that has no gaps, as they lie.
@@ -54,7 +58,7 @@ impl Stored {
     }
 
     pub fn device(&self) -> Device {
-        self.memory.device()
+        self.memory.device
     }
 
     pub fn address(&self) -> u64 {

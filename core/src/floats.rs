@@ -20,7 +20,7 @@ enum Place {
     Host(Arc<Vec<f32>>),
     Elsewhere(usize, Arc<Read>),
     /// In a plan's memory, where they stay as they are only until it runs again.
-    Lent(Stored),
+    Lent(usize, Arc<Read>),
 }
 
 impl Floats {
@@ -30,15 +30,19 @@ impl Floats {
     }
 
     pub(crate) fn lent(array: Stored) -> Self {
-        Self(Place::Lent(array))
+        let len = array.layout.len();
+        let read = move |start: usize, piece: &mut [f32]| {
+            let address = array.address() + (start * size_of::<f32>()) as u64;
+            array.device().download(address, bytemuck::cast_slice_mut(piece))
+        };
+        Self(Place::Lent(len, Arc::new(read)))
     }
 
     /// Their number.
     pub fn count(&self) -> usize {
         match &self.0 {
             Place::Host(values) => values.len(),
-            Place::Elsewhere(len, _) => *len,
-            Place::Lent(array) => array.layout.len(),
+            Place::Elsewhere(len, _) | Place::Lent(len, _) => *len,
         }
     }
 
@@ -54,24 +58,25 @@ impl Floats {
 
     /// Hands them to `take` in order, in pieces whose size does not depend on where they lie.
     pub fn each_piece(&self, mut take: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
-        if let Place::Host(values) = &self.0 {
-            return values.chunks(PIECE).try_for_each(take);
-        }
-        let len = self.count();
+        let (len, read) = match &self.0 {
+            Place::Host(values) => return values.chunks(PIECE).try_for_each(take),
+            Place::Elsewhere(len, read) | Place::Lent(len, read) => (*len, read),
+        };
         let mut buffer = vec![0.0; len.min(PIECE)];
         (0..len).step_by(PIECE).try_for_each(|start| {
             let piece = &mut buffer[..PIECE.min(len - start)];
-            self.read(start, piece).and_then(|()| take(piece))
+            read(start, piece).and_then(|()| take(piece))
         })
     }
 
     /// All of them on the host, with no copy if they are there already.
     pub fn held(&self) -> Result<Arc<Vec<f32>>> {
-        if let Place::Host(values) = &self.0 {
-            return Ok(values.clone());
-        }
+        let read = match &self.0 {
+            Place::Host(values) => return Ok(values.clone()),
+            Place::Elsewhere(_, read) | Place::Lent(_, read) => read,
+        };
         let mut values = host_vec(self.count(), 0.0)?;
-        (0..).step_by(PIECE).zip(values.chunks_mut(PIECE)).try_for_each(|(start, piece)| self.read(start, piece))?;
+        (0..).step_by(PIECE).zip(values.chunks_mut(PIECE)).try_for_each(|(start, piece)| read(start, piece))?;
         Ok(Arc::new(values))
     }
 
@@ -79,24 +84,12 @@ impl Floats {
     pub fn hold(&mut self) -> Result<()> {
         self.held().map(|values| self.0 = Place::Host(values))
     }
-
-    fn read(&self, start: usize, piece: &mut [f32]) -> Result<()> {
-        match &self.0 {
-            Place::Host(values) => piece.copy_from_slice(&values[start..][..piece.len()]),
-            Place::Elsewhere(_, read) => read(start, piece)?,
-            Place::Lent(array) => {
-                let address = array.address() + (start * size_of::<f32>()) as u64;
-                array.device().download(address, bytemuck::cast_slice_mut(piece))?;
-            }
-        }
-        Ok(())
-    }
 }
 
 /// What is lent is copied, so that a clone never changes. If that fails, the clone gives the error when it is read.
 impl Clone for Floats {
     fn clone(&self) -> Self {
-        let Place::Lent(_) = self.0 else { return self.alias() };
+        let Place::Lent(..) = self.0 else { return self.alias() };
         self.held().map_or_else(|error| Self::fetched(self.count(), move |_, _| Err(error.clone())), Self::from)
     }
 }

@@ -10,8 +10,8 @@ pub(crate) const MAX_ELEMENTS: usize = 1 << 46;
 /// The order in memory of the axes of `[N, C, H, W]` inside convolutions and pooling.
 pub(crate) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
-/// A shape, with strides and an offset in elements.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// A shape, with strides and an offset in elements. The default is that of a single number.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub shape: Vec<usize>,
     pub strides: Vec<usize>,
@@ -36,6 +36,24 @@ pub(crate) fn broadcast_shapes(a: &[usize], b: &[usize]) -> Option<Vec<usize>> {
 
 pub(crate) fn row_major(rank: usize) -> Vec<usize> {
     (0..rank).collect()
+}
+
+/// The order of axes that swaps the last two, and the shape in that order.
+pub(crate) fn transposed(shape: &[usize]) -> (Vec<usize>, Vec<usize>) {
+    let mut order = row_major(shape.len());
+    order.swap(shape.len() - 2, shape.len() - 1);
+    let shape = order.iter().map(|&axis| shape[axis]).collect();
+    (order, shape)
+}
+
+/// The shape with another length on one axis.
+pub(crate) fn resized(shape: &[usize], axis: usize, len: usize) -> Vec<usize> {
+    [&shape[..axis], &[len], &shape[axis + 1..]].concat()
+}
+
+/// The shape with 1 on these axes.
+pub(crate) fn folded_shape(shape: &[usize], axes: &[usize]) -> Vec<usize> {
+    (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect()
 }
 
 impl Layout {
@@ -63,14 +81,9 @@ impl Layout {
         1 + self.shape.iter().zip(&self.strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
     }
 
-    /// The elements that are stored, each counted once.
-    pub fn distinct(&self) -> usize {
-        self.shape.iter().zip(&self.strides).filter(|(_, stride)| **stride > 0).map(|(size, _)| size).product()
-    }
-
     /// Whether some element stands for several.
     pub fn repeats(&self) -> bool {
-        self.distinct() < self.len()
+        self.shape.iter().zip(&self.strides).any(|(&size, &stride)| size > 1 && stride == 0)
     }
 
     /// The axes from the slowest in memory to the fastest.
@@ -94,10 +107,8 @@ impl Layout {
     }
 
     pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
-        let mut narrow = self.clone();
-        narrow.shape[axis] = len;
-        narrow.offset += start * self.strides[axis];
-        narrow
+        let offset = self.offset + start * self.strides[axis];
+        Self { shape: resized(&self.shape, axis, len), strides: self.strides.clone(), offset }
     }
 
     /// The same elements repeated to fill `shape`, to which this layout's shape must broadcast.

@@ -3,8 +3,11 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::graph::Phase;
+use crate::graph::{Phase, Site};
 use crate::{Precision, ambient};
+
+/// The row that pays for tensors made outside any layer.
+pub(crate) const UNOWNED: &str = "other tensors";
 
 #[derive(Clone)]
 pub(crate) struct Modes {
@@ -29,6 +32,11 @@ impl Modes {
 
     pub fn current() -> Self {
         ambient::get().map_or(Self::INITIAL, Rc::unwrap_or_clone)
+    }
+
+    /// Where an operation under these modes comes from. Outside any layer, `outside_layers` pays.
+    pub fn site(&self, outside_layers: &str) -> Site {
+        Site { layer: self.layer.clone().unwrap_or_else(|| outside_layers.into()), phase: self.phase, caller: None }
     }
 
     /// Runs `body` under changed modes, which end with it even if it panics.
@@ -72,10 +80,5 @@ pub fn charge_to<T>(name: &str, body: impl FnOnce() -> T) -> T {
 
 /// Runs `body` as the part of a step that changes the parameters.
 pub fn in_update<T>(body: impl FnOnce() -> T) -> T {
-    let change = |modes: &mut Modes| {
-        modes.layer = None;
-        modes.gradients = false;
-        modes.phase = Phase::Update;
-    };
-    Modes::with(change, body)
+    Modes::with(|modes| *modes = Modes { layer: None, gradients: false, phase: Phase::Update, ..*modes }, body)
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::eager::{Eager, Origin, Tape};
-use crate::graph::{CellId, Site};
+use crate::graph::CellId;
 use crate::init::named_seed;
 use crate::layout::checked_len;
-use crate::modes::Modes;
+use crate::modes::{Modes, UNOWNED};
 use crate::record::{self, Recorded, Timing};
-use crate::tensor::{NO_VALUES, UNOWNED};
+use crate::tensor::NO_VALUES;
 use crate::variable::{Kind, Values, Variable};
 use crate::{Device, Floats, Init, Result, Tensor, ensure, trace};
 
@@ -54,17 +54,12 @@ impl Param {
 
     /// Its present value on `device`, for use in `forward`.
     pub fn on(&self, device: Device) -> Result<Tensor> {
-        let modes = Modes::current();
-        let site = Site { layer: UNOWNED.into(), phase: modes.phase, caller: None };
-        let recorded = record::active(|recorder| {
-            let value = recorder.read(&self.0, &site)?;
-            Tensor::recorded(recorder, value)
-        });
-        recorded.unwrap_or_else(|| {
-            let machine = Eager::new(device, &site.layer);
+        Tensor::if_recording(|recorder| recorder.read(&self.0)).unwrap_or_else(|| {
+            let modes = Modes::current();
+            let machine = Eager::unowned(device);
             let (array, _) = self.0.resident(device, &machine.layer)?;
             let tape = (modes.gradients && modes.parameter_gradients && self.is_trainable())
-                .then(|| Tape::new(machine.clone(), self.shape(), Vec::new(), Origin::Variable(self.0.clone())));
+                .then(|| Tape::new(&machine, self.shape(), Vec::new(), Origin::Variable(self.0.clone())));
             Ok(Tensor::stored(array, tape, &machine))
         })
     }
@@ -84,29 +79,26 @@ impl Param {
     pub fn assign(&self, value: &Tensor) -> Result<()> {
         ensure!(value.shape() == self.shape(), Shape, "cannot assign the shape {:?} to {self:?}", value.shape());
         let value = value.detach().to_floats()?;
-        let recorded = record::active(|recorder| {
-            let value = value.value(recorder)?;
-            recorder.assign(&self.0, value)
-        });
+        let recorded = record::active(|recorder| value.value(recorder).and_then(|new| recorder.assign(&self.0, new)));
         recorded.unwrap_or_else(|| value.plain().map(|array| self.0.lock().replace(Values::Device(array))))
     }
 
     /// The gradient that `backward` has gathered since [`zero_grad`](Self::zero_grad).
     pub fn grad(&self) -> Option<Tensor> {
         let recorded = record::active(|recorder| {
-            let gradient = recorder.gradient(&self.0)?;
+            let gradient = recorder.gradient(self.0.id)?;
             Tensor::recorded(recorder, gradient).ok()
         });
         recorded.unwrap_or_else(|| {
             let gradient = self.0.lock().gradient.clone()?;
-            let machine = Eager::new(gradient.device(), &UNOWNED.into());
+            let machine = Eager::unowned(gradient.device());
             Some(Tensor::stored(gradient, None, &machine))
         })
     }
 
     /// Frees its gradient.
     pub fn zero_grad(&self) {
-        record::active(|recorder| recorder.clear_gradient(&self.0)).unwrap_or_else(|| self.0.lock().gradient = None);
+        record::active(|recorder| recorder.clear_gradient(self.0.id)).unwrap_or_else(|| self.0.lock().gradient = None);
     }
 
     fn on_host(&self) -> Result<Arc<Vec<f32>>> {
@@ -207,7 +199,7 @@ pub fn update(parameters: &[Param], device: Device, rule: impl Fn(&[Tensor]) -> 
     loop {
         let (array, version) = weight.resident(device, &UNOWNED.into())?;
         // The new values are charged to the layer that the old ones were.
-        let machine = Eager { layer: array.memory.owner(), ..Eager::new(device, &UNOWNED.into()) };
+        let machine = Eager { layer: array.memory.owner.clone(), ..Eager::unowned(device) };
         let mut values = vec![Tensor::stored(array, None, &machine)];
         for state in &parameters[1..] {
             values.push(Tensor::stored(state.0.resident(device, &machine.layer)?.0, None, &machine));

@@ -2,16 +2,16 @@
 
 use std::fmt;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 
 use crate::array::Stored;
-use crate::differentiate::Builder;
+use crate::differentiate::{Builder, Saved};
 use crate::eager::{Eager, Origin, Tape};
 use crate::graph::{Form, Function, Op, Site, ValueId};
-use crate::layout::{Layout, checked_len};
-use crate::modes::Modes;
+use crate::layout::checked_len;
+use crate::modes::{Modes, UNOWNED};
 use crate::record::{self, Recorder};
 use crate::{DType, Device, Init, Real, Result, ensure, error};
 
@@ -52,13 +52,12 @@ pub(crate) enum Body {
 /// A tensor on the CPU whose values `fill` writes where they are to stay. They start as zeros.
 pub fn filled(shape: &[usize], fill: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<Tensor> {
     let bytes = checked_len(shape)? * size_of::<f32>();
-    let machine = Eager::new(Device::cpu(), &UNOWNED.into());
+    let machine = Eager::unowned(Device::cpu());
     let block = machine.device.allocate(bytes, &machine.layer)?;
     machine.device.zero(block.address(), bytes)?;
     let as_floats = |bytes: &mut [u8]| fill(if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) });
     machine.device.staging(bytes)?.send(block.address(), bytes, as_floats)?;
-    let array = Stored { memory: Arc::new(block), layout: Layout::contiguous(shape)?, dtype: DType::F32 };
-    Ok(Tensor::stored(array, None, &machine))
+    Ok(Tensor::stored(Stored::rows(Arc::new(block), shape, DType::F32)?, None, &machine))
 }
 
 impl Tensor {
@@ -126,12 +125,10 @@ impl Tensor {
         if array.device().same_memory(device) {
             return Ok(Self { device, ..self.clone() });
         }
-        let machine = Eager::new(device, &UNOWNED.into());
+        let machine = Eager::unowned(device);
         let copy = machine.fetch(array)?;
-        let tape = tape.clone().filter(|_| Modes::current().gradients);
-        let tape =
-            tape.map(|tape| Tape::new(machine.clone(), self.shape(), vec![Some(tape)], Origin::Transfer(self.device)));
-        Ok(Self::stored(copy, tape, &machine))
+        let across = |tape| Tape::new(&machine, self.shape(), vec![Some(tape)], Origin::Transfer(self.device));
+        Ok(Self::stored(copy, tape.clone().filter(|_| Modes::current().gradients).map(across), &machine))
     }
 
     /// The values, in row-major order.
@@ -161,24 +158,14 @@ impl Tensor {
         let len = checked_len(&form.shape)?;
         let given = bytes.len() / form.dtype.size();
         ensure!(given == len, Shape, "the shape {:?} holds {len} values, not {given}", form.shape);
-        let machine = Eager::new(device, &UNOWNED.into());
-        let site =
-            Site { layer: machine.layer.clone(), phase: Modes::current().phase, caller: Some(Location::caller()) };
-        let recorded = record::active(|recorder| {
-            let value = constant(recorder, bytes, form.clone(), &site)?;
-            Self::recorded(recorder, value)
-        });
-        recorded
-            .unwrap_or_else(|| Ok(Self::stored(Stored::upload(bytes, &form, device, &machine.layer)?, None, &machine)))
+        let site = Site { caller: Some(Location::caller()), ..Modes::current().site(UNOWNED) };
+        Self::if_recording(|recorder| constant(recorder, bytes, form.clone(), &site)).unwrap_or_else(|| {
+            Ok(Self::stored(Stored::upload(bytes, &form, device, &site.layer)?, None, &Eager::unowned(device)))
+        })
     }
 
-    pub(crate) fn stored(array: Stored, tape: Option<Arc<Tape>>, machine: &Eager) -> Self {
-        Self {
-            form: array.form(),
-            device: machine.device,
-            layer: machine.layer.clone(),
-            body: Body::Stored(array, tape),
-        }
+    pub(crate) fn stored(array: Stored, tape: Option<Arc<Tape>>, Eager { device, layer, .. }: &Eager) -> Self {
+        Self { form: array.form(), device: *device, layer: layer.clone(), body: Body::Stored(array, tape) }
     }
 
     pub(crate) fn recorded(recorder: &mut Recorder, value: ValueId) -> Result<Self> {
@@ -187,6 +174,11 @@ impl Tensor {
         let known = &open.graph.values[value];
         let body = Body::Recorded { program: open.id, value };
         Ok(Self { form: known.form.clone(), device, layer: known.owner.clone(), body })
+    }
+
+    /// The tensor that `add` puts in the graph, if one is being recorded.
+    pub(crate) fn if_recording(add: impl FnOnce(&mut Recorder) -> Result<ValueId>) -> Option<Result<Self>> {
+        record::active(|recorder| add(recorder).and_then(|value| Self::recorded(recorder, value)))
     }
 
     /// Carries out an operation whose operands are known to suit it, or records it. This is the one place where running
@@ -215,8 +207,8 @@ impl Tensor {
         let tapes: Vec<_> = inputs.iter().map(|input| input.tape().cloned()).collect();
         let wanted: Vec<_> = tapes.iter().map(Option::is_some).collect();
         let mut tape = (modes.gradients && op.has_gradient() && wanted.contains(&true)).then(|| {
-            let origin = Origin::operation(op, &arrays, &outputs, &wanted);
-            Tape::new(machine.clone(), outputs[0].shape(), tapes, origin)
+            let saved = Saved::new(&machine, op, &arrays, &outputs, &wanted);
+            Tape::new(&machine, outputs[0].shape(), tapes, Origin::Operation(Mutex::new(Some(saved))))
         });
         Ok(outputs.into_iter().map(|array| Self::stored(array, tape.take(), &machine)).collect())
     }
@@ -228,7 +220,13 @@ impl Tensor {
 
     /// An operation with one result, of numbers.
     pub(crate) fn apply(op: Op, inputs: &[&Self], shape: &[usize]) -> Result<Self> {
-        Ok(Self::apply_all(op, inputs, vec![Form::floats(shape)])?.swap_remove(0))
+        Self::apply_as(op, inputs, shape, DType::F32)
+    }
+
+    /// An operation with one result: of indices if `like` is their type, and otherwise of numbers.
+    pub(crate) fn apply_as(op: Op, inputs: &[&Self], shape: &[usize], like: DType) -> Result<Self> {
+        let dtype = if like == DType::U32 { like } else { DType::F32 };
+        Ok(Self::apply_all(op, inputs, vec![Form { shape: shape.to_vec(), dtype }])?.swap_remove(0))
     }
 
     /// An operation on this tensor alone, which keeps its type.
@@ -293,6 +291,14 @@ impl Tensor {
         index.ok_or_else(|| error!(Shape, "{operation}: the shape {:?} has no axis {axis}", self.shape()))
     }
 
+    /// [`axis`](Self::axis), for several that must all differ.
+    pub(crate) fn axes(&self, operation: &str, axes: &[isize]) -> Result<Vec<usize>> {
+        let named = axes.iter().map(|&axis| self.axis(operation, axis)).collect::<Result<Vec<_>>>()?;
+        let is_distinct = (0..named.len()).all(|place| !named[..place].contains(&named[place]));
+        ensure!(is_distinct, Shape, "{operation}: {axes:?} names an axis twice");
+        Ok(named)
+    }
+
     pub(crate) fn expect_float(&self, operation: &str) -> Result<()> {
         let float = matches!(self.dtype(), DType::F32 | DType::Bf16);
         ensure!(float, Shape, "{operation} needs floating-point values, not {:?}; see `to_f32`", self.dtype());
@@ -309,13 +315,10 @@ impl Tensor {
 fn constant(recorder: &mut Recorder, bytes: &[u8], form: Form, site: &Site) -> Result<ValueId> {
     let words = bytes.as_chunks().0;
     let is_fill = form.dtype == DType::F32 && words.iter().all(|word| *word == words[0]);
-    let op =
-        if is_fill { Op::Map(Function::Fill(Real(f32::from_ne_bytes(words[0])))) } else { Op::Constant(bytes.into()) };
+    let fill = Op::Map(Function::Fill(Real(f32::from_ne_bytes(words[0]))));
+    let op = if is_fill { fill } else { Op::Constant(bytes.into()) };
     Ok(recorder.add(op, Vec::new(), vec![form], site)?[0])
 }
-
-/// The row that pays for tensors made outside any layer.
-pub(crate) const UNOWNED: &str = "other tensors";
 
 pub(crate) const NO_VALUES: &str = "a tensor has no values while a step is being recorded, and a recorded tensor has \
     none afterwards, or on another thread; keep reads such as `item` and `to_vec` out of `forward` and the loss";

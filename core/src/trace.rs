@@ -6,22 +6,23 @@ use std::sync::Arc;
 pub use crate::record::{Program, Recorded, Timing, assume, is_recording, program, record, refuse};
 
 use crate::eager::Eager;
-use crate::graph::{CellId, Form, Op, Picking, Role};
+use crate::graph::{Cell, CellId, Form, Graph, Op, Picking, Role};
 use crate::layout::checked_len;
 use crate::lower::QUEUE;
+use crate::modes::UNOWNED;
 use crate::record::{self, Recorder};
-use crate::tensor::UNOWNED;
 use crate::{DType, Device, Result, Tensor, charge_to, ensure, rewrite};
 
 /// Declares memory that the host reads or writes. `name` is its row in the report.
 pub fn cell(name: &str, shape: &[usize], dtype: DType) -> Result<CellId> {
     checked_len(shape)?;
-    record::with(|recorder| Ok(recorder.cell(Form { shape: shape.to_vec(), dtype }, name.into(), Role::Input)))
+    let form = Form { shape: shape.to_vec(), dtype };
+    record::with(|recorder| Ok(recorder.recorded.trace.add_cell(form, name.into(), Role::Input)))
 }
 
 /// The start of a cell, under this shape, as the host has filled it for the run.
 pub fn input(cell: CellId, shape: &[usize]) -> Result<Tensor> {
-    let (form, owner) = described(cell)?;
+    let Cell { form, owner, .. } = described(cell)?;
     ensure!(checked_len(shape)? <= form.count(), Shape, "an input of shape {shape:?} does not fit in {:?}", form.shape);
     source(Op::Input(cell), &[], form.shaped(shape), &owner)
 }
@@ -29,7 +30,7 @@ pub fn input(cell: CellId, shape: &[usize]) -> Result<Tensor> {
 /// The `size` samples that the run's row of the queue names. The statistics, if any, are each channel's mean, then each
 /// one's deviation.
 pub fn gather(picking: Picking, size: usize, statistics: Option<&[f32]>) -> Result<Tensor> {
-    let (data, _) = described(picking.data)?;
+    let data = described(picking.data)?.form;
     let dtype = if data.dtype == DType::U32 { DType::U32 } else { DType::F32 };
     let form = Form { shape: [&[size], &data.shape[1..]].concat(), dtype };
     let statistics = statistics.map(|values| {
@@ -56,14 +57,13 @@ pub fn tally(cell: CellId, place: usize, loss: &Tensor, rows: usize, scored: Opt
 
 /// Ends each run by copying `value`, in row-major order, to the start of a cell for the host to read.
 pub fn store(cell: CellId, value: &Tensor) -> Result<()> {
-    let (room, _) = described(cell)?;
+    let room = described(cell)?.form;
     let fits = value.count() <= room.count();
     ensure!(fits, Shape, "a result of shape {:?} does not fit in {:?}", value.shape(), room.shape);
-    let value = if room.dtype == DType::U32 {
-        value.expect_indices("the result").map(|()| value.clone())
-    } else {
-        value.to_floats()
-    }?;
+    let value = match room.dtype {
+        DType::U32 => value.expect_indices("the result").map(|()| value.clone())?,
+        _ => value.to_floats()?,
+    };
     record::with(|recorder| {
         let value = value.value(recorder)?;
         recorder.open().map(|open| open.graph.writes.push((cell, value)))
@@ -92,10 +92,10 @@ pub fn layer(name: &str, kind: &str, forward: impl FnOnce() -> Result<Tensor>) -
 pub(crate) fn in_one_kernel(mut machine: Eager, body: impl Fn() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
     let mut recorder = Recorder::new(machine.device);
     recorder.held = Some(Vec::new());
-    recorder.begin()?;
+    recorder.begin();
     let (mut recorder, results) = recorder.run(&body)?;
     let writes = results.iter().map(|result| Ok((0, result.value(&mut recorder)?))).collect::<Result<_>>()?;
-    let graph = crate::graph::Graph { writes, ..std::mem::take(&mut recorder.open()?.graph) };
+    let graph = Graph { writes, ..std::mem::take(&mut recorder.open()?.graph) };
     if graph.nodes.iter().any(|node| matches!(node.op, Op::Read(_) | Op::Constant(_) | Op::Key)) {
         // Only a plan has room for these.
         return body();
@@ -104,11 +104,8 @@ pub(crate) fn in_one_kernel(mut machine: Eager, body: impl Fn() -> Result<Vec<Te
     Ok(arrays.into_iter().map(|array| Tensor::stored(array, None, &machine)).collect())
 }
 
-fn described(cell: CellId) -> Result<(Form, Arc<str>)> {
-    record::with(|recorder| {
-        let cell = &recorder.recorded.trace.cells[cell];
-        Ok((cell.form.clone(), cell.owner.clone()))
-    })
+fn described(cell: CellId) -> Result<Cell> {
+    record::with(|recorder| Ok(recorder.recorded.trace.cells[cell].clone()))
 }
 
 fn source(op: Op, inputs: &[&Tensor], form: Form, outside_layers: &Arc<str>) -> Result<Tensor> {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::{Kernel, Processor, Target, cuda};
+use crate::tail::Tail;
+use crate::{Kernel, Pass, Processor, Target, cpu, cuda};
 
 /// A kernel, with work that it does as it loads and as it stores.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -12,6 +13,9 @@ pub struct Joined {
     pub(crate) feed: Option<(usize, Kernel)>,
     /// Whether it also gives the [`Kernel::Moments`] of its first output.
     pub(crate) moments: bool,
+    /// On the CPU, which joins nothing else: the feed, or without one what follows the first output. Its inputs come
+    /// first in both cases.
+    pub(crate) tail: Option<Tail>,
 }
 
 impl Joined {
@@ -19,7 +23,7 @@ impl Joined {
         match &self.feed {
             Some((_, Kernel::Expression(expression))) => expression.formula.inputs,
             Some(_) => 2,
-            None => 0,
+            None => self.tail.as_ref().map_or(0, |tail| tail.channels.formula.inputs),
         }
     }
 }
@@ -33,9 +37,13 @@ impl Kernel {
     /// This kernel with its input at `input` worked out by `feed` as it is loaded, if the target gains by that. The
     /// inputs of `feed` must start on 16 bytes, unless they are one number.
     pub fn fed_by(&self, input: usize, feed: &Self, target: &Target) -> Option<Self> {
-        let joins = target.processor == Processor::Cuda && target.fast && cuda::takes_feed(self, input, feed, target);
+        let tail = match target.processor {
+            _ if !target.fast => return None,
+            Processor::Cpu { .. } => Some(cpu::feed_as_tail(self, input, feed)?),
+            Processor::Cuda => cuda::takes_feed(self, input, feed, target).then_some(None)?,
+        };
         let feed = Some((input, feed.clone()));
-        joins.then(|| Self::Joined(Arc::new(Joined { main: self.clone(), feed, moments: false })))
+        Some(Self::Joined(Arc::new(Joined { main: self.clone(), feed, moments: false, tail })))
     }
 
     /// This kernel followed by `next` on its first output, if the target gains by that.
@@ -47,6 +55,21 @@ impl Kernel {
         let Self::Moments(norm) = next else { return None };
         let joins =
             target.processor == Processor::Cuda && !is_followed && cuda::gives_moments(self.main(), norm, target);
-        joins.then(|| Self::Joined(Arc::new(Joined { main: self.main().clone(), feed, moments: true })))
+        joins.then(|| Self::Joined(Arc::new(Joined { main: self.main().clone(), feed, moments: true, tail: None })))
+    }
+
+    /// This layer, whose output is first the input of `next` at this place and then its output, if the target gains by
+    /// that.
+    pub fn ending_in(&self, next: &Self, input: usize, target: &Target) -> Option<Self> {
+        let channels = match self {
+            Self::Conv(conv, Pass::Forward) if cpu::takes_tail(conv) => conv.out_channels,
+            Self::Linear(linear, Pass::Forward) => linear.outputs,
+            _ => return None,
+        };
+        let (Self::Expression(next), Processor::Cpu { .. }, true) = (next, target.processor, target.fast) else {
+            return None;
+        };
+        let tail = Some(Tail::of(next, input, channels)?);
+        Some(Self::Joined(Arc::new(Joined { main: self.clone(), feed: None, moments: false, tail })))
     }
 }

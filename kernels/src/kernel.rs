@@ -93,11 +93,12 @@ pub enum Kernel {
     TakeGradient(Take),
     /// `data, table, statistics? -> batch`. The statistics are `f32`: each channel's mean, then each one's deviation.
     Gather(Gather),
-    /// `-> &mut table, control`: copies out the current row's [`Control`](crate::Control) and numbers, and moves to the next row.
+    /// `-> &mut table, control`: copies out the current row's [`Control`](crate::Control) and numbers, and moves to the
+    /// next row.
     NextRow(Table),
     /// `x -> x`, at one address: this many `f32`, added up over the ranks. The device layer has MPI or NCCL do it.
     AllReduce(usize),
-    /// `feed's inputs..., inputs... -> outputs..., mean?, variance?`. The input that is fed is absent.
+    /// `feed's or tail's inputs..., inputs... -> outputs..., mean?, variance?`. The input that is fed is absent.
     Joined(Arc<Joined>),
 }
 

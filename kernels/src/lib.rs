@@ -5,6 +5,7 @@
 //! Results repeat bit for bit on one device and thread count: no sum depends on the order in which threads finish.
 
 mod attention;
+mod columns;
 pub mod cpu;
 pub mod cuda;
 mod expression;
@@ -15,6 +16,7 @@ mod kernel;
 mod recurrence;
 mod stages;
 mod step;
+mod tail;
 mod target;
 
 pub use attention::{Attention, Mask, Scoring};

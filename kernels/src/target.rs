@@ -79,6 +79,8 @@ pub struct Target {
     /// The scratch that one kernel should stay under, all threads together. A kernel whose smallest tile is larger
     /// asks for that tile.
     pub tile_bytes: usize,
+    /// What a kernel on the CPU may take beyond its usual scratch, within `tile_bytes`, for a method that saves work.
+    pub spare_bytes: usize,
 }
 
 impl Target {

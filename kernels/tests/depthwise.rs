@@ -3,8 +3,13 @@
 use tare_kernels::cuda::{Card, Launch, Module, lower};
 use tare_kernels::{Conv, DType, Kernel, Pass, Precision, Processor, Target, Window};
 
-const TARGET: Target =
-    Target { processor: Processor::Cuda, precision: Precision::Tf32, fast: true, tile_bytes: Target::TILE_BYTES };
+const TARGET: Target = Target {
+    processor: Processor::Cuda,
+    precision: Precision::Tf32,
+    fast: true,
+    tile_bytes: Target::TILE_BYTES,
+    spare_bytes: 0,
+};
 const OLD_CARD: Card = Card { capability: 75, multiprocessors: 40, shared_bytes: 64 << 10 };
 const PASSES: [Pass; 3] = [Pass::Forward, Pass::InputGradient, Pass::WeightGradient];
 

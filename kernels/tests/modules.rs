@@ -6,8 +6,13 @@ use tare_kernels::{
     Target, Unary,
 };
 
-const TARGET: Target =
-    Target { processor: Processor::Cuda, precision: Precision::F32, fast: true, tile_bytes: Target::TILE_BYTES };
+const TARGET: Target = Target {
+    processor: Processor::Cuda,
+    precision: Precision::F32,
+    fast: true,
+    tile_bytes: Target::TILE_BYTES,
+    spare_bytes: 0,
+};
 const CARD: Card = Card { capability: 90, multiprocessors: 132, shared_bytes: 99 << 10 };
 
 /// Those of all launches, whose arguments must keep to 4 KiB.

@@ -2,6 +2,7 @@
 
 use tare::prelude::*;
 use tare::{ConvOptions, InputShapes, MemoryReport, Result};
+use tare_core::batch_norm;
 
 use crate::support::*;
 
@@ -53,6 +54,58 @@ fn layers_fuse_however_they_are_written() -> Result<()> {
     let multiplied =
         plan(&[4, 12], |x| (x.matmul(&matrix.on(x.device())?.transpose(0, 1)?)? + bias.on(x.device())?)?.relu())?;
     assert_eq!(multiplied.timeline.len(), 1, "{multiplied}");
+    Ok(())
+}
+
+#[test]
+fn a_layer_applies_its_norm_shortcut_and_activation_itself() -> Result<()> {
+    let device = Device::cpu_with_threads(2)?;
+    let wave = |len: usize, step: f32| (0..len).map(|place| (place as f32 * step).sin()).collect::<Vec<_>>();
+    for (channels, size, groups, side) in [(19, 3, 1, 9), (70, 3, 1, 12), (83, 1, 1, 5), (37, 5, 37, 7), (40, 3, 2, 6)]
+    {
+        let shape = [3, channels, side, side];
+        let values = wave(shape.iter().product(), 0.7);
+        let filter = Param::new(&[channels, channels / groups, size, size], Init::Uniform(0.5));
+        let statistics = [0.3, 0.5, 0.9, 1.1].map(|step| {
+            let vector = Param::new(&[channels], Init::Constant(0.0));
+            vector.set(wave(channels, step).iter().map(|value| value + 1.5).collect::<Vec<_>>()).map(|()| vector)
+        });
+        let statistics = statistics.into_iter().collect::<Result<Vec<_>>>()?;
+        let statistics = std::array::from_fn(|place| &statistics[place]);
+        let options = ConvOptions::default().padding(size / 2).groups(groups);
+        type End<'a> = &'a dyn Fn(Tensor, &Tensor) -> Result<Tensor>;
+        let ends: [End; 4] = [&|y, _| Ok(y), &|y, _| y.clamp(0.0, 6.0), &|y, x| y + x, &|y, x| (x + y)?.relu()];
+        for (place, end) in ends.into_iter().enumerate() {
+            // A second reader of the layer's own output keeps the two kernels apart.
+            let run = |is_apart: bool| {
+                let mut step = Step::builder().device(device).build(InputShapes::new().floats(shape), |inputs| {
+                    let x = inputs[0].conv2d(&filter.on(device)?, None, options)?;
+                    let y = x.conv2d(&filter.on(device)?, None, options)?;
+                    let last = end(batch_norm(&y, statistics, None, 1e-3)?, &x)?.max_pool2d(1)?;
+                    Ok([last, if is_apart { y } else { x }])
+                })?;
+                step.run(&[Tensor::new(&values, &shape, device)?])?;
+                Result::<_>::Ok((step.report().timeline.len(), step.results()?[0].to_vec()?))
+            };
+            let ((joined_kernels, joined), (apart_kernels, apart)) = (run(false)?, run(true)?);
+            assert_eq!(joined_kernels + 1, apart_kernels, "end {place} of {shape:?}");
+            assert!(joined == apart, "end {place} of {shape:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_convolution_applies_the_norm_and_activation_before_it_in_training() -> Result<()> {
+    let count = |size: usize, groups, is_smooth| {
+        let normed = Sequential::new().push(Conv2d::new(3, 32, 3)).push(BatchNorm::new(32));
+        let active = if is_smooth { normed.push(Silu) } else { normed.push(Relu) };
+        let model = active.push(Conv2d::new(32, 32, size).groups(groups)).push(GlobalAvgPool2d);
+        training_plan(model, &[3, 8, 8]).map(|report| kernels(&report, "forward of"))
+    };
+    for (size, groups) in [(3, 1), (3, 32), (1, 1)] {
+        assert_eq!(count(size, groups, false)? + 1, count(size, groups, true)?, "{size} in {groups} groups");
+    }
     Ok(())
 }
 

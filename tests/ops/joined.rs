@@ -1,4 +1,4 @@
-//! Convolution, batch norm, an activation and the layer after them, which a GPU joins into the kernels at either end.
+//! Convolution, batch norm, an activation and the layer after them, which a plan joins into the kernels at either end.
 
 use tare_core::{ConvOptions, Device, PoolOptions, Tensor, batch_norm};
 
@@ -106,6 +106,10 @@ fn norm_between_layers(device: Device) {
     let smooth = |block| Block { is_smooth: true, ..block };
     let blocks = [
         block([3, 8, 13, 11], 24, Next::Conv(40, 1, square(3, 1, 1))),
+        block([2, 3, 12, 9], 37, Next::Conv(37, 37, square(5, 2, 2))),
+        block([2, 3, 7, 9], 48, Next::Conv(24, 12, square(3, 1, 1))),
+        block([4, 2, 13, 12], 277, Next::Conv(150, 1, square(1, 1, 0))),
+        block([2, 4, 9, 9], 19, Next::Conv(21, 1, square(1, 2, 0))),
         block([5, 3, 9, 14], 136, Next::Conv(10, 1, square(1, 1, 0))),
         smooth(block([2, 16, 15, 9], 64, Next::Conv(24, 1, square(3, 2, 1)))),
         block([3, 8, 12, 7], 20, Next::Conv(20, 20, square(5, 2, 2))),

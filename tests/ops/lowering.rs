@@ -11,7 +11,7 @@ const PRECISIONS: [(Precision, DType); 3] =
     [(Precision::F32, DType::F32), (Precision::Tf32, DType::F32), (Precision::Bf16, DType::Bf16)];
 
 fn target(precision: Precision, fast: bool, tile_bytes: usize) -> Target {
-    Target { processor: Processor::Cuda, precision, fast, tile_bytes }
+    Target { processor: Processor::Cuda, precision, fast, tile_bytes, spare_bytes: 0 }
 }
 
 fn window(side: usize, size: usize, stride: usize) -> Window {

@@ -69,8 +69,8 @@ pub fn allocate(bytes: usize) -> Option<u64> {
     Some(memory.expose_provenance() as u64)
 }
 
-/// Kernels walk many rows at once, and with small pages each row costs a miss in the TLB. Only huge pages that lie wholly
-/// inside the memory are asked for, so it takes no more. A refusal does no harm.
+/// Kernels walk many rows at once, and with small pages each row costs a miss in the TLB. Only huge pages that lie
+/// wholly inside the memory are asked for, so it takes no more. A refusal does no harm.
 #[cfg(target_os = "linux")]
 fn ask_for_huge_pages(memory: *mut u8, bytes: usize) {
     const HUGE_PAGE: usize = 2 << 20;

@@ -90,17 +90,17 @@ impl Device {
 
     /// What the driver has taken outside the pool, by purpose. Empty for the CPU and for a card that is not open.
     pub(crate) fn driver_memory(self) -> Vec<(&'static str, usize)> {
-        self.ordinal().and_then(Gpu::if_open).map_or(Vec::new(), |gpu| gpu.accounts())
+        self.ordinal.and_then(Gpu::if_open).map_or(Vec::new(), |gpu| gpu.accounts())
     }
 
     /// Pools are never dropped, so that a block can be at any time.
     pub(super) fn pool(self) -> &'static Mutex<Pool<Self>> {
         static POOLS: Mutex<BTreeMap<Option<usize>, &Mutex<Pool<Device>>>> = Mutex::new(BTreeMap::new());
-        lock(&POOLS).entry(self.ordinal()).or_insert_with(|| Box::leak(Box::new(Mutex::new(Pool::new(self)))))
+        lock(&POOLS).entry(self.ordinal).or_insert_with(|| Box::leak(Box::new(Mutex::new(Pool::new(self)))))
     }
 
     fn pool_if_present(self) -> Result<&'static Mutex<Pool<Self>>> {
-        self.ordinal().filter(|&ordinal| Gpu::if_open(ordinal).is_none()).map(cuda::identify).transpose()?;
+        self.ordinal.filter(|&ordinal| Gpu::if_open(ordinal).is_none()).map(cuda::identify).transpose()?;
         Ok(self.pool())
     }
 }
@@ -135,22 +135,14 @@ impl Raw for Device {
 /// Memory from a pool, to which it returns when dropped.
 #[derive(Debug)]
 pub(crate) struct Block {
-    device: Device,
+    pub device: Device,
     address: u64,
-    owner: Arc<str>,
+    /// The name that it is charged to.
+    pub owner: Arc<str>,
     arena: bool,
 }
 
 impl Block {
-    /// The name that it is charged to.
-    pub(crate) fn owner(&self) -> Arc<str> {
-        self.owner.clone()
-    }
-
-    pub(crate) fn device(&self) -> Device {
-        self.device
-    }
-
     pub(crate) fn address(&self) -> u64 {
         self.address
     }
@@ -164,7 +156,7 @@ impl Drop for Block {
         if self.arena
             && !cuda::exiting()
             && let Err(error) = pool.release_segment(self.address)
-            && let Some(gpu) = self.device.ordinal().and_then(Gpu::if_open)
+            && let Some(gpu) = self.device.ordinal.and_then(Gpu::if_open)
         {
             gpu.report_later(error);
         }

@@ -10,6 +10,7 @@ pub mod diagnosis;
 mod host;
 mod memory;
 mod order;
+mod pace;
 mod pool;
 pub mod ranks;
 mod transfer;
@@ -44,29 +45,28 @@ pub(crate) const BLAS_WORKSPACE: usize = 4 << 20;
 /// # Ok::<(), tare::Error>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Device(Kind);
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Kind {
-    Cpu { threads: usize },
-    Cuda { ordinal: usize },
+pub struct Device {
+    /// The card's number, or `None` for the CPU.
+    ordinal: Option<usize>,
+    /// The CPU's; 0 for a card.
+    threads: usize,
 }
 
 impl Device {
     /// The CPU, with a thread for each core that the process may use.
     pub fn cpu() -> Self {
-        Self(Kind::Cpu { threads: host::cores() })
+        Self { ordinal: None, threads: host::cores() }
     }
 
     /// The CPU with this many threads, from 1 to 1,024. All CPU devices share their memory.
     pub fn cpu_with_threads(n: usize) -> Result<Self> {
         ensure!((1..=1024).contains(&n), Invalid, "the number of threads must be from 1 to 1024, not {n}");
-        Ok(Self(Kind::Cpu { threads: n }))
+        Ok(Self { ordinal: None, threads: n })
     }
 
     /// An NVIDIA card, counted from 0.
     pub fn cuda(ordinal: usize) -> Self {
-        Self(Kind::Cuda { ordinal })
+        Self { ordinal: Some(ordinal), threads: 0 }
     }
 
     /// The first GPU for which the driver, NVRTC and cuBLAS are all installed, or else the CPU.
@@ -76,7 +76,7 @@ impl Device {
 
     /// Whether this is a GPU.
     pub fn is_cuda(self) -> bool {
-        self.ordinal().is_some()
+        self.ordinal.is_some()
     }
 
     /// Opens the device now rather than at its first use. The error says what is missing and how to get it.
@@ -98,48 +98,39 @@ impl Device {
         let live = pool.usage().live;
         ensure!(live.0 == 0, Invalid, "cannot shut down {self}: tensors still hold {live} there; drop them first");
         pool.release()?;
-        self.ordinal().map_or(Ok(()), Gpu::shut_down)
+        self.ordinal.map_or(Ok(()), Gpu::shut_down)
     }
 
     /// What its kernels are sized and run under. The CPU has one precision.
     pub(crate) fn target(self, precision: Precision, fast: bool, tile_bytes: usize) -> Target {
-        let (processor, precision) = match self.0 {
-            Kind::Cpu { threads } => (Processor::Cpu { threads }, Precision::F32),
-            Kind::Cuda { .. } => (Processor::Cuda, precision),
-        };
-        Target { processor, precision, fast, tile_bytes }
+        let processor = if self.is_cuda() { Processor::Cuda } else { Processor::Cpu { threads: self.threads } };
+        let precision = if self.is_cuda() { precision } else { Precision::F32 };
+        Target { processor, precision, fast, tile_bytes, spare_bytes: 0 }
     }
 
     /// Whether an address on one device means the same on the other.
     pub(crate) fn same_memory(self, other: Self) -> bool {
-        self.ordinal() == other.ordinal()
-    }
-
-    fn ordinal(self) -> Option<usize> {
-        match self.0 {
-            Kind::Cpu { .. } => None,
-            Kind::Cuda { ordinal } => Some(ordinal),
-        }
+        self.ordinal == other.ordinal
     }
 
     /// The card, open and current on this thread; `None` for the CPU.
     fn gpu(self) -> Result<Option<std::sync::Arc<Gpu>>> {
-        self.ordinal().map(Gpu::enter).transpose()
+        self.ordinal.map(Gpu::enter).transpose()
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.ordinal().map_or("cpu".into(), |ordinal| format!("cuda:{ordinal}")))
+        f.pad(&self.ordinal.map_or("cpu".into(), |ordinal| format!("cuda:{ordinal}")))
     }
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Kind::Cpu { threads: 1 } => f.write_str("cpu (1 thread)"),
-            Kind::Cpu { threads } => write!(f, "cpu ({threads} threads)"),
-            Kind::Cuda { .. } => write!(f, "{self}"),
+        match self.threads {
+            0 => write!(f, "{self}"),
+            1 => f.write_str("cpu (1 thread)"),
+            threads => write!(f, "cpu ({threads} threads)"),
         }
     }
 }

@@ -58,8 +58,8 @@ impl Users {
 /// For each call, the fewest earlier ones to wait for so that the result is that of running all in order.
 pub fn dependencies(calls: &[Access]) -> Vec<Vec<usize>> {
     let mut users = Users::default();
-    // For the latest calls, the last first: a bit for each call that it waits for, directly or not. The first word is that
-    // of its own 64 calls, and the others go back from there.
+    // For the latest calls, the last first: a bit for each call that it waits for, directly or not. The first word is
+    // that of its own 64 calls, and the others go back from there.
     let mut ancestors = VecDeque::<[u64; WORDS]>::new();
     let mut edges = Vec::new();
     for (later, call) in calls.iter().enumerate() {

@@ -1,13 +1,15 @@
 //! Running kernels: one at a time, or recorded once and replayed.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use tare_kernels::{Kernel, Processor, Target, cpu};
 
 use super::cuda::Graph;
+use super::pace::Pace;
 use super::ranks::{Group, waiting};
-use super::{Device, host};
+use super::{Device, host, lock};
 use crate::{Result, error};
 
 /// A kernel and the memory that it works on, laid out as [`Kernel`] describes.
@@ -30,7 +32,7 @@ pub(crate) struct Recording {
 }
 
 enum Replay {
-    Cpu(Vec<Call>, Target),
+    Cpu(Vec<Call>, Target, Mutex<Pace>),
     Cuda(Graph),
 }
 
@@ -38,8 +40,12 @@ impl Recording {
     /// On a GPU this does not wait for the work.
     pub(crate) fn launch(&self) -> Result<()> {
         match (&self.replay, &self.group) {
-            (Replay::Cpu(calls, target), None) => run_on_cpu(calls, target),
-            (Replay::Cpu(calls, target), Some(group)) => {
+            (Replay::Cpu(calls, target, pace), None) => {
+                let mut pace = lock(pace);
+                let start = Instant::now();
+                run_on(pace.threads(), calls, target).map(|()| pace.note(start.elapsed()))
+            }
+            (Replay::Cpu(calls, target, _), Some(group)) => {
                 calls.chunk_by(|a, b| !is_sum(a) && !is_sum(b)).try_for_each(|calls| {
                     let Kernel::AllReduce(len) = calls[0].kernel else { return run_on_cpu(calls, target) };
                     // SAFETY: the argument is of that many floats, in live memory that nothing else is using.
@@ -84,7 +90,9 @@ impl Device {
         blas_workspace: Option<Range<u64>>,
     ) -> Result<Recording> {
         let group = calls.iter().any(is_sum).then(Group::current).transpose()?;
-        let Some(gpu) = self.gpu()? else { return Ok(Recording { replay: Replay::Cpu(calls, *target), group }) };
+        let Some(gpu) = self.gpu()? else {
+            return Ok(Recording { replay: Replay::Cpu(calls, *target, Pace::new(threads_of(target)?).into()), group });
+        };
         // All ranks must run their sums in one order, so each claims the same byte, which is nobody's.
         calls.iter_mut().filter(|call| is_sum(call)).for_each(|call| call.writes.push(0..1));
         // NCCL may connect the cards as it is captured.
@@ -97,10 +105,18 @@ fn is_sum(call: &Call) -> bool {
     matches!(call.kernel, Kernel::AllReduce(_))
 }
 
+fn threads_of(target: &Target) -> Result<usize> {
+    match target.processor {
+        Processor::Cpu { threads } => Ok(threads),
+        Processor::Cuda => Err(error!(Invalid, "work that was planned for a GPU cannot run on the CPU")),
+    }
+}
+
 fn run_on_cpu(calls: &[Call], target: &Target) -> Result<()> {
-    let Processor::Cpu { threads } = target.processor else {
-        return Err(error!(Invalid, "work that was planned for a GPU cannot run on the CPU"));
-    };
+    run_on(threads_of(target)?, calls, target)
+}
+
+fn run_on(threads: usize, calls: &[Call], target: &Target) -> Result<()> {
     host::on_workers(threads, || {
         let mut arguments = Vec::new();
         for call in calls {

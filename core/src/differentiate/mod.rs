@@ -9,12 +9,12 @@ mod sum;
 use std::collections::{HashMap, HashSet};
 
 pub(crate) use builder::Builder;
-pub(crate) use rules::{Saved, keeps, pass_back};
+pub(crate) use rules::Saved;
 use shared::Shared;
 pub(crate) use sum::{Gradient, Sum};
 
 use crate::Result;
-use crate::graph::{Form, Function, Graph, Node, Op, Phase, Site, ValueId};
+use crate::graph::{Form, Graph, Node, Op, Phase, Site, ValueId};
 
 /// The graph with each [`Op::Backward`] replaced by the operations that compute its gradients.
 pub fn differentiate(graph: Graph) -> Result<Graph> {
@@ -35,9 +35,7 @@ struct Adding<'a> {
     site: Site,
 }
 
-impl Builder for Adding<'_> {
-    type Value = ValueId;
-
+impl Builder<ValueId> for Adding<'_> {
     fn shape(&self, value: &ValueId) -> Vec<usize> {
         self.graph.shape(*value).to_vec()
     }
@@ -61,10 +59,9 @@ fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
 
     let first_new = graph.values.len();
     let mut shared = Shared::find(graph, &path, &wanted);
+    let shape = graph.shape(loss).to_vec();
     let mut adding = Adding { site: request.site.clone(), graph };
-    let mut sums: Sums = HashMap::new();
-    let one = adding.map(Function::Fill(crate::Real(1.0)), &[], &adding.shape(&loss))?;
-    sums.entry(loss).or_default().add(&mut adding, Gradient::Whole(one))?;
+    let mut sums = Sums::from([(loss, Sum::ones(&mut adding, &shape)?)]);
     for &value in path.iter().rev() {
         let Some(sum) = sums.remove(&value).or_else(|| shared.has(value).then(Sum::default)) else { continue };
         let mut node = adding.graph.maker(value).clone();
@@ -75,15 +72,12 @@ fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
         for charged in [dy, adding.graph.base(dy)].into_iter().filter(|&charged| charged >= first_new) {
             adding.graph.values[charged].owner = node.site.layer.clone();
         }
-        let is_wanted = |input| wanted.contains(input);
-        if !shared.has(value) {
-            pass_on(&mut adding, &mut sums, &node, dy, node.inputs.iter().map(is_wanted).collect())?;
-            continue;
-        }
-        let only_input = (0..node.inputs.len()).map(|place| place == 0 && is_wanted(&node.inputs[0]));
-        pass_on(&mut adding, &mut sums, &node, dy, only_input.collect())?;
+        // A shared weight's gradient waits for the last of its bundle.
+        let is_shared = shared.has(value);
+        let is_wanted = |(place, input)| wanted.contains(input) && (place == 0 || !is_shared);
+        pass_on(&mut adding, &mut sums, &node, dy, node.inputs.iter().enumerate().map(is_wanted).collect())?;
         adding.site.layer = node.site.layer.clone();
-        if let Some([x, dy]) = shared.add(&mut adding, value, [node.inputs[0], dy])? {
+        if is_shared && let Some([x, dy]) = shared.add(&mut adding, value, [node.inputs[0], dy])? {
             node.inputs[0] = x;
             pass_on(&mut adding, &mut sums, &node, dy, node.inputs.iter().map(|it| wanted.contains(it)).collect())?;
         }
@@ -98,12 +92,8 @@ fn backward(graph: &mut Graph, request: &Node) -> Result<Vec<ValueId>> {
 
 /// Adds to the sums of the node's inputs that are `wanted`.
 fn pass_on(adding: &mut Adding, sums: &mut Sums, node: &Node, dy: ValueId, wanted: Vec<bool>) -> Result<()> {
-    let saved = Saved {
-        inputs: node.inputs.iter().copied().map(Some).collect(),
-        outputs: node.outputs.iter().copied().map(Some).collect(),
-        shapes: node.inputs.iter().map(|input| adding.shape(input)).collect(),
-    };
-    for (&input, gradient) in node.inputs.iter().zip(pass_back(adding, &node.op, saved, dy, &wanted)?) {
+    let saved = Saved::new(adding, node.op.clone(), &Vec::from_iter(&node.inputs), &node.outputs, &wanted);
+    for (&input, gradient) in node.inputs.iter().zip(saved.pass_back(adding, dy, &wanted)?) {
         if let Some(gradient) = gradient {
             adding.site.layer = adding.graph.maker(input).site.layer.clone();
             sums.entry(input).or_default().add(adding, gradient)?;

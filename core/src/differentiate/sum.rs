@@ -3,75 +3,70 @@
 use std::collections::BTreeMap;
 
 use super::Builder;
-use crate::Result;
-use crate::graph::{Binary, Op};
+use crate::graph::{Binary, Function, Op};
+use crate::layout::resized;
+use crate::{Real, Result};
 
-pub(crate) enum Gradient<V> {
-    Whole(V),
-    /// Of the places from `start` on along `axis`; the rest get 0.
-    Slice {
-        axis: usize,
-        start: usize,
-        part: V,
-    },
+/// An axis, and a start and a length along it.
+type Slice = [usize; 3];
+
+pub(crate) struct Gradient<V> {
+    pub value: V,
+    /// The places that it is for, unless that is all. The rest get 0.
+    pub slice: Option<Slice>,
+}
+
+impl<V> Gradient<V> {
+    pub fn whole(value: V) -> Self {
+        Self { value, slice: None }
+    }
 }
 
 /// Slices wait to be joined, so that cutting a sequence into its positions costs one pass over it, not one for each.
-pub(crate) struct Sum<V> {
-    whole: Option<V>,
-    /// By axis, start and length.
-    slices: BTreeMap<[usize; 3], V>,
-}
+pub(crate) struct Sum<V>(BTreeMap<Option<Slice>, V>);
 
 impl<V> Default for Sum<V> {
     fn default() -> Self {
-        Self { whole: None, slices: BTreeMap::new() }
+        Self(BTreeMap::new())
     }
 }
 
 impl<V: Clone> Sum<V> {
-    pub fn add(&mut self, builder: &mut impl Builder<Value = V>, gradient: Gradient<V>) -> Result<()> {
-        match gradient {
-            Gradient::Whole(term) => self.whole = Some(plus(builder, self.whole.take(), term)?),
-            Gradient::Slice { axis, start, part } => {
-                let key = [axis, start, builder.shape(&part)[axis]];
-                let sum = plus(builder, self.slices.remove(&key), part)?;
-                self.slices.insert(key, sum);
-            }
-        }
+    /// What the backward pass starts from.
+    pub fn ones(builder: &mut impl Builder<V>, shape: &[usize]) -> Result<Self> {
+        Ok(Self([(None, builder.map(Function::Fill(Real(1.0)), &[], shape)?)].into()))
+    }
+
+    pub fn add(&mut self, builder: &mut impl Builder<V>, Gradient { value, slice }: Gradient<V>) -> Result<()> {
+        let sum = match self.0.remove(&slice) {
+            Some(earlier) => builder.binary(Binary::Add, &earlier, &value)?,
+            None => value,
+        };
+        self.0.insert(slice, sum);
         Ok(())
     }
 
-    pub fn total(mut self, builder: &mut impl Builder<Value = V>, shape: &[usize]) -> Result<V> {
-        while let Some(&[axis, ..]) = self.slices.keys().next() {
+    pub fn total(mut self, builder: &mut impl Builder<V>, shape: &[usize]) -> Result<V> {
+        while let Some(&[axis, ..]) = self.0.keys().flatten().next() {
             let joined = self.join_some(builder, axis, shape)?;
-            self.add(builder, Gradient::Whole(joined))?;
+            self.add(builder, Gradient::whole(joined))?;
         }
-        self.whole.map_or_else(|| builder.zeros(shape), Ok)
+        self.0.remove(&None).map_or_else(|| builder.zeros(shape), Ok)
     }
 
     /// Takes slices along `axis` that do not overlap, and joins them, with zeros in the gaps.
-    fn join_some(&mut self, builder: &mut impl Builder<Value = V>, axis: usize, shape: &[usize]) -> Result<V> {
+    fn join_some(&mut self, builder: &mut impl Builder<V>, axis: usize, shape: &[usize]) -> Result<V> {
         let mut parts = Vec::new();
         let mut end = 0;
         while end < shape[axis] {
-            let next = self.slices.range([axis, end, 0]..[axis + 1, 0, 0]).next().map(|(key, _)| *key);
-            let key @ [_, start, len] = next.unwrap_or([axis, shape[axis], 0]);
+            let next = self.0.range(Some([axis, end, 0])..Some([axis + 1, 0, 0])).find_map(|(slice, _)| *slice);
+            let slice @ [_, start, len] = next.unwrap_or([axis, shape[axis], 0]);
             if start > end {
-                let mut gap = shape.to_vec();
-                gap[axis] = start - end;
-                parts.push(builder.zeros(&gap)?);
+                parts.push(builder.zeros(&resized(shape, axis, start - end))?);
             }
-            parts.extend(self.slices.remove(&key));
+            parts.extend(self.0.remove(&Some(slice)));
             end = start + len;
         }
         builder.one(Op::Cat(axis), &parts.iter().collect::<Vec<_>>(), shape)
-    }
-}
-
-fn plus<V: Clone>(builder: &mut impl Builder<Value = V>, earlier: Option<V>, term: V) -> Result<V> {
-    match earlier {
-        Some(earlier) => builder.binary(Binary::Add, &earlier, &term),
-        None => Ok(term),
     }
 }

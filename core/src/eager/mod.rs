@@ -13,7 +13,7 @@ use crate::device::{Block, Call};
 use crate::differentiate::Builder;
 use crate::graph::{Form, Graph, Op};
 use crate::lower::{self, Machine, WORKSPACE};
-use crate::modes::Modes;
+use crate::modes::{Modes, UNOWNED};
 use crate::{DType, Device, Precision, Result, ensure};
 
 /// A device, and the layer that pays for what is allocated on it.
@@ -29,7 +29,8 @@ impl Machine for Eager {
 
     fn target(&self) -> Target {
         // The GPU's fast paths are compiled for each shape, which only a plan repays.
-        self.device.target(self.precision, !self.device.is_cuda(), Target::TILE_BYTES)
+        let target = self.device.target(self.precision, !self.device.is_cuda(), Target::TILE_BYTES);
+        Target { spare_bytes: Target::TILE_BYTES, ..target }
     }
 
     fn allocate(&mut self, bytes: usize, _: bool) -> Result<Arc<Block>> {
@@ -38,24 +39,16 @@ impl Machine for Eager {
 
     fn launch(&mut self, kernel: Kernel, inputs: &[Option<&Stored>], outputs: &[Option<&Stored>]) -> Result<()> {
         let target = self.target();
-        let scratch = match kernel.scratch_bytes(&target) {
-            0 => None,
-            bytes => Some(self.device.allocate(bytes, &WORKSPACE.into())?),
-        };
-        let call = Call {
-            kernel,
-            arguments: inputs.iter().chain(outputs).map(|array| array.map_or(0, Stored::address)).collect(),
-            scratch: scratch.as_ref().map_or(0, Block::address),
-            reads: Vec::new(),
-            writes: Vec::new(),
-        };
+        let bytes = kernel.scratch_bytes(&target);
+        let scratch = (bytes > 0).then(|| self.device.allocate(bytes, &WORKSPACE.into())).transpose()?;
+        let arguments = inputs.iter().chain(outputs).map(|array| array.map_or(0, Stored::address)).collect();
+        let address = scratch.as_ref().map_or(0, Block::address);
+        let call = Call { kernel, arguments, scratch: address, reads: Vec::new(), writes: Vec::new() };
         self.device.run(&call, &target)
     }
 }
 
-impl Builder for Eager {
-    type Value = Stored;
-
+impl Builder<Stored> for Eager {
     fn shape(&self, value: &Stored) -> Vec<usize> {
         value.shape().to_vec()
     }
@@ -63,11 +56,8 @@ impl Builder for Eager {
     fn apply(&mut self, op: Op, inputs: &[&Stored], forms: Vec<Form>) -> Result<Vec<Stored>> {
         let device = self.device;
         for other in inputs.iter().map(|input| input.device()) {
-            ensure!(
-                device.same_memory(other),
-                Invalid,
-                "one operand is on {device} and another on {other}; see `to_device`"
-            );
+            let is_here = device.same_memory(other);
+            ensure!(is_here, Invalid, "one operand is on {device} and another on {other}; see `to_device`");
         }
         lower::operation(self, &op, inputs, &forms)
     }
@@ -78,6 +68,11 @@ impl Eager {
     pub fn new(device: Device, outside_layers: &Arc<str>) -> Self {
         let Modes { layer, precision, .. } = Modes::current();
         Self { device, precision, layer: layer.unwrap_or_else(|| outside_layers.clone()) }
+    }
+
+    /// For a tensor that is made from no other.
+    pub fn unowned(device: Device) -> Self {
+        Self::new(device, &UNOWNED.into())
     }
 
     /// The values in row-major order with no gaps, as `F32` or `U32`.

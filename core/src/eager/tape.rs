@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 
 use super::Eager;
 use crate::array::Stored;
-use crate::differentiate::{Builder, Gradient, Saved, Sum, keeps, pass_back};
-use crate::graph::{Binary, Function, Op};
+use crate::differentiate::{Builder, Gradient, Saved, Sum};
+use crate::graph::Binary;
 use crate::variable::Variable;
-use crate::{Device, Real, Result, error, lock};
+use crate::{Device, Result, error, lock};
 
 /// One tensor's place in the history.
 pub(crate) struct Tape {
@@ -23,7 +23,7 @@ pub(crate) struct Tape {
 
 pub(crate) enum Origin {
     /// Backward takes what was saved, which frees it.
-    Operation(Op, Mutex<Option<Saved<Stored>>>),
+    Operation(Mutex<Option<Saved<Stored>>>),
     /// A copy from this device.
     Transfer(Device),
     Leaf(Mutex<Option<Stored>>),
@@ -42,24 +42,11 @@ impl Drop for Tape {
     }
 }
 
-impl Origin {
-    /// It holds on to just the operands that the gradients which are `wanted` need.
-    pub fn operation(op: Op, inputs: &[&Stored], outputs: &[Stored], wanted: &[bool]) -> Self {
-        let [kept_inputs, kept_outputs] = keeps(&op, wanted);
-        let keep = |places: &[usize], (place, array): (usize, &Stored)| places.contains(&place).then(|| array.clone());
-        let saved = Saved {
-            inputs: inputs.iter().copied().enumerate().map(|input| keep(&kept_inputs, input)).collect(),
-            outputs: outputs.iter().enumerate().map(|output| keep(&kept_outputs, output)).collect(),
-            shapes: inputs.iter().map(|input| input.shape().to_vec()).collect(),
-        };
-        Self::Operation(op, Mutex::new(Some(saved)))
-    }
-}
-
 impl Tape {
-    pub fn new(machine: Eager, shape: &[usize], inputs: Vec<Option<Arc<Self>>>, origin: Origin) -> Arc<Self> {
+    pub fn new(machine: &Eager, shape: &[usize], inputs: Vec<Option<Arc<Self>>>, origin: Origin) -> Arc<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self { number: COUNT.fetch_add(1, Ordering::Relaxed), machine, shape: shape.to_vec(), inputs, origin })
+        let number = COUNT.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Self { number, machine: machine.clone(), shape: shape.to_vec(), inputs, origin })
     }
 
     /// What a starting point has gathered.
@@ -71,12 +58,10 @@ impl Tape {
         }
     }
 
-    /// Adds this single number's gradient to the starting points that it depends on, or just to the variables in `only`.
+    /// Adds this single number's gradient to the starting points that it depends on, or just to the variables in
+    /// `only`.
     pub fn backward(self: &Arc<Self>, only: Option<&HashSet<u64>>) -> Result<()> {
-        let mut machine = self.machine.clone();
-        let mut seed = Sum::default();
-        let one = machine.map(Function::Fill(Real(1.0)), &[], &self.shape)?;
-        seed.add(&mut machine, Gradient::Whole(one))?;
+        let seed = Sum::ones(&mut self.machine.clone(), &self.shape)?;
         let mut pending = BTreeMap::from([(self.number, (self.clone(), seed))]);
         while let Some((_, (entry, sum))) = pending.pop_last() {
             let gradient = sum.total(&mut entry.machine.clone(), &entry.shape)?;
@@ -97,14 +82,14 @@ impl Tape {
             _ => true,
         };
         match &self.origin {
-            Origin::Operation(op, saved) => {
+            Origin::Operation(saved) => {
                 let spent = || error!(Invalid, "backward has already run through this value; run forward again");
                 let saved = lock(saved).take().ok_or_else(spent)?;
                 let wanted: Vec<_> = self.inputs.iter().map(|input| input.as_deref().is_some_and(is_wanted)).collect();
-                return pass_back(&mut machine, op, saved, gradient, &wanted);
+                return saved.pass_back(&mut machine, gradient, &wanted);
             }
             Origin::Transfer(home) => {
-                return Ok(vec![Some(Gradient::Whole(Eager { device: *home, ..machine }.fetch(&gradient)?))]);
+                return Ok(vec![Some(Gradient::whole(Eager { device: *home, ..machine }.fetch(&gradient)?))]);
             }
             _ if !is_wanted(self) => {}
             Origin::Leaf(sum) => gather(&mut machine, &mut lock(sum), gradient)?,
@@ -116,10 +101,11 @@ impl Tape {
 
 fn gather(machine: &mut Eager, sum: &mut Option<Stored>, gradient: Stored) -> Result<()> {
     let total = match sum {
-        Some(earlier) if earlier.device().same_memory(machine.device) => {
-            machine.binary(Binary::Add, earlier, &gradient)?
+        Some(earlier) => {
+            let is_here = earlier.device().same_memory(machine.device);
+            let earlier = if is_here { earlier.clone() } else { machine.fetch(earlier)? };
+            machine.binary(Binary::Add, &earlier, &gradient)?
         }
-        Some(earlier) => machine.binary(Binary::Add, &machine.fetch(earlier)?, &gradient)?,
         None => gradient,
     };
     *sum = Some(machine.plain(&total)?);

@@ -88,8 +88,8 @@ impl Composer {
     }
 
     fn standardize(&mut self, x: Argument, vectors: [Argument; 4], epsilon: Real) -> Register {
-        self.coefficients
-            .extend(vectors.iter().filter_map(|it| if let Argument::Input(at) = it { Some(at) } else { None }));
+        let input = |vector| if let Argument::Input(place) = vector { Some(place) } else { None };
+        self.coefficients.extend(vectors.into_iter().filter_map(input));
         let x = self.value(x);
         let [mean, variance, weight, bias] = vectors.map(|vector| self.value(vector));
         let padded = self.unary(Unary::Affine(Real(1.0), epsilon), variance);

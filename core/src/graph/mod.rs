@@ -6,7 +6,6 @@ mod chain;
 mod op;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -89,6 +88,13 @@ pub struct Node {
     pub site: Site,
 }
 
+impl Node {
+    /// Whether it takes and makes the same values as a node of another recording.
+    pub(crate) fn is_wired_as(&self, other: &Self) -> bool {
+        self.inputs == other.inputs && self.outputs == other.outputs
+    }
+}
+
 /// Where in a step an operation comes from.
 #[derive(Clone, Debug)]
 pub struct Site {
@@ -111,6 +117,8 @@ pub struct Graph {
     pub writes: Vec<(CellId, ValueId)>,
     /// Pairs of layers of which the second now does work of the first.
     pub fusions: Vec<[Arc<str>; 2]>,
+    /// What the backward pass saves by computing activations again.
+    pub spared_bytes: usize,
 }
 
 /// What memory is for.
@@ -159,6 +167,13 @@ pub struct Trace {
     pub layers: Vec<Layer>,
     /// Such as the full batch, the short one, and evaluation.
     pub programs: Vec<Graph>,
+}
+
+impl Trace {
+    pub(crate) fn add_cell(&mut self, form: Form, owner: Arc<str>, role: Role) -> CellId {
+        self.cells.push(Cell { form, owner, role });
+        self.cells.len() - 1
+    }
 }
 
 impl Graph {
@@ -214,6 +229,24 @@ impl Graph {
         self.add(op, inputs, vec![form], site)[0]
     }
 
+    /// [`add_one`](Self::add_one), of numbers that get a gradient if the first input does.
+    pub fn add_following(&mut self, op: Op, inputs: Vec<ValueId>, shape: &[usize], site: &Site) -> ValueId {
+        let tracked = self.values[inputs[0]].tracked;
+        let result = self.add_one(op, inputs, Form::floats(shape), site);
+        self.values[result].tracked = tracked;
+        result
+    }
+
+    /// Whether a value was made under `no_grad` of tracked ones. Going around it would let a gradient into those.
+    pub fn is_cut(&self, value: ValueId) -> bool {
+        !self.values[value].tracked && self.maker(value).inputs.iter().any(|&input| self.values[input].tracked)
+    }
+
+    /// Notes that the layer at `into` now does work of the one at `from`.
+    pub fn note_fusion(&mut self, from: &Site, into: &Site) {
+        self.fusions.extend((from.layer != into.layer).then(|| [from.layer.clone(), into.layer.clone()]));
+    }
+
     /// How often each value is an input or is written.
     pub fn uses(&self) -> Vec<usize> {
         let mut uses = vec![0; self.values.len()];
@@ -251,8 +284,15 @@ impl Graph {
     #[must_use]
     pub fn pruned(mut self) -> Self {
         let live = self.live();
-        let nodes = std::mem::take(&mut self.nodes);
-        nodes.into_iter().zip(live).filter(|(_, live)| *live).for_each(|(node, _)| self.push(node));
+        let nodes = std::mem::take(&mut self.nodes).into_iter().zip(live);
+        self.with_nodes(nodes.filter_map(|(node, is_live)| is_live.then_some(node)))
+    }
+
+    /// With these nodes in place of its own.
+    #[must_use]
+    pub fn with_nodes(mut self, nodes: impl IntoIterator<Item = Node>) -> Self {
+        self.nodes.clear();
+        nodes.into_iter().for_each(|node| self.push(node));
         self
     }
 
@@ -270,20 +310,5 @@ impl Graph {
         }
         self.writes.iter_mut().for_each(|(_, value)| *value = current[*value]);
         self
-    }
-}
-
-/// A line for each node and each write.
-impl fmt::Display for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Node { op, inputs, outputs, site } in &self.nodes {
-            for &output in outputs {
-                write!(f, "%{output}{:?} ", self.shape(output))?;
-            }
-            write!(f, "= {}", op.name())?;
-            inputs.iter().try_for_each(|input| write!(f, " %{input}"))?;
-            writeln!(f, "  ({:?} of {})", site.phase, site.layer)?;
-        }
-        self.writes.iter().try_for_each(|(cell, value)| writeln!(f, "cell {cell} = %{value}"))
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use tare_kernels::{Draw, Formula, Function, Gating, Pass, Real, Scoring, Window};
+use tare_kernels::{Binary, Draw, Formula, Function, Gating, Pass, Real, Scoring, Unary, Window};
 
 use super::CellId;
+use crate::{Result, error};
 
 /// How [`Op::Fold`] joins elements.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,6 +87,12 @@ impl IndexRange {
     /// Whether `index` is allowed.
     pub fn holds(&self, index: u32) -> bool {
         (index as usize) < self.limit || Some(index) == self.except
+    }
+
+    /// Refuses the first of `indices` that is not, and calls it a `noun`.
+    pub(crate) fn check(&self, indices: &[u32], noun: &str) -> Result<()> {
+        let Some(place) = indices.iter().position(|&index| !self.holds(index)) else { return Ok(()) };
+        Err(error!(Data, "the {noun} {} at place {place} is out of range: {}", indices[place], self.reason))
     }
 }
 
@@ -260,22 +267,28 @@ impl Op {
 
     /// Whether a gradient flows through it.
     pub fn has_gradient(&self) -> bool {
-        use tare_kernels::Binary::{Equal, Greater};
-        !matches!(
-            self,
-            Self::Detach
-                | Self::Backward
-                | Self::Moments
-                | Self::Fold(Fold::ArgMax, _)
-                | Self::Map(Function::ToIndex | Function::Binary(Equal | Greater))
-        )
+        match self {
+            Self::Map(Function::ToIndex | Function::Binary(Binary::Equal | Binary::Greater)) => false,
+            other => !matches!(other, Self::Detach | Self::Backward | Self::Moments | Self::Fold(Fold::ArgMax, _)),
+        }
+    }
+
+    /// What its indices must keep to, if it takes any, given the shape of its first input.
+    pub(crate) fn index_range(&self, shape: &[usize]) -> Option<IndexRange> {
+        let (limit, reason) = match *self {
+            Self::Lookup => (shape[0], format!("the embedding {shape:?} has {} rows", shape[0])),
+            Self::Take(axis) => (shape[axis], format!("the indexed axis has {} places", shape[axis])),
+            Self::CrossEntropy(_) => (shape[1], format!("the logits {shape:?} have {} classes", shape[1])),
+            _ => return None,
+        };
+        Some(IndexRange { limit, except: None, reason })
     }
 
     /// What messages call it: mostly the name of the method that makes it.
     pub fn name(&self) -> String {
         let variant = |text: String| text.split(|c: char| !c.is_alphanumeric()).next().unwrap_or("").to_lowercase();
         match self {
-            Self::Map(Function::Unary(tare_kernels::Unary::Affine(..))) => "arithmetic".into(),
+            Self::Map(Function::Unary(Unary::Affine(..))) => "arithmetic".into(),
             Self::Map(Function::Unary(function)) => variant(format!("{function:?}")),
             Self::Map(Function::Binary(function)) => variant(format!("{function:?}")),
             Self::Map(function) => variant(format!("{function:?}")),

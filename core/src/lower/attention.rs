@@ -3,8 +3,9 @@
 use tare_kernels::{Attention, Kernel, Scoring};
 
 use super::elements::{dense, dense_rows};
+use super::layers::launch;
 use super::{Held, Machine};
-use crate::layout::{Layout, row_major};
+use crate::layout::{Layout, resized, row_major};
 use crate::{DType, Result};
 
 /// The order in memory of `[N, heads, L, width]` in which splitting and joining the heads are views.
@@ -14,15 +15,17 @@ type Arguments<M> = Vec<Option<Held<M>>>;
 
 pub(super) fn forward<M: Machine>(m: &mut M, scoring: Scoring, inputs: &[&Held<M>]) -> Result<Vec<Held<M>>> {
     let arguments = operands(m, scoring, inputs)?;
-    let [q, v] = [inputs[0], inputs[2]];
-    let mut order = order_like(&q.layout);
+    let last = inputs[0].shape().len() - 1;
+    let with_columns = |columns| resized(inputs[0].shape(), last, columns);
+    let mut order = order_like(&inputs[0].layout);
     // However the heads were made, they are nearly always joined next.
     if order == row_major(4) {
         order = HEADS_INSIDE.to_vec();
     }
-    let y = m.empty(&with_columns(q.shape(), columns(v.shape())), &order, m.activation_dtype())?;
-    let statistics = m.empty_rows(&with_columns(q.shape(), 2), DType::F32)?;
-    launch(m, Kernel::Attention, scoring, &arguments, vec![y, statistics])
+    let y = m.empty(&with_columns(inputs[2].shape()[last]), &order, m.activation_dtype())?;
+    let outputs = vec![y, m.empty_rows(&with_columns(2), DType::F32)?];
+    let kernel = Kernel::Attention(describe::<M>(scoring, &arguments, &outputs));
+    launch(m, kernel, &arguments, outputs, 2)
 }
 
 pub(super) fn gradient<M: Machine>(m: &mut M, scoring: Scoring, inputs: &[&Held<M>]) -> Result<Vec<Held<M>>> {
@@ -31,16 +34,17 @@ pub(super) fn gradient<M: Machine>(m: &mut M, scoring: Scoring, inputs: &[&Held<
     arguments.extend([y.clone(), statistics.clone(), activation(m, dy)?].map(Some));
     // Each lies as its operand does, so that the views that made the operand can be undone as views.
     let like = |operand: &&Held<M>| m.empty(operand.shape(), &order_like(&operand.layout), y.dtype);
-    let gradients = inputs[..3].iter().map(like).collect::<Result<_>>()?;
-    launch(m, Kernel::AttentionGradient, scoring, &arguments, gradients)
+    let gradients = inputs[..3].iter().map(like).collect::<Result<Vec<_>>>()?;
+    let kernel = Kernel::AttentionGradient(describe::<M>(scoring, &arguments, &gradients));
+    launch(m, kernel, &arguments, gradients, 3)
 }
 
 /// `q`, `k`, `v`, and a place for each mask.
 fn operands<M: Machine>(m: &mut M, scoring: Scoring, inputs: &[&Held<M>]) -> Result<Arguments<M>> {
     let (sides, masks) = inputs.split_at(3);
     let mut arguments = sides.iter().map(|side| activation(m, side).map(Some)).collect::<Result<Vec<_>>>()?;
-    let keys = sides[1].shape()[sides[1].shape().len() - 2];
-    let scores = with_columns(sides[0].shape(), keys);
+    let last = sides[0].shape().len() - 1;
+    let scores = resized(sides[0].shape(), last, sides[1].shape()[last - 1]);
     let mut masks = masks.iter();
     for mask in scoring.masks {
         let operand = mask.filter(|mask| mask.has_operand()).and_then(|_| masks.next());
@@ -65,32 +69,13 @@ fn order_like(layout: &Layout) -> Vec<usize> {
     layout.order().into_iter().filter(|&axis| axis != last).chain([last]).collect()
 }
 
-fn columns(shape: &[usize]) -> usize {
-    shape[shape.len() - 1]
-}
-
-fn with_columns(shape: &[usize], columns: usize) -> Vec<usize> {
-    [&shape[..shape.len() - 1], &[columns]].concat()
-}
-
-fn launch<M: Machine>(
-    m: &mut M,
-    kernel: fn(Attention) -> Kernel,
-    scoring: Scoring,
-    inputs: &[Option<Held<M>>],
-    outputs: Vec<Held<M>>,
-) -> Result<Vec<Held<M>>> {
-    let inputs: Vec<_> = inputs.iter().map(Option::as_ref).collect();
-    let written: Vec<_> = outputs.iter().map(Some).collect();
-    let shape = |place: usize| four_axes(inputs[place].map_or(&[], |input| input.shape()), 1);
-    let strides = |argument: &Option<&Held<M>>| argument.map_or([0; 4], |it| four_axes(&it.layout.strides, 0));
+fn describe<M: Machine>(scoring: Scoring, inputs: &Arguments<M>, outputs: &[Held<M>]) -> Attention {
+    let shape = |place: usize| four_axes(inputs[place].as_ref().map_or(&[], |input| input.shape()), 1);
     let [samples, heads, queries, width] = shape(0);
     let [.., keys, value_width] = shape(2);
-    let strides = inputs.iter().chain(&written).map(strides).collect();
-    let dtype = m.activation_dtype();
-    let attention = Attention { samples, heads, queries, keys, width, value_width, scoring, dtype, strides };
-    m.launch(kernel(attention), &inputs, &written)?;
-    Ok(outputs)
+    let arguments = inputs.iter().map(Option::as_ref).chain(outputs.iter().map(Some));
+    let strides = arguments.map(|it| it.map_or([0; 4], |it| four_axes(&it.layout.strides, 0))).collect();
+    Attention { samples, heads, queries, keys, width, value_width, scoring, dtype: outputs[0].dtype, strides }
 }
 
 /// Lengths or strides, with `missing` for the heads if there are only three. The first axis then counts as the

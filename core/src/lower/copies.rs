@@ -6,52 +6,35 @@ use std::sync::Arc;
 
 use tare_kernels::{Attention, Expression, Formula, Function, Kernel, MAX_RANK, Operand};
 
-use super::{Lowered, Task};
+use super::{Lowered, Task, Uses};
 use crate::DType;
 use crate::graph::Role;
 use crate::layout::{Layout, row_major};
 
-/// What tasks do with a buffer.
-#[derive(Clone, Default)]
-struct Uses {
-    writers: Vec<usize>,
-    readers: Vec<usize>,
-    /// Whether only copies write it. Those never overlap, so their order does not matter.
-    is_copied_to: bool,
-}
-
 pub(super) fn save(lowered: &Lowered, mut tasks: Vec<Task>) -> Vec<Task> {
-    let mut uses = vec![Uses { is_copied_to: true, ..Uses::default() }; lowered.buffers.len()];
-    for (place, task) in tasks.iter().enumerate() {
-        task.reads().for_each(|buffer| uses[buffer].readers.push(place));
-        for buffer in task.writes() {
-            uses[buffer].writers.push(place);
-            uses[buffer].is_copied_to &= as_copy(task).is_some();
-        }
-    }
+    let Uses { mut readers, mut writers } = lowered.uses(&tasks, |buffer| buffer);
+    // Copies never overlap, so where only they write a buffer, their order does not matter.
+    let is_copied_to: Vec<_> = writers.iter().map(|all| all.iter().all(|&it| as_copy(&tasks[it]).is_some())).collect();
     let phases: Vec<_> = tasks.iter().map(|task| task.phase).collect();
     let mut saved = vec![false; tasks.len()];
     for place in 0..tasks.len() {
         let (earlier, [copy, ..]) = tasks.split_at_mut(place) else { continue };
-        let (Some((places, dtype)), &[Some(from)], &[Some(to)]) = (as_copy(copy), &copy.inputs[..], &copy.outputs[..])
-        else {
-            continue;
-        };
-        let Uses { writers, readers, .. } = &uses[from.buffer];
-        let (&[writer], Some(places)) = (&writers[..], places) else { continue };
+        let Some((Some(places), dtype)) = as_copy(copy) else { continue };
+        let (&[Some(from)], &[Some(to)]) = (&copy.inputs[..], &copy.outputs[..]) else { continue };
+        let &[writer] = &writers[from.buffer][..] else { continue };
         let Some(maker) = earlier.get_mut(writer) else { continue };
         let Some(output) = maker.outputs.iter().position(|&slot| slot == Some(from)) else { continue };
         // Both would otherwise be held from the forward pass to the backward one.
-        let is_timely =
-            phases[writer] == phases[place] || readers.iter().all(|&it| it == place || phases[it] == phases[writer]);
+        let others_are_early = readers[from.buffer].iter().all(|&it| it == place || phases[it] == phases[writer]);
+        let is_timely = phases[writer] == phases[place] || others_are_early;
         // If it lies in a cell, what that held before may still be needed.
         let cells = [lowered.home(to.buffer), lowered.root(to.buffer).0];
-        let is_free = cells.iter().all(|&cell| cell == to.buffer || uses[cell].readers.is_empty());
+        let is_free = cells.iter().all(|&cell| cell == to.buffer || readers[cell].is_empty());
         let are_passing = [from, to].iter().all(|slot| lowered.buffers[slot.buffer].role == Role::Activation);
-        if !(is_timely && is_free && are_passing && uses[to.buffer].is_copied_to) {
+        if !(is_timely && is_free && are_passing && is_copied_to[to.buffer]) {
             continue;
         }
-        let replaces = readers.len() == 1 && !lowered.persists(from.buffer);
+        let replaces = readers[from.buffer].len() == 1 && !lowered.persists(from.buffer);
         let kernel = match &maker.kernel {
             Kernel::Expression(_) if !replaces && as_copy(maker).is_some() => None,
             Kernel::Expression(it) => expression(it, output, replaces, &places, dtype).map(Kernel::Expression),
@@ -67,8 +50,8 @@ pub(super) fn save(lowered: &Lowered, mut tasks: Vec<Task>) -> Vec<Task> {
         } else {
             maker.outputs.push(Some(to))
         }
-        uses[from.buffer].readers.retain(|&reader| reader != place);
-        uses[to.buffer].writers.iter_mut().filter(|it| **it == place).for_each(|it| *it = writer);
+        readers[from.buffer].retain(|&reader| reader != place);
+        writers[to.buffer].iter_mut().filter(|it| **it == place).for_each(|it| *it = writer);
         saved[place] = true;
     }
     tasks.into_iter().zip(saved).filter_map(|(task, saved)| (!saved).then_some(task)).collect()

@@ -6,7 +6,7 @@ use tare_kernels::{Control, Expression, Formula, Function, Instruction, Kernel, 
 
 use super::{Held, Machine};
 use crate::graph::{Chain, Form};
-use crate::layout::{Layout, coalesce, row_major};
+use crate::layout::{Layout, coalesce, folded_shape, row_major};
 use crate::{DType, Result};
 
 /// Results lie in memory as the first whole input does, so that channels-last images stay so.
@@ -42,17 +42,9 @@ fn rounded_registers(chain: &Chain, inputs: &[DType]) -> Vec<Option<bool>> {
 }
 
 /// Launches a chain, which walks its axes in `order`.
-pub(super) fn run<M: Machine>(
-    m: &mut M,
-    chain: &Chain,
-    order: &[usize],
-    inputs: &[&Held<M>],
-    outputs: &[&Held<M>],
-) -> Result<()> {
-    let mut kept = chain.shape.clone();
-    chain.folded.iter().for_each(|&axis| kept[axis] = 1);
+fn run<M: Machine>(m: &mut M, chain: &Chain, order: &[usize], inputs: &[&Held<M>], outputs: &[&Held<M>]) -> Result<()> {
     // Its strides are 0 on just the folded axes, so it keeps those apart from the others.
-    let marker = Layout::dense(&kept, order)?;
+    let marker = Layout::dense(&folded_shape(&chain.shape, &chain.folded), order)?;
     let layouts = inputs.iter().chain(outputs).map(|array| &array.layout).chain([&marker]);
     let spread: Vec<_> = layouts.map(|layout| layout.broadcast(&chain.shape).strides).collect();
     let (shape, mut strides) = coalesce(&chain.shape, &spread.iter().map(Vec::as_slice).collect::<Vec<_>>(), order);
@@ -74,8 +66,8 @@ pub(super) fn run<M: Machine>(
 
 /// Writes `formula` of `inputs`, which broadcast to the shape of `to`, into its elements.
 pub(super) fn write<M: Machine>(m: &mut M, formula: Formula, inputs: &[&Held<M>], to: &Held<M>) -> Result<()> {
-    let chain =
-        Chain { formula: Arc::new(formula), shape: to.shape().to_vec(), folded: Vec::new(), coefficients: Vec::new() };
+    let shape = to.shape().to_vec();
+    let chain = Chain { formula: Arc::new(formula), shape, folded: Vec::new(), coefficients: Vec::new() };
     run(m, &chain, &to.layout.order(), inputs, &[to])
 }
 
@@ -90,11 +82,10 @@ pub(super) fn copy<M: Machine>(m: &mut M, x: &Held<M>, order: &[usize], dtype: D
 
 /// The values as kernels take them: dense in `order`, of this type, and aligned. It copies only if it must.
 pub(super) fn dense<M: Machine>(m: &mut M, x: &Held<M>, order: &[usize], dtype: DType) -> Result<Held<M>> {
-    let layout = Layout::dense(x.shape(), order)?;
     if x.dtype == dtype && x.start_bytes().is_multiple_of(16) && x.layout.is_dense_in(order) {
-        return Ok(x.view(Layout { offset: x.layout.offset, ..layout }));
+        return Ok(x.view(Layout { offset: x.layout.offset, ..Layout::dense(x.shape(), order)? }));
     }
-    m.copy_once(x, (&layout, dtype), |m| copy(m, x, order, dtype))
+    m.copy_once(x, order, dtype)
 }
 
 pub(crate) fn dense_rows<M: Machine>(m: &mut M, x: &Held<M>, dtype: DType) -> Result<Held<M>> {

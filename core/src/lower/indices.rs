@@ -4,6 +4,7 @@
 //! kernels that use indices, through every copy, to the data.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tare_kernels::{Expression, Formula, Function, Kernel};
@@ -20,10 +21,6 @@ pub struct IndexLimits {
 }
 
 impl IndexLimits {
-    fn hold(&mut self, places: impl Iterator<Item = usize>, range: &Arc<IndexRange>) {
-        places.for_each(|place| self.lower(place, range));
-    }
-
     /// Whether every value is allowed.
     pub fn is_empty(&self) -> bool {
         self.places.is_empty()
@@ -36,16 +33,17 @@ impl IndexLimits {
         limited.find(|(index, limit)| !limit.holds(*index)).map(|(index, limit)| (index, limit.reason.as_str()))
     }
 
-    fn lower(&mut self, place: usize, limit: &Arc<IndexRange>) {
-        self.places.resize(self.places.len().max(place + 1), None);
-        let old = &mut self.places[place];
-        *old = Some(old.as_ref().map_or_else(|| limit.clone(), |old| both(old, limit)));
+    fn hold(&mut self, places: Range<usize>, range: &Arc<IndexRange>) {
+        self.places.resize(self.places.len().max(places.end), None);
+        for old in &mut self.places[places] {
+            *old = Some(old.as_ref().map_or_else(|| range.clone(), |old| both(old, range)));
+        }
     }
 
     /// Takes on the limits of a copy, given each place here with the place that it was copied to.
     fn inherit(&mut self, copy: &Self, moves: impl Iterator<Item = [usize; 2]>) {
         let limits = moves.filter_map(|[from, to]| Some((from, copy.places.get(to)?.as_ref()?)));
-        limits.for_each(|(place, limit)| self.lower(place, limit));
+        limits.for_each(|(place, limit)| self.hold(place..place + 1, limit));
     }
 }
 
@@ -55,29 +53,17 @@ fn both(old: &Arc<IndexRange>, new: &Arc<IndexRange>) -> Arc<IndexRange> {
     if narrow.except.is_none_or(|index| wide.holds(index)) {
         return narrow.clone();
     }
-    Arc::new(IndexRange {
-        limit: narrow.limit,
-        except: None,
-        reason: format!("{}, and {}", narrow.reason, wide.reason),
-    })
+    let reason = format!("{}, and {}", narrow.reason, wide.reason);
+    Arc::new(IndexRange { limit: narrow.limit, except: None, reason })
 }
 
-/// The number that an operation's indices must stay below, and the reason, given the shape of its first input.
-pub(crate) fn limit_of(op: &Op, shape: &[usize]) -> Option<(usize, String)> {
-    match op {
-        Op::Lookup => Some((shape[0], format!("the embedding {shape:?} has {} rows", shape[0]))),
-        Op::Take(axis) => Some((shape[*axis], format!("the indexed axis has {} places", shape[*axis]))),
-        Op::CrossEntropy(_) => Some((shape[1], format!("the logits {shape:?} have {} classes", shape[1]))),
-        _ => None,
-    }
-}
-
-fn limit_of_task(task: &Task) -> Option<(usize, String)> {
-    let in_layer = |(limit, reason)| (limit, format!("{reason}, in {}", task.layer));
+/// What the indices that a task takes must keep to.
+fn range_of(task: &Task) -> Option<IndexRange> {
+    let in_layer = |range: IndexRange| IndexRange { reason: format!("{}, in {}", range.reason, task.layer), ..range };
     match task.kernel {
-        Kernel::Lookup { shape: [rows, _, width] } => limit_of(&Op::Lookup, &[rows, width]).map(in_layer),
-        Kernel::Take(take) => limit_of(&Op::Take(0), &[take.entries]).map(in_layer),
-        Kernel::CrossEntropy { shape, smoothing, .. } => limit_of(&Op::CrossEntropy(smoothing), &shape),
+        Kernel::Lookup { shape: [rows, _, width] } => Op::Lookup.index_range(&[rows, width]).map(in_layer),
+        Kernel::Take(take) => Op::Take(0).index_range(&[take.entries]).map(in_layer),
+        Kernel::CrossEntropy { shape, smoothing, .. } => Op::CrossEntropy(smoothing).index_range(&shape),
         _ => None,
     }
 }
@@ -95,12 +81,9 @@ impl Lowered {
         let copy = Formula::of(Function::Copy);
         let programs = self.programs.iter().enumerate().filter(|&(program, _)| will_run(program));
         for task in programs.flat_map(|(_, tasks)| tasks).rev() {
-            if let (Some((limit, reason)), &[_, Some(indices)]) = (limit_of_task(task), &task.inputs[..]) {
+            if let (Some(range), &[_, Some(indices)]) = (range_of(task), &task.inputs[..]) {
                 let places = start(indices)..start(indices) + indices.bytes / DType::U32.size();
-                limits
-                    .entry(indices.buffer)
-                    .or_default()
-                    .hold(places, &Arc::new(IndexRange { limit, except: None, reason }));
+                limits.entry(indices.buffer).or_default().hold(places, &Arc::new(range));
             }
             let (&[Some(from), ..], &[Some(to)]) = (&task.inputs[..], &task.outputs[..]) else { continue };
             let Some(later) = limits.remove(&to.buffer) else { continue };

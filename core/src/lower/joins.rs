@@ -1,16 +1,21 @@
 //! Joins a task to the ones that read its result, where their kernels can work that out as they load it; and to the one
 //! before it, where that kernel can do it as it stores. It comes after lowering, since layouts and types decide.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use tare_kernels::Kernel;
 
-use super::{Lowered, Slot, Task, WORKSPACE};
-use crate::graph::Role;
+use super::{Lowered, Slot, Task, Uses};
 
 /// `results` are the buffers that the program still needs after its tasks.
 pub(super) fn join(lowered: &mut Lowered, tasks: Vec<Task>, results: &HashSet<usize>) -> Vec<Task> {
-    let mut program = Program::new(lowered, tasks);
+    let uses = lowered.uses(&tasks, |buffer| lowered.root(buffer).0);
+    let mut program = Program { lowered, gone: vec![false; tasks.len()], tasks, uses };
+    for place in 0..program.tasks.len() {
+        for input in 0..program.tasks[place].inputs.len() {
+            program.end_layer(place, input, results);
+        }
+    }
     for place in 0..program.tasks.len() {
         program.feed_readers(place, results);
     }
@@ -25,23 +30,13 @@ struct Program<'a> {
     lowered: &'a mut Lowered,
     tasks: Vec<Task>,
     gone: Vec<bool>,
-    /// For each outermost buffer, the places of the tasks that read it and of those that write it, in rising order.
-    readers: HashMap<usize, Vec<usize>>,
-    writers: HashMap<usize, Vec<usize>>,
+    /// Of the outermost buffers.
+    uses: Uses,
 }
 
-impl<'a> Program<'a> {
-    fn new(lowered: &'a mut Lowered, tasks: Vec<Task>) -> Self {
-        let [mut readers, mut writers] = [(); 2].map(|()| HashMap::<_, Vec<_>>::new());
-        for (place, task) in tasks.iter().enumerate() {
-            task.reads().for_each(|buffer| readers.entry(lowered.root(buffer).0).or_default().push(place));
-            task.writes().for_each(|buffer| writers.entry(lowered.root(buffer).0).or_default().push(place));
-        }
-        Self { lowered, gone: vec![false; tasks.len()], tasks, readers, writers }
-    }
-
+impl Program<'_> {
     fn writers(&self, buffer: usize) -> &[usize] {
-        self.writers.get(&self.lowered.root(buffer).0).map_or(&[], Vec::as_slice)
+        &self.uses.writers[self.lowered.root(buffer).0]
     }
 
     /// Whether it is a passing buffer of its own, which one task writes.
@@ -54,8 +49,9 @@ impl<'a> Program<'a> {
     fn feed_readers(&mut self, place: usize, results: &HashSet<usize>) -> Option<()> {
         let feed = &self.tasks[place];
         let &[Some(fed)] = &feed.outputs[..] else { return None };
-        let readers = self.readers.get(&fed.buffer)?.clone();
-        let last = *readers.last()?;
+        let readers = self.uses.readers[fed.buffer].clone();
+        // A reader that has moved on is no longer where the index says.
+        let last = *readers.last().filter(|_| readers.iter().all(|&reader| !self.gone[reader]))?;
         let stays = |slot: &Slot| {
             let is_aligned = slot.offset.is_multiple_of(16) || slot.bytes <= size_of::<f32>();
             is_aligned && !self.writers(slot.buffer).iter().any(|writer| (place..=last).contains(writer))
@@ -93,9 +89,31 @@ impl<'a> Program<'a> {
         Some(())
     }
 
-    fn replace(&mut self, place: usize, mut task: Task) {
-        let bytes = task.kernel.scratch_bytes(&self.lowered.target);
-        task.scratch = (bytes > 0).then(|| self.lowered.add_buffer(bytes, &WORKSPACE.into(), Role::Scratch));
-        self.tasks[place] = task;
+    /// Has the layer that makes an input of this task run here, and do the task's work on its results.
+    fn end_layer(&mut self, place: usize, input: usize, results: &HashSet<usize>) -> Option<()> {
+        let next = &self.tasks[place];
+        let read = next.inputs[input]?;
+        let &[writer] = self.writers(read.buffer) else { return None };
+        let layer = &self.tasks[writer];
+        let is_only_reader = self.uses.readers[read.buffer] == [place] && !results.contains(&read.buffer);
+        let stays = |buffer| !self.writers(buffer).iter().any(|other| (writer..=place).contains(other));
+        if layer.outputs[0] != Some(read) || !is_only_reader || layer.outputs[1..].iter().any(Option::is_some) {
+            return None;
+        }
+        let kernel = layer.kernel.ending_in(&next.kernel, input, &self.lowered.target)?;
+        let output = next.outputs[0].filter(|&output| output.offset == 0 && self.is_written_once(output))?;
+        if !self.is_written_once(read) || !layer.reads().all(stays) {
+            return None;
+        }
+        let mut task = Task { kernel, inputs: [&next.inputs[..], &layer.inputs].concat(), ..layer.clone() };
+        task.inputs[input] = None;
+        task.outputs[0] = Some(output);
+        self.replace(place, task);
+        self.gone[writer] = true;
+        Some(())
+    }
+
+    fn replace(&mut self, place: usize, task: Task) {
+        self.tasks[place] = Task { scratch: self.lowered.add_scratch(&task.kernel), ..task };
     }
 }

@@ -84,7 +84,7 @@ fn layer_outputs<M: Machine>(m: &mut M, pass: Pass, forms: &[Form], order: &[usi
 }
 
 /// Launches a kernel that has `count` outputs, of which the last may be absent.
-fn launch<M: Machine>(
+pub(super) fn launch<M: Machine>(
     m: &mut M,
     kernel: Kernel,
     inputs: &[Option<Held<M>>],

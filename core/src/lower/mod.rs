@@ -20,9 +20,8 @@ use tare_kernels::{Kernel, Precision, Target};
 
 pub(crate) use elements::{copy_into, dense_rows};
 pub use indices::IndexLimits;
-pub(crate) use indices::limit_of;
 pub(crate) use program::lower;
-pub(crate) use tasks::{Buffer, Lowered, QUEUE, Slot, Task, WORKSPACE};
+pub(crate) use tasks::{Buffer, Lowered, QUEUE, Slot, Task, Uses, WORKSPACE};
 
 use crate::array::Array;
 use crate::graph::{Chain, Form, Op, Pass};
@@ -44,14 +43,9 @@ pub(crate) trait Machine: Sized {
     fn launch(&mut self, kernel: Kernel, inputs: &[Option<&Held<Self>>], outputs: &[Option<&Held<Self>>])
     -> Result<()>;
 
-    /// `make`'s copy of `x` with this layout and type, or the same copy from earlier.
-    fn copy_once(
-        &mut self,
-        _x: &Held<Self>,
-        _as: (&Layout, DType),
-        make: impl FnOnce(&mut Self) -> Result<Held<Self>>,
-    ) -> Result<Held<Self>> {
-        make(self)
+    /// A copy of `x` whose axes lie in `order`, or the same copy from earlier.
+    fn copy_once(&mut self, x: &Held<Self>, order: &[usize], dtype: DType) -> Result<Held<Self>> {
+        elements::copy(self, x, order, dtype)
     }
 
     /// An array for a kernel to write, whose axes lie in `order`.

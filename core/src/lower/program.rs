@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tare_kernels::{ALIGNMENT, Gather, Kernel, Table, Target};
 
 use super::elements::{add_share, bundle, copy, dense_rows, write};
-use super::{Lowered, Machine, QUEUE, Slot, Task, WORKSPACE, copies, joins, operation, sweeps};
+use super::{Lowered, Machine, QUEUE, Slot, Task, copies, joins, operation, sweeps};
 use crate::array::Array;
 use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Pass, Phase, Picking, Role, Site};
 use crate::layout::{CHANNELS_LAST, Layout, MAX_ELEMENTS, row_major};
@@ -32,7 +32,8 @@ pub(crate) fn lower(cells: &[Cell], programs: &[Graph], target: Target, rows: us
         constants: HashMap::new(),
         gradients: None,
         tasks: Vec::new(),
-        site: Site { layer: QUEUE.into(), phase: Phase::Forward, caller: None },
+        site: queue_site(),
+        control: None,
         copies: HashMap::new(),
     };
     for (cell, _) in cells.iter().enumerate().filter(|(_, cell)| cell.role != Role::Gradient) {
@@ -46,20 +47,20 @@ pub(crate) fn lower(cells: &[Cell], programs: &[Graph], target: Target, rows: us
     Ok(planner.lowered)
 }
 
+fn queue_site() -> Site {
+    Site { layer: QUEUE.into(), phase: Phase::Forward, caller: None }
+}
+
+/// With room for what any of the programs reads of it.
 fn queue_layout(programs: &[Graph]) -> Option<Table> {
-    let mut table: Option<Table> = None;
-    for (graph, node) in programs.iter().flat_map(|graph| graph.nodes.iter().map(move |node| (graph, node))) {
-        let (numbers, samples) = match node.op {
-            Op::Number(word) => ((word + 1).saturating_sub(Control::WORDS), 0),
-            Op::Gather(_) => (0, graph.shape(node.outputs[0])[0]),
-            Op::Key => (0, 0),
-            _ => continue,
-        };
-        let table = table.get_or_insert(Table { numbers, samples });
-        table.numbers = table.numbers.max(numbers);
-        table.samples = table.samples.max(samples);
-    }
-    table
+    let needs = |graph: &Graph, node: &Node| match node.op {
+        Op::Number(word) => Some(Table { numbers: (word + 1).saturating_sub(Control::WORDS), samples: 0 }),
+        Op::Gather(_) => Some(Table { numbers: 0, samples: graph.shape(node.outputs[0])[0] }),
+        Op::Key => Some(Table { numbers: 0, samples: 0 }),
+        _ => None,
+    };
+    let all = programs.iter().flat_map(|graph| graph.nodes.iter().filter_map(|node| needs(graph, node)));
+    all.reduce(|a, b| Table { numbers: a.numbers.max(b.numbers), samples: a.samples.max(b.samples) })
 }
 
 pub(super) struct Planner<'a> {
@@ -71,6 +72,8 @@ pub(super) struct Planner<'a> {
     /// Of the program under way.
     pub tasks: Vec<Task>,
     pub site: Site,
+    /// The head of its row of the queue.
+    control: Option<Planned>,
     /// The copies that kernels have needed, by their original and their own layout and type.
     copies: HashMap<(usize, Layout, Layout, DType), Planned>,
 }
@@ -87,7 +90,8 @@ impl Machine for Planner<'_> {
     }
 
     fn launch(&mut self, kernel: Kernel, inputs: &[Option<&Planned>], outputs: &[Option<&Planned>]) -> Result<()> {
-        let bytes = kernel.scratch_bytes(&self.lowered.target);
+        let scratch = self.lowered.add_scratch(&kernel);
+        let bytes = scratch.map_or(0, |buffer| self.lowered.buffers[buffer].bytes);
         ensure!(bytes <= MAX_ELEMENTS, Shape, "the shapes are too large: one kernel needs over 64 TiB of scratch");
         let slot = |array: &Planned| Slot {
             buffer: array.memory,
@@ -95,45 +99,35 @@ impl Machine for Planner<'_> {
             bytes: array.layout.span() * array.dtype.size(),
         };
         let slots = |arrays: &[Option<&Planned>]| arrays.iter().map(|array| array.map(slot)).collect();
-        self.tasks.push(Task {
-            kernel,
-            inputs: slots(inputs),
-            outputs: slots(outputs),
-            scratch: (bytes > 0).then(|| self.lowered.add_buffer(bytes, &WORKSPACE.into(), Role::Scratch)),
-            layer: self.site.layer.clone(),
-            phase: self.site.phase,
-        });
+        let Site { layer, phase, .. } = self.site.clone();
+        self.tasks.push(Task { kernel, inputs: slots(inputs), outputs: slots(outputs), scratch, layer, phase });
         Ok(())
     }
 
-    fn copy_once(
-        &mut self,
-        x: &Planned,
-        (layout, dtype): (&Layout, DType),
-        make: impl FnOnce(&mut Self) -> Result<Planned>,
-    ) -> Result<Planned> {
-        let key = (x.memory, x.layout.clone(), layout.clone(), dtype);
+    fn copy_once(&mut self, x: &Planned, order: &[usize], dtype: DType) -> Result<Planned> {
+        let key = (x.memory, x.layout.clone(), Layout::dense(x.shape(), order)?, dtype);
         if let Some(copy) = self.copies.get(&key) {
             return Ok(copy.clone());
         }
-        make(self).inspect(|copy| _ = self.copies.insert(key, copy.clone()))
+        copy(self, x, order, dtype).inspect(|copy| _ = self.copies.insert(key, copy.clone()))
     }
 }
 
 impl Planner<'_> {
     fn program(&mut self, graph: &Graph) -> Result<()> {
         self.copies.clear();
-        let control = self.control_block()?;
+        self.site = queue_site();
+        // Room for the head of the run's row of the queue.
+        let head = self.lowered.queue.map(|(table, _)| [table.head_words()]);
+        self.control = head.map(|shape| self.empty_rows(&shape, DType::U32)).transpose()?;
         // The gathers read the queue's current row, so the queue moves on after them.
-        let after_gathers =
-            graph.nodes.iter().rposition(|node| matches!(node.op, Op::Gather(_))).map_or(0, |at| at + 1);
+        let last_gather = graph.nodes.iter().rposition(|node| matches!(node.op, Op::Gather(_)));
+        if last_gather.is_none() {
+            self.next_row()?;
+        }
         let only_multiplied = only_multiplied(graph);
         let mut arrays: Vec<Option<Planned>> = vec![None; graph.values.len()];
-        for place in 0..=graph.nodes.len() {
-            if let Some(control) = control.as_ref().filter(|_| place == after_gathers) {
-                self.next_row(control)?;
-            }
-            let Some(node) = graph.nodes.get(place) else { break };
+        for (place, node) in graph.nodes.iter().enumerate() {
             let inputs: Vec<_> = node.inputs.iter().filter_map(|&input| arrays[input].as_ref()).collect();
             let mut forms: Vec<_> = node.outputs.iter().map(|&output| graph.form(output).clone()).collect();
             for (form, _) in forms.iter_mut().zip(&node.outputs).filter(|(_, output)| only_multiplied[**output]) {
@@ -141,13 +135,16 @@ impl Planner<'_> {
             }
             let first_new = self.lowered.buffers.len();
             self.site = node.site.clone();
-            let outputs = self.node(node, &inputs, &forms, control.as_ref());
+            let outputs = self.node(&node.op, &inputs, &forms);
             let outputs = outputs.map_err(|error| error.context(format!("layer {}", node.site.layer)))?;
             for (&value, array) in node.outputs.iter().zip(outputs) {
                 if array.memory >= first_new && self.lowered.buffers[array.memory].role == Role::Activation {
                     self.lowered.buffers[array.memory].owner = graph.values[value].owner.clone();
                 }
                 arrays[value] = Some(array);
+            }
+            if last_gather == Some(place) {
+                self.next_row()?;
             }
         }
         let writes = graph.writes.iter().filter_map(|&(cell, value)| Some((cell, arrays[value].clone()?)));
@@ -162,21 +159,13 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn node(
-        &mut self,
-        node: &Node,
-        inputs: &[&Planned],
-        forms: &[Form],
-        control: Option<&Planned>,
-    ) -> Result<Vec<Planned>> {
-        let control = || control.expect("a program that reads the queue has one");
-        let output = match node.op {
+    fn node(&mut self, op: &Op, inputs: &[&Planned], forms: &[Form]) -> Result<Vec<Planned>> {
+        let control = || self.control.clone().expect("a program that reads the queue has one");
+        let output = match *op {
             Op::Read(cell) | Op::Input(cell) => self.cell(cell, &forms[0].shape)?,
             Op::Constant(ref bytes) => self.constant(bytes, &forms[0])?,
-            Op::Number(offset) => {
-                Array { dtype: DType::F32, ..control().view(Layout { offset, ..Layout::contiguous(&[])? }) }
-            }
-            Op::Key => control().clone(),
+            Op::Number(offset) => Array { dtype: DType::F32, ..control().view(Layout { offset, ..Layout::default() }) },
+            Op::Key => control(),
             Op::Gather(picking) => self.gather(picking, inputs.first().copied(), &forms[0].shape)?,
             Op::Keep(cell) => self.keep(cell, inputs[0])?,
             Op::Accumulate(cell) => {
@@ -191,7 +180,7 @@ impl Planner<'_> {
                 labels
             }
             Op::Bundle => self.side_by_side(inputs).map_or_else(|| bundle(self, inputs), Ok)?,
-            ref op => return operation(self, op, inputs, forms),
+            _ => return operation(self, op, inputs, forms),
         };
         Ok(vec![output])
     }
@@ -214,11 +203,7 @@ impl Planner<'_> {
 
     /// The start of a cell, under this shape.
     pub fn cell(&mut self, cell: CellId, shape: &[usize]) -> Result<Planned> {
-        Ok(Array {
-            memory: self.buffer_of(cell),
-            layout: Layout::contiguous(shape)?,
-            dtype: self.cells[cell].form.dtype,
-        })
+        Array::rows(self.buffer_of(cell), shape, self.cells[cell].form.dtype)
     }
 
     fn constant(&mut self, bytes: &Arc<[u8]>, form: &Form) -> Result<Planned> {
@@ -227,49 +212,37 @@ impl Planner<'_> {
             self.lowered.constants.push((buffer, bytes.clone()));
             buffer
         });
-        Ok(Array { memory, layout: Layout::contiguous(&form.shape)?, dtype: form.dtype })
-    }
-
-    /// Room for the head of the run's row of the queue.
-    fn control_block(&mut self) -> Result<Option<Planned>> {
-        self.site = Site { layer: QUEUE.into(), phase: Phase::Forward, caller: None };
-        self.lowered.queue.map(|(table, _)| self.empty_rows(&[table.head_words()], DType::U32)).transpose()
+        Array::rows(memory, &form.shape, form.dtype)
     }
 
     fn queue(&self) -> Result<(Table, Planned)> {
         let (table, memory) = self.lowered.queue.expect("a program that reads the queue has one");
-        let layout = Layout::contiguous(&[self.lowered.buffers[memory].bytes / DType::U32.size()])?;
-        Ok((table, Array { memory, layout, dtype: DType::U32 }))
+        Ok((table, Array::rows(memory, &[self.lowered.buffers[memory].bytes / DType::U32.size()], DType::U32)?))
     }
 
-    fn next_row(&mut self, control: &Planned) -> Result<()> {
+    fn next_row(&mut self) -> Result<()> {
+        let Some(control) = &self.control.clone() else { return Ok(()) };
         let (table, rows) = self.queue()?;
-        self.site = Site { layer: QUEUE.into(), phase: Phase::Forward, caller: None };
+        self.site = queue_site();
         self.launch(Kernel::NextRow(table), &[], &[Some(&rows), Some(control)])
     }
 
     fn gather(&mut self, picking: Picking, statistics: Option<&Planned>, shape: &[usize]) -> Result<Planned> {
         let (table, rows) = self.queue()?;
-        let data = self.cell(picking.data, &self.cells[picking.data].form.shape)?;
+        let Picking { data, augment, for_model } = picking;
+        let data = self.cell(data, &self.cells[data].form.shape)?;
         let (sample, order) = match shape[1..] {
             [channels, height, width] => ([height, width, channels], CHANNELS_LAST.to_vec()),
-            [height, width] if picking.augment => ([height, width, 1], row_major(3)),
+            [height, width] if augment => ([height, width, 1], row_major(3)),
             ref other => ([1, 1, other.iter().product()], row_major(shape.len())),
         };
         let to = match data.dtype {
-            DType::U8 if picking.for_model => self.activation_dtype(),
+            DType::U8 if for_model => self.activation_dtype(),
             DType::U32 => DType::U32,
             _ => DType::F32,
         };
-        let gather = Gather {
-            table,
-            batch: shape[0],
-            sample,
-            from: data.dtype,
-            to,
-            augment: picking.augment,
-            normalize: statistics.is_some(),
-        };
+        let normalize = statistics.is_some();
+        let gather = Gather { table, batch: shape[0], sample, from: data.dtype, to, augment, normalize };
         let picked = self.empty(shape, &order, to)?;
         self.launch(Kernel::Gather(gather), &[Some(&data), Some(&rows), statistics], &[Some(&picked)]).map(|()| picked)
     }
@@ -278,31 +251,10 @@ impl Planner<'_> {
         let all = self.cell(cell, &self.cells[cell].form.shape)?;
         let totals = all.view(all.layout.narrow(0, place, 1));
         let loss = dense_rows(self, inputs[0], DType::F32)?;
-        let scored =
-            inputs[1..].iter().map(|array| dense_rows(self, array, array.dtype)).collect::<Result<Vec<_>>>()?;
-        let kernel = match scored.first() {
-            Some(logits) => Kernel::Tally { shape: [rows, logits.shape()[1]], dtype: logits.dtype },
-            None => Kernel::Tally { shape: [rows, 1], dtype: DType::F32 },
-        };
+        let scored = inputs[1..].iter().map(|it| dense_rows(self, it, it.dtype)).collect::<Result<Vec<_>>>()?;
+        let (classes, dtype) = scored.first().map_or((1, DType::F32), |logits| (logits.shape()[1], logits.dtype));
+        let kernel = Kernel::Tally { shape: [rows, classes], dtype };
         self.launch(kernel, &[Some(&loss), scored.first(), scored.get(1)], &[Some(&totals)])
-    }
-
-    /// The stretch of the flat buffer that holds these gradients and no other, if there is one. Its gaps are zeros.
-    fn side_by_side(&mut self, parts: &[&Planned]) -> Option<Planned> {
-        let flat = self.gradients?;
-        let stretch = |part: &&Planned| {
-            let (root, start) = self.lowered.root(part.memory);
-            let bytes = self.lowered.buffers[self.lowered.home(part.memory)].bytes;
-            (root == flat && part.layout.len() * part.dtype.size() == bytes).then_some([start, bytes])
-        };
-        let mut stretches = parts.iter().map(stretch).collect::<Option<Vec<_>>>()?;
-        stretches.sort_unstable();
-        let first = stretches[0][0];
-        let follow = |end, [start, bytes]: [usize; 2]| (start == end).then(|| end + bytes.next_multiple_of(ALIGNMENT));
-        let end = stretches.into_iter().try_fold(first, follow)?;
-        let size = DType::F32.size();
-        let layout = Layout { offset: first / size, ..Layout::contiguous(&[(end - first) / size]).ok()? };
-        Some(Array { memory: flat, layout, dtype: DType::F32 })
     }
 }
 

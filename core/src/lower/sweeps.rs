@@ -74,13 +74,10 @@ impl Waiting {
     }
 
     fn into_tasks(self) -> impl Iterator<Item = Task> {
-        self.kinds.into_iter().map(|(sweep, tasks)| Task {
-            kernel: Kernel::Sweep(sweep),
-            inputs: tasks.iter().flat_map(|task| task.inputs.iter().copied()).collect(),
-            outputs: tasks.iter().flat_map(|task| task.outputs.iter().copied()).collect(),
-            scratch: None,
-            layer: tasks[0].layer.clone(),
-            phase: if tasks.iter().all(|task| task.layer == tasks[0].layer) { tasks[0].phase } else { Phase::Update },
+        self.kinds.into_iter().map(|(sweep, tasks)| {
+            let is_of_one_layer = tasks.iter().all(|task| task.layer == tasks[0].layer);
+            let all = Task::merged(Kernel::Sweep(sweep), &tasks);
+            if is_of_one_layer { all } else { Task { phase: Phase::Update, ..all } }
         })
     }
 }

@@ -61,7 +61,20 @@ pub(crate) struct Task {
     pub phase: Phase,
 }
 
+/// For each buffer, the places of the tasks that read it and of those that write it, in rising order.
+pub(crate) struct Uses {
+    pub readers: Vec<Vec<usize>>,
+    pub writers: Vec<Vec<usize>>,
+}
+
 impl Task {
+    /// One kernel in place of several tasks, on the arguments of all. It is charged as the first is.
+    pub fn merged(kernel: Kernel, tasks: &[Self]) -> Self {
+        let inputs = tasks.iter().flat_map(|task| task.inputs.iter().copied()).collect();
+        let outputs = tasks.iter().flat_map(|task| task.outputs.iter().copied()).collect();
+        Self { kernel, inputs, outputs, scratch: None, layer: tasks[0].layer.clone(), phase: tasks[0].phase }
+    }
+
     pub fn reads(&self) -> impl Iterator<Item = usize> {
         self.inputs.iter().flatten().map(|slot| slot.buffer)
     }
@@ -91,6 +104,23 @@ impl Lowered {
     pub fn add_buffer(&mut self, bytes: usize, owner: &Arc<str>, role: Role) -> usize {
         self.buffers.push(Buffer { bytes, owner: owner.clone(), role, parent: None });
         self.buffers.len() - 1
+    }
+
+    /// A buffer for the kernel's scratch, if it needs one.
+    pub fn add_scratch(&mut self, kernel: &Kernel) -> Option<usize> {
+        let bytes = kernel.scratch_bytes(&self.target);
+        (bytes > 0).then(|| self.add_buffer(bytes, &WORKSPACE.into(), Role::Scratch))
+    }
+
+    /// Each use of a buffer counts as one of the buffer that `holder` gives for it.
+    pub fn uses(&self, tasks: &[Task], holder: impl Fn(usize) -> usize) -> Uses {
+        let mut readers = vec![Vec::new(); self.buffers.len()];
+        let mut writers = readers.clone();
+        for (place, task) in tasks.iter().enumerate() {
+            task.reads().for_each(|buffer| readers[holder(buffer)].push(place));
+            task.writes().for_each(|buffer| writers[holder(buffer)].push(place));
+        }
+        Uses { readers, writers }
     }
 
     /// The outermost buffer that holds this one, and where.

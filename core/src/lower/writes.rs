@@ -1,8 +1,9 @@
 //! Putting values in cells. Where it is safe, the kernel that makes a value writes it there, so that a parameter is
 //! updated in place and a gradient is never copied.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
+use super::Uses;
 use super::elements::{copy, copy_into, dense_rows};
 use super::program::{Planned, Planner};
 use crate::graph::{CellId, Phase};
@@ -31,28 +32,18 @@ impl Planner<'_> {
         for (_, x) in writes.iter_mut().filter(|(_, x)| changing.contains(&x.memory)) {
             *x = copy(self, x, &row_major(x.shape().len()), x.dtype)?;
         }
-        let mut first_write = HashMap::new();
-        let mut last_read = HashMap::new();
-        for (place, task) in self.tasks.iter().enumerate() {
-            task.writes().for_each(|buffer| _ = first_write.entry(buffer).or_insert(place));
-            for buffer in task.reads() {
-                last_read.insert(buffer, place);
-            }
-        }
-        // A read of the flat buffer is a read of each gradient in it.
-        let last_read = |planner: &Self, home: usize| {
-            [home, planner.lowered.root(home).0].iter().filter_map(|buffer| last_read.get(buffer)).max().copied()
-        };
+        let Uses { readers, writers } = self.lowered.uses(&self.tasks, |buffer| buffer);
         for (cell, x) in writes {
             let home = self.cell(cell, x.shape())?;
+            // A read of the flat buffer is a read of each gradient in it.
+            let last_read = readers[home.memory].last().max(readers[self.lowered.root(home.memory).0].last());
             let is_safe = |&written: &usize| {
                 let task = &self.tasks[written];
                 let output = task.outputs.iter().position(|slot| slot.is_some_and(|slot| slot.buffer == x.memory));
-                last_read(self, home.memory).is_none_or(|read| {
-                    read < written || read == written && output.is_some_and(|at| task.may_overwrite(at, home.memory))
-                })
+                let is_in_place = || output.is_some_and(|output| task.may_overwrite(output, home.memory));
+                last_read.is_none_or(|&read| read < written || read == written && is_in_place())
             };
-            if self.may_move(&x, &home) && first_write.get(&x.memory).is_some_and(is_safe) {
+            if self.may_move(&x, &home) && writers[x.memory].first().is_some_and(is_safe) {
                 self.lowered.buffers[x.memory].parent = Some((home.memory, 0));
             } else {
                 self.site.layer = self.cells[cell].owner.clone();

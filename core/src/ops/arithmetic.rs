@@ -28,12 +28,8 @@ impl Tensor {
         softplus, Softplus, "`log(1 + exp(x))` of each element, without overflow.";
         gelu, Gelu, "The exact GELU of each element.";
         gelu_tanh, GeluTanh, "The tanh form of GELU, of each element.";
+        relu, Relu, "Negative elements set to 0.";
         silu, Silu, "`x * sigmoid(x)` of each element.";
-    }
-
-    /// Negative elements set to 0.
-    pub fn relu(&self) -> Result<Self> {
-        self.unary("relu", Unary::Relu)
     }
 
     /// Negative elements multiplied by `slope`.
@@ -114,11 +110,8 @@ impl Tensor {
 
     pub(crate) fn binary(&self, operation: &str, function: Binary, other: &Self) -> Result<Self> {
         self.expect_float(operation).and(other.expect_float(operation))?;
-        Self::apply(
-            Op::Map(Function::Binary(function)),
-            &[self, other],
-            &broadcast(operation, self.shape(), other.shape())?,
-        )
+        let shape = broadcast(operation, self.shape(), other.shape())?;
+        Self::apply(Op::Map(Function::Binary(function)), &[self, other], &shape)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Scaled dot-product attention.
 
-use crate::layout::broadcast_shapes;
+use crate::layout::{broadcast_shapes, resized};
 use crate::{Result, Tensor, ensure, error};
 
 /// The masks, dropout and scale of [`Tensor::scaled_dot_product_attention`]. Any of the masks can be combined.
@@ -21,40 +21,16 @@ pub struct AttentionOptions {
     pub scale: Option<f32>,
 }
 
-#[allow(missing_docs, reason = "each sets the field of its name")]
 impl AttentionOptions {
-    #[must_use]
-    pub fn causal(self, causal: bool) -> Self {
-        Self { causal, ..self }
+    setters! {
+        causal(causal: bool) => causal;
+        allowed(mask: &Tensor) => Some(mask.clone());
+        additive_mask(mask: &Tensor) => Some(mask.clone());
+        key_padding_mask(mask: &Tensor) => Some(mask.clone());
+        dropout(dropout: f32) => dropout;
+        scale(scale: f32) => Some(scale);
     }
 
-    #[must_use]
-    pub fn allowed(self, mask: &Tensor) -> Self {
-        Self { allowed: Some(mask.clone()), ..self }
-    }
-
-    #[must_use]
-    pub fn additive_mask(self, mask: &Tensor) -> Self {
-        Self { additive_mask: Some(mask.clone()), ..self }
-    }
-
-    #[must_use]
-    pub fn key_padding_mask(self, mask: &Tensor) -> Self {
-        Self { key_padding_mask: Some(mask.clone()), ..self }
-    }
-
-    #[must_use]
-    pub fn dropout(self, dropout: f32) -> Self {
-        Self { dropout, ..self }
-    }
-
-    #[must_use]
-    pub fn scale(self, scale: f32) -> Self {
-        Self { scale: Some(scale), ..self }
-    }
-}
-
-impl AttentionOptions {
     /// All the masks as one term to add to the scores, if there are any.
     fn offsets(&self, scores: &Tensor) -> Result<Option<Tensor>> {
         let shape = scores.shape();
@@ -75,15 +51,10 @@ impl AttentionOptions {
             offsets = Some(allowed.where_cond(offsets.as_ref().unwrap_or(&zero), &hidden)?);
         }
         if let Some(padding) = &self.key_padding_mask {
-            let suits = last > 1 && padding.shape() == [shape[0], shape[last]];
-            ensure!(
-                suits,
-                Shape,
-                "attention: the key padding mask {:?} is not [N, keys] for the scores {shape:?}",
-                padding.shape()
-            );
-            let mut spread = scores.along(last, shape[last]);
-            spread[0] = shape[0];
+            let mask = padding.shape();
+            let suits = last > 1 && mask == [shape[0], shape[last]];
+            ensure!(suits, Shape, "attention: the key padding mask {mask:?} is not [N, keys] for the scores {shape:?}");
+            let spread = resized(&scores.along(last, shape[last]), 0, shape[0]);
             offsets = Some(padding.reshape(&spread)?.where_cond(&hidden, offsets.as_ref().unwrap_or(&zero))?);
         }
         Ok(offsets)

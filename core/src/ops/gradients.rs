@@ -17,7 +17,7 @@ impl Tensor {
             return self.detach().unary_op(Op::Watch, self.shape());
         }
         let machine = Eager::new(self.device, &self.layer);
-        let tape = Tape::new(machine.clone(), self.shape(), Vec::new(), Origin::Leaf(Mutex::new(None)));
+        let tape = Tape::new(&machine, self.shape(), Vec::new(), Origin::Leaf(Mutex::new(None)));
         Ok(Self::stored(self.array()?.clone(), Some(tape), &machine))
     }
 

@@ -3,9 +3,12 @@
 //! NaN.
 
 use crate::array::host_vec;
-use crate::graph::{Form, Op};
-use crate::lower::limit_of;
-use crate::{DType, Device, Result, Tensor, ensure, error, record};
+use crate::graph::Op;
+use crate::layout::resized;
+use crate::{Device, Result, Tensor, ensure, error, record};
+
+/// For each place, the one that it is taken from.
+pub(super) type Source<'a> = &'a dyn Fn(usize) -> usize;
 
 impl Tensor {
     /// The rows of this table `[entries, width]` that `indices` name, shaped as `indices` with `width` added.
@@ -49,43 +52,27 @@ impl Tensor {
 
     /// The elements in reverse order along each of `axes`.
     pub fn flip(&self, axes: &[isize]) -> Result<Self> {
-        let named = axes.iter().map(|&axis| self.axis("flip", axis)).collect::<Result<Vec<_>>>()?;
-        let is_distinct = (0..named.len()).all(|place| !named[..place].contains(&named[place]));
-        ensure!(is_distinct, Shape, "flip: {axes:?} names an axis twice");
-        named.into_iter().try_fold(self.clone(), |x, axis| {
+        self.axes("flip", axes)?.into_iter().try_fold(self.clone(), |x, axis| {
             let len = x.shape()[axis];
-            x.rearranged("flip", axis, len, |place| len - 1 - place)
+            x.rearranged("flip", axis, len, &|place| len - 1 - place)
         })
     }
 
     /// `len` slices along `axis`, each from the place that `source` gives for it.
-    pub(super) fn rearranged(
-        &self,
-        operation: &str,
-        axis: usize,
-        len: usize,
-        source: impl Fn(usize) -> usize,
-    ) -> Result<Self> {
+    pub(super) fn rearranged(&self, operation: &str, axis: usize, len: usize, source: Source) -> Result<Self> {
         let indices = listed(operation, len, source)?;
         self.take(axis, &Self::from_indices(&indices, &self.along(axis, len), self.device)?)
     }
 
     /// [`Op::Take`], of indices that need no check.
     pub(super) fn take(&self, axis: usize, indices: &Self) -> Result<Self> {
-        let mut shape = self.shape().to_vec();
-        shape[axis] = indices.shape()[axis];
+        let shape = resized(self.shape(), axis, indices.shape()[axis]);
         Self::apply_as(Op::Take(axis), &[self, indices], &shape, self.dtype())
     }
 
     /// The shape of a list that lies along one of this tensor's axes.
     pub(super) fn along(&self, axis: usize, len: usize) -> Vec<usize> {
         (0..self.rank()).map(|other| if other == axis { len } else { 1 }).collect()
-    }
-
-    /// An operation with one result: of indices if `like` is their type, and otherwise of numbers.
-    pub(super) fn apply_as(op: Op, inputs: &[&Self], shape: &[usize], like: DType) -> Result<Self> {
-        let dtype = if like == DType::U32 { like } else { DType::F32 };
-        Ok(Self::apply_all(op, inputs, vec![Form { shape: shape.to_vec(), dtype }])?.swap_remove(0))
     }
 
     /// Checks the indices that `op` of this tensor will take, if they are stored or a constant of the recording.
@@ -98,11 +85,7 @@ impl Tensor {
             })
         });
         let values = constant.unwrap_or_else(|| indices.to_indices())?;
-        let Some((limit, reason)) = limit_of(op, self.shape()) else { return Ok(()) };
-        match values.into_iter().enumerate().find(|&(_, value)| value as usize >= limit) {
-            Some((place, value)) => Err(error!(Data, "the {noun} {value} at place {place} is out of range: {reason}")),
-            None => Ok(()),
-        }
+        op.index_range(self.shape()).map_or(Ok(()), |range| range.check(&values, noun))
     }
 }
 

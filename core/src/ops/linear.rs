@@ -1,6 +1,7 @@
 //! The dense layer.
 
 use crate::graph::{Dense, Op, Pass};
+use crate::layout::resized;
 use crate::{Result, Tensor, ensure, error};
 
 impl Tensor {
@@ -10,17 +11,13 @@ impl Tensor {
         let &[outputs, inputs] = weight.shape() else {
             return Err(error!(Shape, "linear needs a weight [outputs, inputs], but got {:?}", weight.shape()));
         };
-        ensure!(
-            self.shape().last() == Some(&inputs),
-            Shape,
-            "linear: the weight {:?} expects an input [.., {inputs}], but the input is {:?}",
-            weight.shape(),
-            self.shape()
-        );
+        let shape = self.shape();
+        let wants = || format!("the weight {:?} expects an input [.., {inputs}]", weight.shape());
+        ensure!(shape.last() == Some(&inputs), Shape, "linear: {}, but the input is {shape:?}", wants());
         check_bias("linear", weight, bias)?;
         let op = Op::Linear(Dense { bias: bias.is_some(), relu: false }, Pass::Forward);
         let operands: Vec<_> = [self, weight].into_iter().chain(bias).collect();
-        Self::apply(op, &operands, &[&self.shape()[..self.rank() - 1], &[outputs]].concat())
+        Self::apply(op, &operands, &resized(shape, shape.len() - 1, outputs))
     }
 }
 

@@ -16,12 +16,8 @@ pub struct WeightedMean {
 impl WeightedMean {
     /// It is 0 if nothing has any weight.
     pub fn value(&self) -> Result<Tensor> {
-        match &self.weights {
-            Some(weights) => {
-                &self.terms / weights.where_cond(weights, &Tensor::full(f32::INFINITY, &[], weights.device)?)?
-            }
-            None => Ok(self.terms.clone()),
-        }
+        let Some(weights) = &self.weights else { return Ok(self.terms.clone()) };
+        &self.terms / weights.where_cond(weights, &weights.scalar(f32::INFINITY)?)?
     }
 }
 
@@ -74,12 +70,8 @@ impl ClassOptions {
     /// The labels, shaped as the logits without their classes, if the two go together.
     pub fn labels_for(logits: &Tensor, labels: &Tensor) -> Option<Result<Tensor>> {
         match (logits.shape(), labels.shape()) {
-            ([count, _, places @ ..], [first, rest @ ..]) if count == first && places == rest => {
-                Some(Ok(labels.clone()))
-            }
-            (&[rows, _], [_, _, ..]) if rows == labels.count() && labels.shape() != logits.shape() => {
-                Some(labels.flatten(0))
-            }
+            ([count, _, each @ ..], [first, rest @ ..]) if count == first && each == rest => Some(Ok(labels.clone())),
+            (all @ &[rows, _], own @ [_, _, ..]) if rows == labels.count() && own != all => Some(labels.flatten(0)),
             _ => None,
         }
     }
@@ -92,21 +84,20 @@ impl ClassOptions {
     }
 
     fn against_labels(&self, logits: &Tensor, labels: &Tensor) -> Result<WeightedMean> {
-        let device = logits.device;
         let classes = logits.shape()[1];
         let reason = format!("the logits {:?} have {classes} classes", &logits.shape()[1..]);
         let labels = require_below(labels, classes, self.ignored, &reason)?.to_f32()?.unsqueeze(1)?;
         let counts = match self.ignored {
-            Some(ignored) => (1.0 - labels.equal(&Tensor::full(ignored as f32, &[], device)?)?)?,
-            None => Tensor::ones(&[], device)?,
+            Some(ignored) => (1.0 - labels.equal(&logits.scalar(ignored as f32)?)?)?,
+            None => logits.scalar(1.0)?,
         };
         let numbers: Vec<_> = (0..classes).map(|class| class as f32).collect();
         let is_right = (labels.equal(&by_class(&numbers, logits)?)? * &counts)?;
         let spread = (&counts * (self.smoothing / classes as f32))?;
         let shares = self.weighted(((&is_right * (1.0 - self.smoothing))? + spread)?, logits)?;
         // A label that the step computes cannot be checked beforehand.
-        let is_stray = (labels.greater(&Tensor::full(classes as f32 - 0.5, &[], device)?)? * counts)?;
-        let terms = is_stray.where_cond(&Tensor::full(f32::NAN, &[], device)?, &surprise(logits, &shares, false)?)?;
+        let is_stray = (labels.greater(&logits.scalar(classes as f32 - 0.5)?)? * counts)?;
+        let terms = is_stray.where_cond(&logits.scalar(f32::NAN)?, &surprise(logits, &shares, false)?)?;
         let weights = self.weighted(is_right, logits)?.sum(&[1], true)?.mean_all()?;
         Ok(WeightedMean { terms: terms.mean_all()?, weights: Some(weights) })
     }
@@ -115,27 +106,23 @@ impl ClassOptions {
         let Some(weights) = &self.weights else { return Ok(shares) };
         let classes = logits.shape()[1];
         ensure!(weights.len() == classes, Shape, "there are {} class weights for {classes} classes", weights.len());
-        let are_usable =
-            weights.iter().all(|weight| (0.0..f32::INFINITY).contains(weight)) && weights.iter().any(|&it| it > 0.0);
-        ensure!(
-            are_usable,
-            Invalid,
-            "class weights must be finite, at least 0 and not all 0, but they are {weights:?}"
-        );
+        let are_sound = weights.iter().all(|weight| (0.0..f32::INFINITY).contains(weight));
+        let suit = are_sound && weights.iter().any(|&weight| weight > 0.0);
+        ensure!(suit, Invalid, "class weights must be finite, at least 0 and not all 0, but they are {weights:?}");
         shares * by_class(weights, logits)?
     }
 }
 
 /// One number for each class, lined up with the logits' axis of classes.
 fn by_class(values: &[f32], logits: &Tensor) -> Result<Tensor> {
-    Tensor::new(values, &[&[values.len()], &vec![1; logits.rank() - 2][..]].concat(), logits.device)
+    Tensor::new(values, &logits.along(1, values.len())[1..], logits.device)
 }
 
-/// `-sum(shares * log_softmax(logits))` over the classes. A class with no share costs nothing, even if its logit rules it
-/// out; but shares that are being learned need their gradient there too.
+/// `-sum(shares * log_softmax(logits))` over the classes. A class with no share costs nothing, even if its logit rules
+/// it out; but shares that are being learned need their gradient there too.
 fn surprise(logits: &Tensor, shares: &Tensor, are_learned: bool) -> Result<Tensor> {
     let terms = (shares * logits.log_softmax(1)?)?;
-    let terms = if are_learned { terms } else { shares.where_cond(&terms, &Tensor::zeros(&[], logits.device)?)? };
+    let terms = if are_learned { terms } else { shares.where_cond(&terms, &logits.scalar(0.0)?)? };
     terms.sum(&[1], true)? * -1.0
 }
 
@@ -152,8 +139,5 @@ pub fn require_below(labels: &Tensor, limit: usize, except: Option<u32>, reason:
     if record::is_recording() {
         return labels.unary_op(Op::Require(Arc::new(range)), labels.shape());
     }
-    match labels.to_indices()?.into_iter().enumerate().find(|&(_, label)| !range.holds(label)) {
-        Some((place, label)) => Err(error!(Data, "the label {label} at place {place} is out of range: {reason}")),
-        None => Ok(labels.clone()),
-    }
+    range.check(&labels.to_indices()?, "label").map(|()| labels.clone())
 }

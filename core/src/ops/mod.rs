@@ -1,5 +1,17 @@
 //! Tensor operations. Each checks its operands, works out the shape of its result, and names an `Op`.
 
+/// For a struct of options, methods that each set the field of their name, to what the expression makes of the
+/// argument.
+macro_rules! setters {
+    ($($field:ident($argument:ident: $type:ty) => $value:expr;)+) => {$(
+        #[doc = concat!("With another [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $field(self, $argument: $type) -> Self {
+            Self { $field: $value, ..self }
+        }
+    )+};
+}
+
 mod arithmetic;
 mod attention;
 mod conv;

@@ -1,5 +1,7 @@
 //! Padding as an operation of its own.
 
+use super::indexed::Source;
+use crate::layout::resized;
 use crate::{Result, Tensor, ensure, error};
 
 /// What [`Tensor::pad`] puts around `a b c`.
@@ -28,31 +30,22 @@ impl Tensor {
     }
 
     fn pad_axis(&self, axis: usize, [before, after]: [usize; 2], mode: PadMode) -> Result<Self> {
-        let len = self.shape()[axis];
-        let total = len.saturating_add(before).saturating_add(after);
+        let shape = self.shape();
+        let len = shape[axis];
         let most = before.max(after);
-        match mode {
-            PadMode::Constant(value) => self.between(axis, [before, after], value),
-            PadMode::Replicate => {
-                self.rearranged("pad", axis, total, |place| place.saturating_sub(before).min(len - 1))
-            }
-            PadMode::Reflect if most < len => {
-                self.rearranged("pad", axis, total, |place| len - 1 - place.abs_diff(before).abs_diff(len - 1))
-            }
-            PadMode::Circular if most <= len => {
-                self.rearranged("pad", axis, total, |place| (place + len - before) % len)
-            }
-            _ => Err(error!(Shape, "pad: axis {axis} of {:?} is too short for {most} of {mode:?}", self.shape())),
-        }
+        let source: Source = match mode {
+            PadMode::Constant(value) => return self.between(axis, [before, after], value),
+            PadMode::Replicate => &|place| place.saturating_sub(before).min(len - 1),
+            PadMode::Reflect if most < len => &|place| len - 1 - place.abs_diff(before).abs_diff(len - 1),
+            PadMode::Circular if most <= len => &|place| (place + len - before) % len,
+            _ => return Err(error!(Shape, "pad: axis {axis} of {shape:?} is too short for {most} of {mode:?}")),
+        };
+        self.rearranged("pad", axis, len.saturating_add(before).saturating_add(after), source)
     }
 
     fn between(&self, axis: usize, [before, after]: [usize; 2], value: f32) -> Result<Self> {
         let element = self.element("pad", value)?;
-        let border = |len: usize| {
-            let mut shape = self.shape().to_vec();
-            shape[axis] = len;
-            (len > 0).then(|| element.expand(&shape)).transpose()
-        };
+        let border = |len: usize| (len > 0).then(|| element.expand(&resized(self.shape(), axis, len))).transpose();
         let parts = [border(before)?, Some(self.clone()), border(after)?];
         Self::cat(&parts.iter().flatten().collect::<Vec<_>>(), axis as isize)
     }

@@ -22,7 +22,6 @@ impl<S: Into<Size2d>> From<S> for PoolOptions {
     }
 }
 
-#[allow(missing_docs, reason = "each sets the field of its name")]
 impl PoolOptions {
     /// A window of this size, with the same stride and no padding.
     pub fn new(size: impl Into<Size2d>) -> Self {
@@ -30,14 +29,9 @@ impl PoolOptions {
         Self { size, stride: size, padding: [0; 2] }
     }
 
-    #[must_use]
-    pub fn stride(self, stride: impl Into<Size2d>) -> Self {
-        Self { stride: stride.into().0, ..self }
-    }
-
-    #[must_use]
-    pub fn padding(self, padding: impl Into<Size2d>) -> Self {
-        Self { padding: padding.into().0, ..self }
+    setters! {
+        stride(stride: impl Into<Size2d>) => stride.into().0;
+        padding(padding: impl Into<Size2d>) => padding.into().0;
     }
 }
 
@@ -56,14 +50,11 @@ impl Tensor {
     }
 
     /// The window's path, and the shape of the result.
-    fn pool(
-        &self,
-        operation: &str,
-        PoolOptions { size, stride, padding }: PoolOptions,
-    ) -> Result<(Window, Vec<usize>)> {
-        let (batch, channels, window) = self.window(operation, [size, stride, [1; 2]], padding.into())?;
+    fn pool(&self, operation: &str, options: PoolOptions) -> Result<(Window, Vec<usize>)> {
+        let PoolOptions { size, stride, padding } = options;
+        let window = self.window(operation, [size, stride, [1; 2]], padding.into())?;
         let covered = (0..2).all(|axis| padding[axis] <= size[axis] / 2);
         ensure!(covered, Invalid, "{operation}: the padding {padding:?} is more than half the window {size:?}");
-        Ok((window, vec![batch, channels, window.output[0], window.output[1]]))
+        Ok((window, [&self.shape()[..2], &window.output].concat()))
     }
 }

@@ -3,10 +3,9 @@
 
 use std::rc::Rc;
 
-use crate::graph::{Distribution, Draw, Op, Site};
+use crate::graph::{Distribution, Draw, Op};
 use crate::layout::{CHANNELS_LAST, row_major};
-use crate::modes::Modes;
-use crate::tensor::UNOWNED;
+use crate::modes::{Modes, UNOWNED};
 use crate::{Control, Device, Real, Result, Tensor, ambient, ensure, record};
 
 /// The draws of the operations that run at once.
@@ -57,10 +56,8 @@ impl Tensor {
 
 /// The counter of a new draw, whose elements are numbered with their axes in `order`.
 fn counter(distribution: Distribution, shape: &[usize], order: Vec<usize>, device: Device) -> Result<(Tensor, Draw)> {
-    let Modes { layer, phase, .. } = Modes::current();
-    let site = Site { layer: layer.unwrap_or(UNOWNED.into()), phase, caller: None };
     let recorded = record::active(|recorder| {
-        let (key, stream) = recorder.random_stream(&site)?;
+        let (key, stream) = recorder.random_stream(&Modes::current().site(UNOWNED))?;
         Ok((Tensor::recorded(recorder, key)?, stream))
     });
     let (key, stream) = recorded.unwrap_or_else(|| {

@@ -16,19 +16,12 @@ pub fn recurrence(
     operands.iter().try_for_each(|operand| operand.expect_float("a recurrent layer"))?;
     let [samples, len, rows] = inputs.shape().try_into().unwrap_or([0; 3]);
     let width = rows / scan.gating.gates();
-    let expected: [&[usize]; 5] = [
-        &[samples, len, scan.gating.gates() * width],
-        &[samples, 1, width],
-        &[samples, 1, width],
-        &[rows, width],
-        &[rows],
-    ];
+    let gates = [samples, len, scan.gating.gates() * width];
+    let one_position = [samples, 1, width];
+    let expected: [&[usize]; 5] = [&gates, &one_position, &one_position, &[rows, width], &[rows]];
     let shapes: Vec<_> = operands.iter().map(|operand| operand.shape()).collect();
-    ensure!(
-        expected.starts_with(&shapes),
-        Shape,
-        "a recurrent layer's inputs, state and weights {shapes:?} do not go together"
-    );
+    let suit = expected.starts_with(&shapes);
+    ensure!(suit, Shape, "a recurrent layer's inputs, state and weights {shapes:?} do not go together");
     let outputs = [[len + usize::from(scan.with_last), width], [len, rows], [len, scan.gating.kept() * width]];
     let forms = outputs.map(|[len, columns]| Form::floats(&[samples, len, columns]));
     Ok(Tensor::apply_all(Op::Recurrence(scan), &operands, forms.into())?.swap_remove(0))

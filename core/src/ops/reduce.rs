@@ -1,6 +1,7 @@
 //! Sums, means and maxima over axes, and the softmax built on them.
 
-use crate::graph::{Fold, Form, Op};
+use crate::graph::{Fold, Op};
+use crate::layout::folded_shape;
 use crate::{DType, Result, Tensor, ensure};
 
 impl Tensor {
@@ -25,13 +26,8 @@ impl Tensor {
     pub fn var(&self, axes: &[isize], correction: usize, keepdim: bool) -> Result<Self> {
         let mean = self.fold("var", Fold::Mean, axes, true)?;
         let count = self.count() / mean.count();
-        let is_enough = count > correction;
-        ensure!(
-            is_enough,
-            Shape,
-            "var: {count} values along {axes:?} of {:?} are too few for a correction of {correction}",
-            self.shape()
-        );
+        let values = || format!("{count} values along {axes:?} of {:?}", self.shape());
+        ensure!(count > correction, Shape, "var: {} are too few for a correction of {correction}", values());
         (self - mean)?.square()?.mean(axes, keepdim)? * (count as f64 / (count - correction) as f64) as f32
     }
 
@@ -68,17 +64,12 @@ impl Tensor {
 
     fn fold(&self, operation: &str, fold: Fold, axes: &[isize], keepdim: bool) -> Result<Self> {
         self.expect_float(operation)?;
-        let named = axes.iter().map(|&axis| self.axis(operation, axis)).collect::<Result<Vec<_>>>()?;
+        let named = self.axes(operation, axes)?;
         let (folded, kept): (Vec<_>, Vec<_>) = (0..self.rank()).partition(|axis| named.contains(axis));
-        ensure!(folded.len() == axes.len(), Shape, "{operation}: {axes:?} names an axis twice");
-        let mut shape = self.shape().to_vec();
-        folded.iter().for_each(|&axis| shape[axis] = 1);
-        let form = Form { shape, dtype: if fold == Fold::ArgMax { DType::U32 } else { DType::F32 } };
-        let result = Self::apply_all(Op::Fold(fold, folded), &[self], vec![form])?.swap_remove(0);
-        if keepdim {
-            Ok(result)
-        } else {
-            result.reshape(&kept.iter().map(|&axis| self.shape()[axis]).collect::<Vec<_>>())
-        }
+        let shape = folded_shape(self.shape(), &folded);
+        let dtype = if fold == Fold::ArgMax { DType::U32 } else { DType::F32 };
+        let result = Self::apply_as(Op::Fold(fold, folded), &[self], &shape, dtype)?;
+        let kept: Vec<_> = kept.iter().map(|&axis| shape[axis]).collect();
+        if keepdim { Ok(result) } else { result.reshape(&kept) }
     }
 }

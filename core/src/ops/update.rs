@@ -23,6 +23,6 @@ pub fn norm_of_all(parts: &[Tensor]) -> Result<Tensor> {
     let all = Tensor::apply(Op::Bundle, &parts.iter().collect::<Vec<_>>(), &[count])?;
     let plain = all.square()?.sum(&[0], true)?.sqrt()?;
     let shrunk = (flush(&all, NEGLIGIBLE)? / SHRINKING)?.square()?.sum(&[0], true)?.sqrt()?;
-    let overflows = plain.greater(&Tensor::full(f32::MAX, &[], all.device)?)?;
+    let overflows = plain.greater(&all.scalar(f32::MAX)?)?;
     Tensor::apply(Op::Map(Function::Select), &[&overflows, &(shrunk * SHRINKING)?, &plain], &[1])?.reshape(&[])
 }

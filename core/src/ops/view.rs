@@ -1,7 +1,7 @@
 //! Operations that rearrange elements. Most share the tensor's memory.
 
-use crate::graph::{Form, Op};
-use crate::layout::{broadcast_shapes, checked_len};
+use crate::graph::Op;
+use crate::layout::{broadcast_shapes, checked_len, resized};
 use crate::{DType, Result, Tensor, ensure, error};
 
 impl Tensor {
@@ -54,11 +54,10 @@ impl Tensor {
     /// `len` slices along `axis`, from `start` on.
     pub fn narrow(&self, axis: isize, start: usize, len: usize) -> Result<Self> {
         let axis = self.axis("narrow", axis)?;
-        let mut shape = self.shape().to_vec();
+        let shape = self.shape();
         let fits = len > 0 && start.saturating_add(len) <= shape[axis];
         ensure!(fits, Shape, "narrow: cannot take {len} from {start} on along axis {axis} of {shape:?}");
-        shape[axis] = len;
-        self.unary_op(Op::Narrow { axis, start }, &shape)
+        self.unary_op(Op::Narrow { axis, start }, &resized(shape, axis, len))
     }
 
     /// The elements repeated to fill `shape`, as broadcasting does.
@@ -92,8 +91,7 @@ impl Tensor {
     pub fn cat(parts: &[&Self], axis: isize) -> Result<Self> {
         let first = parts.first().ok_or_else(|| error!(Invalid, "cat needs at least one tensor"))?;
         let axis = first.axis("cat", axis)?;
-        let mut shape = first.shape().to_vec();
-        shape[axis] = 0;
+        let mut shape = resized(first.shape(), axis, 0);
         for part in parts {
             let matches = |other: usize| other == axis || part.shape()[other] == shape[other];
             let fits = part.rank() == shape.len() && (0..shape.len()).all(matches);
@@ -102,7 +100,6 @@ impl Tensor {
             ensure!(same_kind, Shape, "cat: cannot join {:?} and {:?}", first.dtype(), part.dtype());
             shape[axis] += part.shape()[axis];
         }
-        let dtype = if first.dtype() == DType::U32 { DType::U32 } else { DType::F32 };
-        Ok(Self::apply_all(Op::Cat(axis), parts, vec![Form { shape, dtype }])?.swap_remove(0))
+        Self::apply_as(Op::Cat(axis), parts, &shape, first.dtype())
     }
 }

@@ -55,15 +55,11 @@ impl Tensor {
         shape.try_into().map_err(|_| error!(Shape, "{operation} needs images [N, C, H, W], but got {shape:?}"))
     }
 
-    /// The batch size and channel count of these images, and a window's path over them.
-    pub(crate) fn window(
-        &self,
-        operation: &str,
-        [size, stride, dilation]: [[usize; 2]; 3],
-        padding: Padding,
-    ) -> Result<(usize, usize, Window)> {
-        let [batch, channels, height, width] = self.images(operation)?;
-        check_steps(operation, [size, stride, dilation])?;
+    /// A window's path over these images.
+    pub(super) fn window(&self, operation: &str, steps: [[usize; 2]; 3], padding: Padding) -> Result<Window> {
+        let [_, _, height, width] = self.images(operation)?;
+        check_steps(operation, steps)?;
+        let [size, stride, dilation] = steps;
         let input = [height, width];
         let span = [0, 1].map(|axis| (size[axis] - 1) * dilation[axis] + 1);
         let total = match padding {
@@ -79,6 +75,6 @@ impl Tensor {
         let fits = (0..2).all(|axis| span[axis] <= input[axis] + total[axis]);
         ensure!(fits, Shape, "{operation}: a window of {span:?} does not fit the input {:?}", self.shape());
         let output = [0, 1].map(|axis| (input[axis] + total[axis] - span[axis]) / stride[axis] + 1);
-        Ok((batch, channels, Window { input, output, size, stride, padding: total.map(|total| total / 2), dilation }))
+        Ok(Window { input, output, size, stride, padding: total.map(|total| total / 2), dilation })
     }
 }

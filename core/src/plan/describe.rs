@@ -48,9 +48,8 @@ impl Plan {
         let names = self.layers.iter().map(|layer| layer.name.as_str());
         let containers: HashSet<_> = names.flat_map(|it| it.match_indices('.').map(|(dot, _)| &it[..dot])).collect();
         // A container that did nothing itself needs no row beside those of its parts.
-        report
-            .layers
-            .retain(|it| it.total_bytes() > 0 || working.contains(&*it.name) || !containers.contains(&*it.name));
+        let stands_alone = |name: &str| working.contains(name) || !containers.contains(name);
+        report.layers.retain(|layer| layer.total_bytes() > 0 || stands_alone(&layer.name));
         // One that had only some of its operations fused away still stands on its own.
         report.layers.iter_mut().filter(|it| working.contains(&*it.name)).for_each(|it| it.fused_into = None);
         report

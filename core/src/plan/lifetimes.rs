@@ -91,23 +91,19 @@ fn is_whole(lowered: &Lowered, slot: Slot) -> bool {
 
 /// Whether the next tasks do not need this one's result.
 fn runs_aside(kernel: &Kernel) -> bool {
-    matches!(
-        kernel.main(),
-        Kernel::Conv(_, Pass::WeightGradient) | Kernel::Linear(_, Pass::WeightGradient) | Kernel::Tally { .. }
-    )
+    match kernel.main() {
+        Kernel::Conv(_, pass) | Kernel::Linear(_, pass) => *pass == Pass::WeightGradient,
+        other => matches!(other, Kernel::Tally { .. }),
+    }
 }
 
 /// The bytes that are live during each task.
 pub(super) fn profile(lives: &[Life], tasks: usize) -> Vec<usize> {
-    let mut born = vec![0; tasks];
-    let mut dead = vec![0; tasks + 1];
+    let mut changes = vec![0; tasks + 1];
     for life in lives {
-        born[life.first] += life.bytes;
-        dead[life.last + 1] += life.bytes;
+        changes[life.first] += life.bytes as isize;
+        changes[life.last + 1] -= life.bytes as isize;
     }
-    let running = |live: &mut usize, (born, dead)| {
-        *live = *live + born - dead;
-        Some(*live)
-    };
-    born.into_iter().zip(dead).scan(0, running).collect()
+    (1..tasks).for_each(|task| changes[task] += changes[task - 1]);
+    changes[..tasks].iter().map(|&live| live as usize).collect()
 }

@@ -7,6 +7,7 @@ mod place;
 mod recompute;
 mod report;
 mod stretches;
+mod survey;
 mod table;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -85,6 +86,8 @@ pub struct Plan {
     pub(crate) is_prepared: AtomicBool,
     /// The arena that each program needs.
     program_bytes: Vec<usize>,
+    /// The nodes of its largest graph, with gradients. What planning takes of the host's memory grows with them.
+    pub operations: usize,
     layers: Vec<Layer>,
     fusions: Vec<[Arc<str>; 2]>,
 }
@@ -102,16 +105,19 @@ impl Plan {
             false => differentiate(graph.clone()).map(Graph::pruned),
         };
         let programs = trace.programs.iter().map(finish).collect::<Result<Vec<_>>>()?;
+        // Faster methods may spend on scratch some of what the rewrites saved. The rest may not be saved at the peak.
+        let spare_bytes = programs.iter().map(|graph| graph.spared_bytes / 2).max().unwrap_or(0);
         let mut plan = Self {
             device: *device,
             ties: ties.clone(),
-            lowered: lower(&trace.cells, &programs, target, settings.queue_rows)?,
+            lowered: lower(&trace.cells, &programs, Target { spare_bytes, ..target }, settings.queue_rows)?,
             lives: Vec::new(),
             offsets: Vec::new(),
             blas_workspace: None,
             lasting_bytes: 0,
             is_prepared: AtomicBool::new(false),
             program_bytes: Vec::new(),
+            operations: programs.iter().map(|graph| graph.nodes.len()).max().unwrap_or(0),
             layers: trace.layers.clone(),
             fusions: programs.into_iter().flat_map(|graph| graph.fusions).collect(),
         };
@@ -155,7 +161,7 @@ impl Plan {
 
     /// A switch that the recorded code looked at, and that has been moved since.
     pub fn broken_assumption(&self) -> Option<&str> {
-        self.ties.broken_assumption()
+        self.ties.assumptions.iter().find(|it| (it.probe)() != it.was).map(|it| it.what.as_str())
     }
 
     fn place_lasting(&mut self) {
@@ -192,8 +198,8 @@ impl Plan {
     }
 }
 
-/// With one task at the start that packs all parameters. A weight that the program has updated is in a buffer of another
-/// role, and stays where it is.
+/// With one task at the start that packs all parameters. A weight that the program has updated is in a buffer of
+/// another role, and stays where it is.
 fn packing_first(lowered: &Lowered, tasks: Vec<Task>) -> Vec<Task> {
     let mut passes = Vec::new();
     let (packs, others): (Vec<_>, Vec<_>) = tasks.into_iter().partition(|task| match &task.kernel {
@@ -203,11 +209,6 @@ fn packing_first(lowered: &Lowered, tasks: Vec<Task>) -> Vec<Task> {
         }
         _ => false,
     });
-    let all = packs.first().map(|first| Task {
-        kernel: Kernel::PackWeights(passes),
-        inputs: packs.iter().flat_map(|task| task.inputs.clone()).collect(),
-        outputs: packs.iter().flat_map(|task| task.outputs.clone()).collect(),
-        ..first.clone()
-    });
+    let all = (!packs.is_empty()).then(|| Task::merged(Kernel::PackWeights(passes), &packs));
     all.into_iter().chain(others).collect()
 }

@@ -86,7 +86,8 @@ impl<S: Into<String>> From<(S, usize)> for MemoryRow {
 pub struct Moment {
     /// Such as `backward of 3`.
     pub name: String,
-    /// By the name of a layer or of another row. In a model of hundreds of layers, neighbours share one such as `8 to 15`.
+    /// By the name of a layer or of another row. In a model of hundreds of layers, neighbours share one such as `8 to
+    /// 15`.
     pub live: Vec<MemoryRow>,
 }
 

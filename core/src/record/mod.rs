@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tare_kernels::Control;
 
 use crate::array::Stored;
-use crate::graph::{Cell, CellId, Form, Graph, Layer, Op, Role, Site, Trace, ValueId};
+use crate::graph::{CellId, Form, Graph, Layer, Op, Site, Trace, ValueId};
 use crate::modes::Modes;
 use crate::variable::Variable;
 use crate::{DType, Device, Error, Result, ambient, ensure, error};
@@ -57,7 +57,7 @@ pub(crate) struct Ties {
     pub variables: Vec<Bound>,
     /// One for each program.
     pub feeds: Vec<Feed>,
-    assumptions: Vec<Assumption>,
+    pub assumptions: Vec<Assumption>,
 }
 
 #[derive(Clone)]
@@ -68,6 +68,8 @@ pub(crate) struct Bound {
     pub watched: bool,
     /// Whether a program changes it.
     pub written: bool,
+    /// Where its gradient is kept, once a program has read that.
+    gradient_cell: Option<CellId>,
 }
 
 /// What the host does for each run of a program.
@@ -80,18 +82,11 @@ pub(crate) struct Feed {
 
 /// A switch that the user's code looked at, such as a model's mode.
 #[derive(Clone)]
-struct Assumption {
-    what: String,
-    probe: Arc<dyn Fn() -> bool + Send + Sync>,
+pub(crate) struct Assumption {
+    pub what: String,
+    pub probe: Arc<dyn Fn() -> bool + Send + Sync>,
     /// As it stood when the recording ended.
-    was: bool,
-}
-
-impl Ties {
-    /// A switch that no longer stands as it was recorded.
-    pub fn broken_assumption(&self) -> Option<&str> {
-        self.assumptions.iter().find(|it| (it.probe)() != it.was).map(|it| it.what.as_str())
-    }
+    pub was: bool,
 }
 
 pub(crate) struct Recorder {
@@ -102,9 +97,8 @@ pub(crate) struct Recorder {
     /// The first thing that could not be recorded, by a call that cannot return an error.
     refusal: Option<Error>,
     layer_places: HashMap<String, usize>,
-    /// By a variable's id, its place in the ties, and the cell for its gradient.
+    /// By a variable's id, its place in the ties.
     variable_places: HashMap<u64, usize>,
-    gradient_cells: HashMap<u64, CellId>,
     assumed: HashSet<usize>,
 }
 
@@ -146,7 +140,10 @@ pub fn record<T>(device: Device, build: impl FnOnce() -> Result<T>) -> Result<(R
 /// program to another.
 pub fn program(mut body: impl FnMut() -> Result<()>) -> Result<Program> {
     let mut once = || {
-        with(Recorder::begin)?;
+        with(|recorder| {
+            recorder.begin();
+            Ok(())
+        })?;
         body()?;
         with(Recorder::end)
     };
@@ -189,7 +186,6 @@ impl Recorder {
             refusal: None,
             layer_places: HashMap::new(),
             variable_places: HashMap::new(),
-            gradient_cells: HashMap::new(),
             assumed: HashSet::new(),
         }
     }
@@ -202,16 +198,16 @@ impl Recorder {
         Ok((shared.replace(Self::new(device)), outcome))
     }
 
-    pub fn begin(&mut self) -> Result<()> {
+    pub fn begin(&mut self) {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         self.open = Some(Open { id: COUNT.fetch_add(1, Ordering::Relaxed), ..Open::default() });
-        Ok(())
     }
 
     fn end(&mut self) -> Result<Open> {
         self.refusal.take().map_or(Ok(()), Err)?;
-        self.write_variables()?;
-        Ok(std::mem::take(self.open()?)).inspect(|_| self.open = None)
+        let mut open = std::mem::take(self.open()?);
+        self.open = None;
+        self.write_variables(&mut open).map(|()| open)
     }
 
     pub fn open(&mut self) -> Result<&mut Open> {
@@ -226,11 +222,6 @@ impl Recorder {
         let outputs = graph.add(op, inputs, forms, site);
         outputs.iter().take(1).for_each(|&first| graph.values[first].tracked = tracked);
         Ok(outputs)
-    }
-
-    pub fn cell(&mut self, form: Form, owner: Arc<str>, role: Role) -> CellId {
-        self.recorded.trace.cells.push(Cell { form, owner, role });
-        self.recorded.trace.cells.len() - 1
     }
 
     /// The row of this name, which is added if it is new.

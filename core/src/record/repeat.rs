@@ -28,11 +28,8 @@ pub(super) fn check(first: &Open, second: &Open) -> Result<()> {
 
 fn same([our_graph, their_graph]: [&Graph; 2], ours: &Node, theirs: &Node) -> bool {
     let same_value = |&value: &usize| {
-        our_graph.form(value) == their_graph.form(value)
-            && our_graph.values[value].tracked == their_graph.values[value].tracked
+        let [ours, theirs] = [our_graph, their_graph].map(|graph| &graph.values[value]);
+        ours.form == theirs.form && ours.tracked == theirs.tracked
     };
-    ours.op == theirs.op
-        && ours.inputs == theirs.inputs
-        && ours.outputs == theirs.outputs
-        && ours.outputs.iter().all(same_value)
+    ours.op == theirs.op && ours.is_wired_as(theirs) && ours.outputs.iter().all(same_value)
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tare_kernels::{Binary, Function};
 
-use super::{Bound, Recorder};
-use crate::graph::{Form, Graph, Op, Phase, Role, Site, ValueId};
+use super::{Bound, Open, Recorded, Recorder};
+use crate::graph::{Cell, Form, Op, Phase, Role, Site, ValueId};
 use crate::layout::checked_len;
 use crate::modes::Modes;
 use crate::variable::{Kind, Variable};
@@ -17,10 +17,10 @@ use crate::{Result, ensure};
 pub(super) struct Uses {
     /// By a variable's place in the ties.
     of: BTreeMap<usize, Use>,
-    /// The variable behind each starting point that has one.
-    watched: HashMap<ValueId, Arc<Variable>>,
+    /// The id of the variable behind each starting point that has one.
+    watched: HashMap<ValueId, u64>,
     /// The gradients of the other starting points.
-    leaf_gradients: HashMap<ValueId, ValueId>,
+    leaf_gradients: HashMap<ValueId, Option<ValueId>>,
     /// By a variable's id.
     gradients: BTreeMap<u64, Gradient>,
     steps_taken: HashMap<u64, u64>,
@@ -33,8 +33,8 @@ struct Use {
     assigned: bool,
 }
 
+#[derive(Default)]
 struct Gradient {
-    variable: Arc<Variable>,
     value: Option<ValueId>,
     /// Whether the program has cleared it, and whether it was read before that.
     cleared: bool,
@@ -45,7 +45,7 @@ struct Gradient {
 
 impl Recorder {
     /// A variable's present value, as a starting point for gradients if it is to be trained.
-    pub fn read(&mut self, variable: &Arc<Variable>, site: &Site) -> Result<ValueId> {
+    pub fn read(&mut self, variable: &Arc<Variable>) -> Result<ValueId> {
         let place = self.bind(variable)?;
         let modes = Modes::current();
         let may_train = variable.kind == Kind::Weight && modes.gradients && modes.parameter_gradients;
@@ -57,7 +57,7 @@ impl Recorder {
         let is_watched = may_train && variable.is_trainable();
         self.recorded.ties.variables[place].watched |= is_watched;
         let cell = self.recorded.ties.variables[place].cell;
-        let site = Site { layer: self.recorded.trace.cells[cell].owner.clone(), ..site.clone() };
+        let site = Site { layer: self.recorded.trace.cells[cell].owner.clone(), phase: modes.phase, caller: None };
         let open = self.open()?;
         let graph = &mut open.graph;
         let form = || Form::floats(&variable.shape);
@@ -71,7 +71,7 @@ impl Recorder {
         }
         let watch = *state.watch.get_or_insert_with(|| graph.add_one(Op::Watch, vec![state.value], form(), &site));
         graph.values[watch].tracked = true;
-        open.variables.watched.insert(watch, variable.clone());
+        open.variables.watched.insert(watch, variable.id);
         Ok(watch)
     }
 
@@ -97,8 +97,9 @@ impl Recorder {
         let open = self.open()?;
         let graph = &mut open.graph;
         let uses = &mut open.variables;
-        let mut watches = starting_points(graph, loss);
-        watches.retain(|watch| only.is_none_or(|ids| uses.watched.get(watch).is_some_and(|it| ids.contains(&it.id))));
+        let mut watches = graph.tracked_ancestors(loss);
+        watches.retain(|&value| graph.maker(value).op == Op::Watch);
+        watches.retain(|watch| only.is_none_or(|ids| uses.watched.get(watch).is_some_and(|id| ids.contains(id))));
         let site = Site { phase: Phase::Backward, ..graph.maker(loss).site.clone() };
         let forms = watches.iter().map(|&watch| graph.form(watch).clone()).collect();
         if watches.is_empty() {
@@ -108,18 +109,13 @@ impl Recorder {
         for (watch, gradient) in watches.into_iter().zip(gradients) {
             let site = Site { layer: graph.values[watch].owner.clone(), ..site.clone() };
             graph.values[gradient].owner = site.layer.clone();
-            let mut sum = |earlier: Option<ValueId>| {
-                let form = graph.form(gradient).clone();
-                let add = Op::Map(Function::Binary(Binary::Add));
-                earlier.map_or(gradient, |earlier| graph.add_one(add, vec![earlier, gradient], form, &site))
+            let sum = match uses.watched.get(&watch) {
+                Some(&id) => &mut uses.gradients.entry(id).or_default().value,
+                None => uses.leaf_gradients.entry(watch).or_default(),
             };
-            if let Some(variable) = uses.watched.get(&watch).cloned() {
-                let state = uses.gradient(&variable);
-                state.value = Some(sum(state.value));
-            } else {
-                let total = sum(uses.leaf_gradients.get(&watch).copied());
-                uses.leaf_gradients.insert(watch, total);
-            }
+            let add = Op::Map(Function::Binary(Binary::Add));
+            let form = graph.form(gradient).clone();
+            *sum = Some(sum.map_or(gradient, |earlier| graph.add_one(add, vec![earlier, gradient], form, &site)));
         }
         Ok(())
     }
@@ -127,53 +123,50 @@ impl Recorder {
     /// The gradient that a starting point has gathered.
     pub fn gradient_of(&mut self, watch: ValueId) -> Option<ValueId> {
         let uses = &self.open().ok()?.variables;
-        match uses.watched.get(&watch).cloned() {
-            Some(variable) => self.gradient(&variable),
-            None => uses.leaf_gradients.get(&watch).copied(),
+        match uses.watched.get(&watch) {
+            Some(&id) => self.gradient(id),
+            None => *uses.leaf_gradients.get(&watch)?,
         }
     }
 
-    /// The gradient that a variable has gathered. The first that a program reads lies in the flat buffer.
-    pub fn gradient(&mut self, variable: &Arc<Variable>) -> Option<ValueId> {
-        let state = self.open().ok()?.variables.gradient(variable);
+    /// The gradient that the variable with this id has gathered. The first that a program reads lies in the flat
+    /// buffer.
+    pub fn gradient(&mut self, id: u64) -> Option<ValueId> {
+        let open = self.open.as_mut()?;
+        let state = open.variables.gradients.entry(id).or_default();
         state.read_uncleared |= !state.cleared;
-        let value = state.value?;
-        if std::mem::replace(&mut state.kept, true) {
-            return Some(value);
+        let value = state.value.as_mut()?;
+        if !std::mem::replace(&mut state.kept, true) {
+            let Recorded { trace, ties, .. } = &mut self.recorded;
+            let bound = &mut ties.variables[self.variable_places[&id]];
+            let Cell { form, owner, .. } = trace.cells[bound.cell].clone();
+            let site = Site { layer: owner.clone(), phase: Phase::Backward, caller: None };
+            let cell = *bound.gradient_cell.get_or_insert_with(|| trace.add_cell(form.clone(), owner, Role::Gradient));
+            *value = open.graph.add_one(Op::Keep(cell), vec![*value], form, &site);
         }
-        let owner = self.owner_of(variable.id)?;
-        let form = Form::floats(&variable.shape);
-        let known = self.gradient_cells.get(&variable.id).copied();
-        let cell = known.unwrap_or_else(|| self.cell(form.clone(), owner.clone(), Role::Gradient));
-        self.gradient_cells.insert(variable.id, cell);
-        let open = self.open().ok()?;
-        let site = Site { layer: owner, phase: Phase::Backward, caller: None };
-        let kept = open.graph.add_one(Op::Keep(cell), vec![value], form, &site);
-        open.variables.gradient(variable).value = Some(kept);
-        Some(kept)
+        Some(*value)
     }
 
-    pub fn clear_gradient(&mut self, variable: &Arc<Variable>) {
+    pub fn clear_gradient(&mut self, id: u64) {
         if let Ok(open) = self.open() {
-            let state = open.variables.gradient(variable);
+            let state = open.variables.gradients.entry(id).or_default();
             state.value = None;
             state.cleared = true;
         }
     }
 
     /// Ends a program. Gradients do not last from run to run, so code that counts on that is refused.
-    pub(super) fn write_variables(&mut self) -> Result<()> {
-        let cells: Vec<_> = self.recorded.ties.variables.iter().map(|bound| bound.cell).collect();
-        let open = self.open()?;
+    pub(super) fn write_variables(&self, open: &mut Open) -> Result<()> {
+        let bound = &self.recorded.ties.variables;
         let assigned = open.variables.of.iter().filter(|(_, state)| state.assigned);
-        open.graph.writes.extend(assigned.map(|(&place, state)| (cells[place], state.value)));
-        for state in open.variables.gradients.values() {
+        open.graph.writes.extend(assigned.map(|(&place, state)| (bound[place].cell, state.value)));
+        for (id, state) in &open.variables.gradients {
             ensure!(
                 !state.read_uncleared || state.value.is_none(),
                 Invalid,
                 "the gradient of {} would carry over from one run of the step to the next; call `zero_grad` before \
                  `backward`, or use the optimizer's `minimize`",
-                state.variable.name()
+                bound[self.variable_places[id]].variable.name()
             );
         }
         let mut nodes = open.graph.nodes.iter().zip(open.graph.live());
@@ -199,9 +192,9 @@ impl Recorder {
         let name = || Some(variable.name()).filter(|name| !name.is_empty()).unwrap_or("other parameters".into());
         let owner = owner.unwrap_or_else(|| name().into());
         self.layer(&owner);
-        let cell = self.cell(Form::floats(&variable.shape), owner, role);
+        let cell = self.recorded.trace.add_cell(Form::floats(&variable.shape), owner, role);
         let variables = &mut self.recorded.ties.variables;
-        variables.push(Bound { variable: variable.clone(), cell, watched: false, written: false });
+        variables.push(Bound { variable: variable.clone(), cell, watched: false, written: false, gradient_cell: None });
         self.variable_places.insert(variable.id, variables.len() - 1);
         Ok(variables.len() - 1)
     }
@@ -210,21 +203,4 @@ impl Recorder {
         let bound = &self.recorded.ties.variables[*self.variable_places.get(&id)?];
         Some(self.recorded.trace.cells[bound.cell].owner.clone())
     }
-}
-
-impl Uses {
-    fn gradient(&mut self, variable: &Arc<Variable>) -> &mut Gradient {
-        self.gradients.entry(variable.id).or_insert_with(|| Gradient {
-            variable: variable.clone(),
-            value: None,
-            cleared: false,
-            read_uncleared: false,
-            kept: false,
-        })
-    }
-}
-
-/// The starting points that gradients flow back to from `loss`, the earliest first.
-fn starting_points(graph: &Graph, loss: ValueId) -> Vec<ValueId> {
-    graph.tracked_ancestors(loss).into_iter().filter(|&value| graph.maker(value).op == Op::Watch).collect()
 }

@@ -3,8 +3,8 @@
 use tare_kernels::{Attention, Mask, Scoring};
 
 use super::known;
-use crate::Real;
 use crate::graph::{Binary, Form, Function, Graph, Node, Op, Site, Unary, ValueId};
+use crate::{Real, layout};
 
 /// The most operations between the first product and the softmax.
 const LONGEST: usize = 8;
@@ -15,11 +15,9 @@ const HIDING: f32 = -((1 << f32::MANTISSA_DIGITS) as f32);
 pub(super) fn fuse(graph: Graph) -> Graph {
     let uses = graph.uses();
     graph.rebuilt(|graph, node| {
-        let node = match (Search { graph, uses: &uses }).attention(&node) {
-            Some(scores) => scores.joined_to(graph, node),
-            None => node,
-        };
-        graph.push(node);
+        let scores = Search { graph, uses: &uses }.attention(&node);
+        let fused = scores.map(|scores| scores.joined_to(graph, &node));
+        graph.push(fused.unwrap_or(node));
         None
     })
 }
@@ -62,7 +60,7 @@ impl Search<'_> {
 
     /// The node that makes a value, if the value need not exist.
     fn private_maker(&self, value: ValueId) -> Option<&Node> {
-        (self.uses[value] == 1 && !is_cut(self.graph, value)).then(|| self.graph.maker(value))
+        (self.uses[value] == 1 && !self.graph.is_cut(value)).then(|| self.graph.maker(value))
     }
 
     fn scores(&self, value: ValueId, depth: usize) -> Option<Scores> {
@@ -101,11 +99,6 @@ impl Search<'_> {
     }
 }
 
-/// Whether a value was made under `no_grad` of tracked ones. Going around it would let a gradient into those.
-fn is_cut(graph: &Graph, value: ValueId) -> bool {
-    !graph.values[value].tracked && graph.maker(value).inputs.iter().any(|&input| graph.values[input].tracked)
-}
-
 /// The tensor and the known number whose product a value is. The number is neither 0 nor infinite.
 fn scaling(graph: &Graph, value: ValueId) -> Option<(ValueId, f32)> {
     let node = graph.maker(value);
@@ -117,7 +110,7 @@ fn scaling(graph: &Graph, value: ValueId) -> Option<(ValueId, f32)> {
         (Op::Map(Function::Binary(Binary::Div)), &[a, b]) => (a, known::number(graph, b)?.recip()),
         _ => return None,
     };
-    (factor.is_normal() && graph.form(input) == graph.form(value) && !is_cut(graph, value)).then_some((input, factor))
+    (factor.is_normal() && graph.form(input) == graph.form(value) && !graph.is_cut(value)).then_some((input, factor))
 }
 
 impl Scores {
@@ -145,20 +138,16 @@ impl Scores {
     /// The keys, a row each.
     fn keys(&mut self, graph: &mut Graph) -> ValueId {
         let transposed = self.unscaled(graph, self.k_transposed);
-        let mut shape = graph.shape(transposed).to_vec();
-        let rank = shape.len();
-        let mut order: Vec<_> = (0..rank).collect();
-        order.swap(rank - 2, rank - 1);
-        shape.swap(rank - 2, rank - 1);
+        let (order, shape) = layout::transposed(graph.shape(transposed));
         let swap = Op::Permute(order);
-        if graph.maker(transposed).op == swap && !is_cut(graph, transposed) {
+        if graph.maker(transposed).op == swap && !graph.is_cut(transposed) {
             return self.unscaled(graph, graph.maker(transposed).inputs[0]);
         }
-        view(graph, swap, transposed, &shape, &self.site)
+        graph.add_following(swap, vec![transposed], &shape, &self.site)
     }
 
     /// The node that takes the place of `last`.
-    fn joined_to(mut self, graph: &mut Graph, last: Node) -> Node {
+    fn joined_to(mut self, graph: &mut Graph, last: &Node) -> Node {
         let y = last.outputs[0];
         let shape = graph.shape(y).to_vec();
         let batch = &shape[..shape.len() - 2];
@@ -166,7 +155,7 @@ impl Scores {
         for input in &mut inputs {
             let whole = [batch, &graph.shape(*input)[graph.shape(*input).len() - 2..]].concat();
             if graph.shape(*input) != whole {
-                *input = view(graph, Op::Expand, *input, &whole, &self.site);
+                *input = graph.add_following(Op::Expand, vec![*input], &whole, &self.site);
             }
         }
         let size = [shape[batch.len()], graph.shape(inputs[1])[batch.len()]];
@@ -180,17 +169,14 @@ impl Scores {
             scoring.masks[place] = Some(if causal { Mask::Causal { replaces } } else { mask });
             inputs.extend((!causal).then_some(operand));
         }
-        if self.site.layer != last.site.layer {
-            graph.fusions.push([self.site.layer, last.site.layer.clone()]);
-        }
+        graph.note_fusion(&self.site, &last.site);
         let statistics = graph.value(Form::floats(&[batch, &[size[0], 2]].concat()), &last.site.layer);
-        Node { op: Op::Attention(scoring), inputs, outputs: vec![y, statistics], site: last.site }
+        Node { op: Op::Attention(scoring), inputs, outputs: vec![y, statistics], site: last.site.clone() }
     }
 
     /// Whether the mask at `place` hides just the keys after each query, for good.
     fn is_causal(&self, graph: &Graph, place: usize, operand: ValueId, size: [usize; 2]) -> bool {
-        let reopens =
-            |(mask, _): &(Mask, _)| matches!(mask, Mask::Replace { value, .. } if value.0 != f32::NEG_INFINITY);
+        let reopens = |(it, _): &(Mask, _)| matches!(it, Mask::Replace { value, .. } if value.0 != f32::NEG_INFINITY);
         let is_matrix = graph.shape(operand).ends_with(&size) && graph.form(operand).count() == size[0] * size[1];
         if !is_matrix || self.masks[place + 1..].iter().any(reopens) {
             return false;
@@ -213,10 +199,4 @@ impl Scores {
             }
         })
     }
-}
-
-fn view(graph: &mut Graph, op: Op, input: ValueId, shape: &[usize], site: &Site) -> ValueId {
-    let view = graph.add_one(op, vec![input], Form::floats(shape), site);
-    graph.values[view].tracked = graph.values[input].tracked;
-    view
 }

@@ -9,6 +9,7 @@ use tare_kernels::Formula;
 
 use super::simplify::filling;
 use crate::graph::{Argument, Binary, Composer, Fold, Function, Graph, Node, Op, ValueId};
+use crate::layout::folded_shape;
 
 /// Up to this many elements, a launch costs more than computing a broadcast value once for each.
 const SMALL_CHAIN: usize = 1 << 16;
@@ -23,7 +24,7 @@ struct Group {
     /// Their places, in rising order.
     nodes: Vec<usize>,
     shape: Vec<usize>,
-    folded: Option<Vec<usize>>,
+    folded: Vec<usize>,
     inputs: Vec<ValueId>,
     outputs: Vec<ValueId>,
 }
@@ -33,18 +34,12 @@ pub(super) fn join(mut graph: Graph) -> Graph {
     let mut nodes: Vec<_> = graph.nodes.iter().cloned().map(Some).collect();
     for group in groups.iter().flatten() {
         let node = chain(&graph, group);
-        for &place in &group.nodes {
-            let layer = &graph.nodes[place].site.layer;
-            if *layer != node.site.layer {
-                graph.fusions.push([layer.clone(), node.site.layer.clone()]);
-            }
-            nodes[place] = None;
+        for part in group.nodes.iter().filter_map(|&place| nodes[place].take()) {
+            graph.note_fusion(&part.site, &node.site);
         }
         nodes[group.nodes[group.nodes.len() - 1]] = Some(node);
     }
-    graph.nodes.clear();
-    nodes.into_iter().flatten().for_each(|node| graph.push(node));
-    graph
+    graph.with_nodes(nodes.into_iter().flatten())
 }
 
 /// Each group, at the place of its last node.
@@ -91,13 +86,11 @@ impl Group {
     /// The group of these nodes, if one kernel can run them, and is likely to be faster than several.
     fn of(graph: &Graph, uses: &[usize], places: Vec<usize>) -> Option<Self> {
         let nodes = || places.iter().map(|&place| &graph.nodes[place]);
-        let span =
-            |node: &Node| graph.form(if node.op.folded_axes().is_some() { node.inputs[0] } else { node.outputs[0] });
+        let span = |it: &Node| graph.form(if it.op.folded_axes().is_some() { it.inputs[0] } else { it.outputs[0] });
         let fold = nodes().find(|node| node.op.folded_axes().is_some());
         let domain = span(fold.or(nodes().max_by_key(|node| span(node).count()))?);
         let folded = fold.and_then(|fold| fold.op.folded_axes());
-        let mut kept = domain.shape.clone();
-        folded.unwrap_or_default().iter().for_each(|&axis| kept[axis] = 1);
+        let kept = folded_shape(&domain.shape, folded.unwrap_or_default());
         let runs: usize = kept.iter().product();
         let run = domain.count() / runs;
         let may_return = places.len() == 1 || run <= SHORT_RUN || run <= LONG_RUN && runs >= MANY_RUNS;
@@ -143,7 +136,7 @@ impl Group {
         }
         let fits = inputs.len() + outputs.len() <= Formula::MAX_OPERANDS
             && instructions + inputs.len() <= Formula::MAX_INSTRUCTIONS;
-        let folded = folded.map(<[usize]>::to_vec);
+        let folded = folded.unwrap_or_default().to_vec();
         fits.then(|| Self { shape: domain.shape.clone(), nodes: places, folded, inputs, outputs })
     }
 
@@ -166,8 +159,7 @@ fn chain(graph: &Graph, group: &Group) -> Node {
         registers.insert(node.outputs[0], composer.add(&node.op, &arguments, &group.shape));
     }
     let results = group.outputs.iter().map(|output| registers[output]).collect();
-    let mut chain =
-        composer.finish(group.inputs.len(), results, &group.shape, group.folded.as_deref().unwrap_or_default());
+    let mut chain = composer.finish(group.inputs.len(), results, &group.shape, &group.folded);
     // A transposed convolution's bias is added apart from its kernel, but must not raise its precision.
     for node in group.nodes.iter().map(|&place| &graph.nodes[place]) {
         if let (Op::Map(Function::Binary(Binary::Add)), &[y, bias]) = (&node.op, &node.inputs[..])

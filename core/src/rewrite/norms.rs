@@ -1,5 +1,5 @@
-//! Writes batch norm and its gradients as work on elements. It then joins any activation, residual sum or dropout in one
-//! chain, and is computed again from the convolution's output instead of being saved.
+//! Writes batch norm and its gradients as work on elements. It then joins any activation, residual sum or dropout in
+//! one chain, and is computed again from the convolution's output instead of being saved.
 
 use crate::Real;
 use crate::graph::{Binary, Fold, Form, Function, Graph, Node, Normalization, Op, Pass, Phase, Site, Unary, ValueId};
@@ -53,7 +53,8 @@ impl Expansion<'_> {
         [dweight, dbias].map(|sum| self.graph.add_one(Op::Reshape, vec![sum], vector.clone(), self.site)).into()
     }
 
-    /// `(dy - (dbias + standard * dweight) / rows) * weight / deviation`, whose two halves each have the form of a norm.
+    /// `(dy - (dbias + standard * dweight) / rows) * weight / deviation`, whose two halves each have the form of a
+    /// norm.
     fn input_gradient(&mut self, inputs: &[ValueId], uses: &[usize]) -> ValueId {
         let [mean, variance, weight] = [2, 3, 4].map(|place| self.spread(inputs[place]));
         let mut dy = self.again(inputs[0], 2, uses);

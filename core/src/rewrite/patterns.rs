@@ -1,16 +1,14 @@
 //! Operations that the kernel before them can do as it stores its result.
 
-use crate::graph::{Binary, Convolution, Dense, Form, Function, Graph, Node, Op, Pass, Unary, ValueId};
-use crate::{DType, graph::Window};
+use crate::DType;
+use crate::graph::{Binary, Convolution, Dense, Form, Function, Graph, Node, Op, Pass, Unary, ValueId, Window};
 
-/// What takes the place of `last`, and of the node that makes its input `fed`, if the two can be one.
-type Pattern = fn(&mut Graph, last: &Node, first: &Node, fed: usize) -> Option<Joined>;
+/// The operation and the inputs that take the place of `last`, and of the node that makes its input `fed`, if the two
+/// can be one.
+type Pattern = fn(&mut Graph, last: &Node, first: &Node, fed: usize) -> Joined;
+type Joined = Option<(Op, Vec<ValueId>)>;
 
-struct Joined {
-    op: Op,
-    inputs: Vec<ValueId>,
-}
-
+const PLAIN: Dense = Dense { bias: false, relu: false };
 const PATTERNS: [Pattern; 4] = [relu, pooling, bias, transposed_weight];
 
 pub(super) fn join(graph: Graph) -> Graph {
@@ -26,18 +24,14 @@ fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize) -> 
     let between = last.inputs[fed];
     let result = *last.outputs.first()?;
     let first = graph.maker(between).clone();
-    // Had the first run under `no_grad`, joining would let a gradient into its inputs.
-    let is_cut = !graph.values[between].tracked && first.inputs.iter().any(|&input| graph.values[input].tracked);
     // A view costs nothing, however often it is used.
     let is_shared = uses[between] > 1 && !first.op.is_view();
-    if is_shared || is_cut || first.outputs[0] != between {
+    if is_shared || graph.is_cut(between) || first.outputs[0] != between {
         return None;
     }
-    let Joined { op, inputs } = PATTERNS.iter().find_map(|pattern| pattern(graph, last, &first, fed))?;
+    let (op, inputs) = PATTERNS.iter().find_map(|pattern| pattern(graph, last, &first, fed))?;
     let site = if first.op.is_view() { last.site.clone() } else { first.site };
-    if site.layer != last.site.layer {
-        graph.fusions.push([last.site.layer.clone(), site.layer.clone()]);
-    }
+    graph.note_fusion(&last.site, &site);
     graph.values[result].owner = site.layer.clone();
     let mut outputs = vec![result];
     if let Op::Conv(Convolution { pool: true, .. }, _) = op {
@@ -48,39 +42,29 @@ fn join_to_input(graph: &mut Graph, uses: &[usize], last: &Node, fed: usize) -> 
 }
 
 /// `relu(layer(x))`. It passes through max pooling, so the convolution may have pooled already.
-fn relu(_: &mut Graph, last: &Node, first: &Node, _: usize) -> Option<Joined> {
-    let op = match (&last.op, &first.op) {
-        (Op::Map(Function::Unary(Unary::Relu)), layer) => match *layer {
-            Op::Conv(conv, pass) => Op::Conv(Convolution { relu: true, ..conv }, pass),
-            Op::Linear(dense, pass) => Op::Linear(Dense { relu: true, ..dense }, pass),
-            _ => return None,
-        },
+fn relu(_: &mut Graph, last: &Node, first: &Node, _: usize) -> Joined {
+    let op = match first.op {
+        Op::Conv(conv, pass) => Op::Conv(Convolution { relu: true, ..conv }, pass),
+        Op::Linear(dense, pass) => Op::Linear(Dense { relu: true, ..dense }, pass),
         _ => return None,
     };
-    Some(Joined { op, inputs: first.inputs.clone() })
+    (last.op == Op::Map(Function::Unary(Unary::Relu))).then(|| (op, first.inputs.clone()))
 }
 
 /// `max_pool2d(conv2d(x), 2)`.
-fn pooling(_: &mut Graph, last: &Node, first: &Node, _: usize) -> Option<Joined> {
-    match (&last.op, &first.op) {
-        (Op::MaxPool(Window { size: [2, 2], stride: [2, 2], padding: [0, 0], .. }), &Op::Conv(conv, pass))
-            if !conv.pool =>
-        {
-            Some(Joined { op: Op::Conv(Convolution { pool: true, ..conv }, pass), inputs: first.inputs.clone() })
-        }
-        _ => None,
-    }
+fn pooling(_: &mut Graph, last: &Node, first: &Node, _: usize) -> Joined {
+    let Op::Conv(conv @ Convolution { pool: false, .. }, pass) = first.op else { return None };
+    let suits = matches!(last.op, Op::MaxPool(Window { size: [2, 2], stride: [2, 2], padding: [0, 0], .. }));
+    suits.then(|| (Op::Conv(Convolution { pool: true, ..conv }, pass), first.inputs.clone()))
 }
 
 /// `layer(x) + b`, where `b` holds one number for each of the layer's outputs.
-fn bias(graph: &mut Graph, last: &Node, first: &Node, fed: usize) -> Option<Joined> {
+fn bias(graph: &mut Graph, last: &Node, first: &Node, fed: usize) -> Joined {
     if last.op != Op::Map(Function::Binary(Binary::Add)) {
         return None;
     }
     let (op, later_axes) = match first.op {
-        Op::Linear(Dense { bias: false, relu: false }, pass) => {
-            (Op::Linear(Dense { bias: true, relu: false }, pass), 0)
-        }
+        Op::Linear(dense @ PLAIN, pass) => (Op::Linear(Dense { bias: true, ..dense }, pass), 0),
         Op::Conv(conv @ Convolution { bias: false, relu: false, pool: false, .. }, pass) => {
             (Op::Conv(Convolution { bias: true, ..conv }, pass), 2)
         }
@@ -91,20 +75,15 @@ fn bias(graph: &mut Graph, last: &Node, first: &Node, fed: usize) -> Option<Join
     let suits = graph.form(term).count() == outputs
         && graph.shape(term).iter().rev().nth(later_axes) == Some(&outputs)
         && graph.shape(last.outputs[0]) == graph.shape(last.inputs[fed]);
-    if !suits {
-        return None;
-    }
-    let bias = graph.add_one(Op::Reshape, vec![term], Form::floats(&[outputs]), &last.site);
-    graph.values[bias].tracked = graph.values[term].tracked;
-    Some(Joined { op, inputs: [&first.inputs[..], &[bias]].concat() })
+    let bias = suits.then(|| graph.add_following(Op::Reshape, vec![term], &[outputs], &last.site))?;
+    Some((op, [&first.inputs[..], &[bias]].concat()))
 }
 
 /// `matmul(x, transpose(parameter))`.
-fn transposed_weight(graph: &mut Graph, last: &Node, first: &Node, fed: usize) -> Option<Joined> {
+fn transposed_weight(graph: &mut Graph, last: &Node, first: &Node, fed: usize) -> Joined {
     let suits = last.op == Op::Matmul
         && fed == 1
         && first.op == Op::Permute(vec![1, 0])
         && matches!(graph.maker(first.inputs[0]).op, Op::Read(_) | Op::Watch);
-    let op = Op::Linear(Dense { bias: false, relu: false }, Pass::Forward);
-    suits.then(|| Joined { op, inputs: vec![last.inputs[0], first.inputs[0]] })
+    suits.then(|| (Op::Linear(PLAIN, Pass::Forward), vec![last.inputs[0], first.inputs[0]]))
 }

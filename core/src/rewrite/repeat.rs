@@ -14,8 +14,9 @@ const MOST_READS: usize = 3;
 /// A tensor that is this many times smaller than the value, such as a mean, costs nothing worth counting.
 const SMALL: usize = 4;
 
-pub(super) fn repeat_cheap_work(graph: Graph) -> Graph {
+pub(super) fn repeat_cheap_work(mut graph: Graph) -> Graph {
     let repeated = choose(&graph);
+    graph.spared_bytes = spared_bytes(&graph, &repeated);
     graph.rebuilt(|graph, mut node| {
         if node.site.phase == Phase::Backward {
             // Each use gets a copy of its own, which can join the user's chain.
@@ -24,6 +25,14 @@ pub(super) fn repeat_cheap_work(graph: Graph) -> Graph {
         graph.push(node);
         None
     })
+}
+
+/// The repeated values that a product's gradient needs, less the largest, since each is there again while it is used.
+fn spared_bytes(graph: &Graph, repeated: &HashSet<ValueId>) -> usize {
+    let products = graph.nodes.iter().filter(|node| node.site.phase == Phase::Backward && node.op.is_product());
+    let read: HashSet<_> = products.flat_map(|node| &node.inputs).map(|&input| graph.base(input)).collect();
+    let bytes = read.intersection(repeated).map(|&value| graph.form(value).count().saturating_mul(size_of::<f32>()));
+    bytes.clone().fold(0, usize::saturating_add) - bytes.max().unwrap_or(0)
 }
 
 fn again(graph: &mut Graph, value: ValueId, repeated: &HashSet<ValueId>, site: &Site) -> ValueId {
@@ -102,11 +111,8 @@ impl Search<'_> {
         }
         let mut recipe = Recipe { steps: vec![value], ..Recipe::default() };
         for input in node.inputs.iter().map(|&input| self.graph.base(input)) {
-            let is_lasting = matches!(
-                self.graph.maker(input).op,
-                Op::Read(_) | Op::Input(_) | Op::Constant(_) | Op::Number(_) | Op::Key
-            );
-            if is_lasting {
+            let maker = &self.graph.maker(input).op;
+            if matches!(maker, Op::Read(_) | Op::Input(_) | Op::Constant(_) | Op::Number(_) | Op::Key) {
                 continue;
             }
             if self.graph.form(input).count() * SMALL <= self.count {

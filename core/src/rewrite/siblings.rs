@@ -30,8 +30,7 @@ pub(super) fn join(mut graph: Graph) -> Graph {
         nodes.push(node);
         nodes.append(&mut waiting);
     }
-    nodes.into_iter().for_each(|node| graph.push(node));
-    graph
+    graph.with_nodes(nodes)
 }
 
 /// One node for both, if they are chains that gain by it.
@@ -61,11 +60,6 @@ fn joined(graph: &Graph, first: &Node, second: &Node) -> Option<Node> {
     let chain @ Chain { formula, .. } = &composer.finish(inputs.len(), results, &a.shape, folded);
     let fits = formula.inputs + formula.results.len() <= Formula::MAX_OPERANDS
         && formula.instructions.len() <= Formula::MAX_INSTRUCTIONS;
-    let op = Op::Chain(chain.clone());
-    fits.then(|| Node {
-        op,
-        inputs,
-        outputs: [&second.outputs[..], &first.outputs].concat(),
-        site: second.site.clone(),
-    })
+    let outputs = [&second.outputs[..], &first.outputs].concat();
+    fits.then(|| Node { op: Op::Chain(chain.clone()), inputs, outputs, site: second.site.clone() })
 }

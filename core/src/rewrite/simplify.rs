@@ -29,11 +29,8 @@ fn add(graph: &mut Graph, mut node: Node) -> Option<ValueId> {
         Op::Map(_) => node.inputs.iter_mut().for_each(|input| *input = behind(graph, *input, &Op::Expand)),
         _ => {}
     }
-    if is_idle_view(graph, &node) {
+    if is_idle_view(graph, &node) || multiplies_by_one(graph, &node) {
         return Some(node.inputs[0]);
-    }
-    if let Some(factor) = factor_beside_one(graph, &node) {
-        return Some(factor);
     }
     if let Some(value) = filled_result(graph, &node) {
         node.op = Op::Map(Function::Fill(Real(value)));
@@ -67,13 +64,11 @@ pub(super) fn filling(graph: &Graph, value: ValueId) -> Option<f32> {
     }
 }
 
-/// The `x` of `x * 1`, which is how backward starts.
-fn factor_beside_one(graph: &Graph, node: &Node) -> Option<ValueId> {
-    let &[x, one] = &node.inputs[..] else { return None };
-    let is_idle = node.op == Op::Map(Function::Binary(Binary::Mul))
-        && filling(graph, one) == Some(1.0)
-        && graph.shape(x) == graph.shape(node.outputs[0]);
-    is_idle.then_some(x)
+/// Whether it is `x * 1`, which is how backward starts.
+fn multiplies_by_one(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Map(Function::Binary(Binary::Mul))
+        && filling(graph, node.inputs[1]) == Some(1.0)
+        && graph.shape(node.inputs[0]) == graph.shape(node.outputs[0])
 }
 
 fn filled_result(graph: &Graph, node: &Node) -> Option<f32> {

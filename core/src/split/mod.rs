@@ -11,11 +11,11 @@ use std::collections::{BTreeSet, HashMap};
 
 use tare_kernels::{Binary, Control, Function};
 
-use crate::graph::{Cell, CellId, Form, Graph, Node, Op, Phase, Role, Site, ValueId};
+use crate::graph::{CellId, Form, Graph, Node, Op, Phase, Role, Site, Trace, Value, ValueId};
 use crate::record::{Feed, Program, Recorded};
 use crate::{Real, Result, ensure};
 pub use ranks::Shareable;
-use samples::{Followed, Samples, same_formula};
+use samples::{Follower, Samples, check_writes, same_formula};
 
 const BY_SIZE: &str = "the model or the loss depends on the batch size";
 
@@ -44,9 +44,10 @@ impl Splittable {
     /// sizes, where a recording that failed is `None`. The error is why it cannot be split.
     pub fn new(whole: &Recorded, batch: usize, smaller: &[(usize, Option<Recorded>)]) -> Result<Self, String> {
         let graph = whole.trace.programs[0].clone();
-        let smaller: Vec<_> =
-            smaller.iter().map(|(size, it)| (*size, it.as_ref().map(|it| &it.trace.programs[0]))).collect();
-        let Followed { samples, mut divisors } = samples::follow(&graph, &whole.trace.cells, batch, smaller[0].1)?;
+        let mut follower = Follower::new(&graph, batch, smaller[0].1.as_ref().map(|it| &it.trace.programs[0]));
+        let mut divisors = samples::follow(&mut follower)?;
+        let samples = follower.samples;
+        check_writes(&graph, &whole.trace.cells, &samples)?;
         let mut early = BTreeSet::new();
         while let Some(value) = divisors.pop() {
             if early.insert(value) && matches!(samples[value], Samples::After(_)) {
@@ -55,7 +56,9 @@ impl Splittable {
         }
         early.retain(|&value| samples[value].is_gathered());
         let this = Self { graph, batch, samples, early };
-        let agrees = |&(size, graph): &(usize, Option<&Graph>)| graph.is_some_and(|graph| this.agrees(graph, size));
+        let agrees = |&(size, ref part): &(usize, Option<Recorded>)| {
+            part.as_ref().is_some_and(|part| this.agrees(&part.trace.programs[0], size))
+        };
         if smaller.iter().all(agrees) { Ok(this) } else { Err(BY_SIZE.into()) }
     }
 
@@ -77,7 +80,7 @@ impl Splittable {
         }
         let (_, first) = programs[0];
         let graph = recorded.graph(first).clone();
-        let sums = self.sums(&graph, &mut recorded.trace.cells);
+        let sums = self.sums(&graph, &mut recorded.trace);
         let feed = recorded.ties.feeds[first.0].clone();
         let (early, late): (Vec<_>, Vec<_>) = sums.iter().partition(|(value, _)| self.early.contains(value));
         let mut preludes = Vec::new();
@@ -106,43 +109,24 @@ impl Splittable {
         same_formula(&self.graph, self.batch, &self.samples, graph, size)
     }
 
-    fn comes_after(&self, node: &Node) -> bool {
-        node.outputs.iter().any(|&output| matches!(self.samples[output], Samples::After(_)))
-    }
-
     /// The means that the end of the step uses, each with the cell that gathers it.
-    fn sums(&self, graph: &Graph, cells: &mut Vec<Cell>) -> Vec<(ValueId, CellId)> {
-        let mut cell_of = vec![None; graph.values.len()];
-        let mut is_used = vec![false; graph.values.len()];
-        for node in graph.nodes.iter().filter(|node| self.comes_after(node)) {
-            node.inputs.iter().for_each(|&input| is_used[input] = true);
-            if let Op::Keep(cell) = node.op {
-                cell_of[node.inputs[0]] = Some(cell);
-            }
-        }
-        graph.writes.iter().map(|(_, value)| value).chain(&self.early).for_each(|&value| is_used[value] = true);
-        let means = (0..graph.values.len()).filter(|&value| is_used[value] && self.samples[value].is_gathered());
-        let with_cell = |value: ValueId| {
-            let cell = cell_of[value].unwrap_or_else(|| {
-                let form = graph.form(value).clone();
-                cells.push(Cell { form, owner: graph.values[value].owner.clone(), role: Role::Gradient });
-                cells.len() - 1
-            });
-            (value, cell)
-        };
-        means.map(with_cell).collect()
+    fn sums(&self, graph: &Graph, trace: &mut Trace) -> Vec<(ValueId, CellId)> {
+        let comes_after = |node: &&Node| node.outputs.iter().any(|&it| matches!(self.samples[it], Samples::After(_)));
+        let mut cells = Cells::default();
+        let mut used = cells.survey(graph, graph.nodes.iter().filter(comes_after));
+        used.extend(&self.early);
+        let means = used.into_iter().filter(|&value| self.samples[value].is_gathered());
+        means.map(|value| (value, cells.of(value, graph, trace))).collect()
     }
 
     /// The graph with the random numbers and sums that `size` samples have as a part of the batch.
     fn for_part(&self, mut graph: Graph, size: usize) -> Graph {
         graph.writes.retain(|&(_, value)| matches!(self.samples[value], Samples::Along(_)));
-        let mut place = 0;
-        graph.rebuilt(|graph, node| {
+        for (place, node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
             let samples = node.outputs.first().map(|&output| self.samples[output]);
-            as_part(graph, node, samples, place, size);
-            place += 1;
-            None
-        })
+            as_part(&mut graph, node, samples, place, size);
+        }
+        graph
     }
 
     fn ending(&self, mut graph: Graph, sums: &[(ValueId, CellId)]) -> Graph {
@@ -154,6 +138,29 @@ impl Splittable {
             graph.writes.push((cell, zeros));
         }
         graph.pruned()
+    }
+}
+
+/// The cells in which values are added up, by the numbers that the values were recorded under.
+#[derive(Default)]
+struct Cells(HashMap<ValueId, CellId>);
+
+impl Cells {
+    /// Notes the cells in which these nodes keep gradients. It gives the values that they or the graph's writes use.
+    fn survey<'a>(&mut self, graph: &Graph, nodes: impl Iterator<Item = &'a Node>) -> BTreeSet<ValueId> {
+        let mut used: BTreeSet<_> = graph.writes.iter().map(|&(_, value)| value).collect();
+        for node in nodes {
+            used.extend(&node.inputs);
+            if let Op::Keep(cell) = node.op {
+                self.0.insert(node.inputs[0], cell);
+            }
+        }
+        used
+    }
+
+    fn of(&mut self, value: ValueId, graph: &Graph, trace: &mut Trace) -> CellId {
+        let Value { form, owner, .. } = &graph.values[value];
+        *self.0.entry(value).or_insert_with(|| trace.add_cell(form.clone(), owner.clone(), Role::Gradient))
     }
 }
 
@@ -186,25 +193,20 @@ fn adding_up(mut graph: Graph, sums: &[(ValueId, CellId)]) -> Graph {
 }
 
 /// The graph, taking each value from the cell in which it has been added up.
-fn reading(graph: Graph, sums: &[(ValueId, CellId)]) -> Graph {
+fn reading(mut graph: Graph, sums: &[(ValueId, CellId)]) -> Graph {
     let cells: HashMap<_, _> = sums.iter().copied().collect();
-    graph.rebuilt(|graph, node| {
-        let Node { outputs, site, .. } = node.clone();
-        graph.push(node);
+    for node in std::mem::take(&mut graph.nodes) {
+        graph.push(node.clone());
         // A value belongs to the node that was pushed last, so nothing needs the first one for it any more.
-        for (output, &cell) in outputs.into_iter().filter_map(|output| Some((output, cells.get(&output)?))) {
+        for (output, &cell) in node.outputs.iter().filter_map(|&output| Some((output, cells.get(&output)?))) {
             graph.values[output].tracked = false;
-            graph.push(Node { op: Op::Read(cell), inputs: Vec::new(), outputs: vec![output], site: site.clone() });
+            graph.push(Node { op: Op::Read(cell), inputs: Vec::new(), outputs: vec![output], site: node.site.clone() });
         }
-        None
-    })
+    }
+    graph
 }
 
-fn without_effects(graph: Graph) -> Graph {
-    graph.rebuilt(|graph, node| {
-        if !node.op.has_effect() {
-            graph.push(node);
-        }
-        None
-    })
+fn without_effects(mut graph: Graph) -> Graph {
+    let nodes = std::mem::take(&mut graph.nodes);
+    graph.with_nodes(nodes.into_iter().filter(|node| !node.op.has_effect()))
 }

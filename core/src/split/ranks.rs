@@ -1,8 +1,8 @@
 //! Sharing a step among ranks, each of which runs it once, on its own samples.
 //!
 //! A rank's loss is weighted by its share of the batch, and the gradients are summed. A mean over the batch stays the
-//! rank's own for as long as only linear things are done to it, and is otherwise summed too; the gradient of that sum is
-//! another. So what follows from the batch as a whole is what one process would find. Only batch norm keeps to the
+//! rank's own for as long as only linear things are done to it, and is otherwise summed too; the gradient of that sum
+//! is another. So what follows from the batch as a whole is what one process would find. Only batch norm keeps to the
 //! rank's samples, and its running statistics are averaged.
 
 use std::collections::{HashMap, HashSet};
@@ -10,8 +10,8 @@ use std::collections::{HashMap, HashSet};
 use tare_kernels::{Binary, Function, Unary};
 
 use super::samples::{Follower, Samples, check_writes, coupling, same_formula};
-use super::{BY_SIZE, as_part, share};
-use crate::graph::{Cell, CellId, Graph, Node, Op, Phase, Role, Site, ValueId};
+use super::{BY_SIZE, Cells, as_part, share};
+use crate::graph::{Cell, CellId, Graph, Node, Op, Phase, Site, Trace, ValueId};
 use crate::record::{Program, Recorded};
 use crate::{Real, Result, ensure};
 
@@ -28,8 +28,8 @@ pub struct Shareable {
 }
 
 impl Shareable {
-    /// Looks at the first program of a step that is recorded for `batch` samples, and for a smaller `size`. The error is
-    /// why it cannot be shared.
+    /// Looks at the first program of a step that is recorded for `batch` samples, and for a smaller `size`. The error
+    /// is why it cannot be shared.
     pub fn new(whole: &Recorded, batch: usize, part: &Recorded, size: usize) -> Result<Self, String> {
         let graph = &whole.trace.programs[0];
         let part = &part.trace.programs[0];
@@ -45,14 +45,12 @@ impl Shareable {
                 continue;
             }
             // From the last, so that a weighted mean needs only its divisor.
-            let mut inputs = node.inputs.iter().rev();
+            let mut inputs = node.inputs.iter().copied().rev();
             let found = loop {
-                match through(&follower, place, node) {
-                    Ok(Samples::After(_)) | Err(_) => {}
-                    Ok(found) => break found,
+                if let Some(found) = through(&follower, place, node).filter(|it| !matches!(it, Samples::After(_))) {
+                    break found;
                 }
-                let &mean =
-                    inputs.find(|&&input| follower.samples[input].is_gathered()).ok_or_else(|| coupling(node))?;
+                let mean = inputs.find(|&input| follower.samples[input].is_gathered()).ok_or_else(|| coupling(node))?;
                 needed_whole.insert(mean);
                 follower.samples[mean] = Samples::Free;
             };
@@ -76,32 +74,26 @@ impl Shareable {
     /// Turns programs of this step, each recorded for the given number of samples, into a rank's part. With `idle` it
     /// adds a copy of the last for a rank that has no samples, which runs on any with a share of 0.
     pub fn share(&self, recorded: &mut Recorded, programs: &[(usize, Program)], idle: bool) -> Result<Option<Program>> {
-        let mut cells = HashMap::new();
-        let mut idle_program = None;
-        for (index, &(size, program)) in programs.iter().enumerate() {
+        let mut cells = Cells::default();
+        let mut last = None;
+        for &(size, program) in programs {
             let graph = recorded.graph(program).clone();
             ensure!(self.agrees(&graph, size), Invalid, "ranks cannot share this step: {BY_SIZE}");
-            let mut part = |is_idle| {
-                let mut keeper = Keeper { cells: &mut recorded.trace.cells, of_values: &mut cells };
-                self.part(graph.clone(), size, is_idle, &mut keeper)
-            };
-            let own = part(false);
-            if let Some(graph) = (idle && index + 1 == programs.len()).then(|| part(true)) {
-                idle_program = Some(recorded.add_program(graph, recorded.ties.feeds[program.0].clone()));
-            }
-            recorded.trace.programs[program.0] = own;
+            recorded.trace.programs[program.0] = self.part(graph.clone(), size, false, &mut cells, &mut recorded.trace);
+            last = Some((graph, size, program));
         }
-        Ok(idle_program)
+        let Some((graph, size, program)) = last.filter(|_| idle) else { return Ok(None) };
+        let graph = self.part(graph, size, true, &mut cells, &mut recorded.trace);
+        Ok(Some(recorded.add_program(graph, recorded.ties.feeds[program.0].clone())))
     }
 
     fn agrees(&self, graph: &Graph, size: usize) -> bool {
         let mut graph = graph.clone();
-        for (place, node) in graph.nodes.iter_mut().enumerate() {
-            match self.by_size.contains(&place) {
-                true if self.divides_by_size(place, node, size) => node.op = self.graph.nodes[place].op.clone(),
-                true => return false,
-                false => {}
+        for (place, node) in graph.nodes.iter_mut().enumerate().filter(|(place, _)| self.by_size.contains(place)) {
+            if !self.divides_by_size(place, node, size) {
+                return false;
             }
+            node.op = self.graph.nodes[place].op.clone();
         }
         same_formula(&self.graph, self.batch, &self.samples, &graph, size)
     }
@@ -121,15 +113,8 @@ impl Shareable {
         self.samples[value] != Samples::Free
     }
 
-    fn part(&self, graph: Graph, size: usize, is_idle: bool, keeper: &mut Keeper) -> Graph {
-        let mut is_used = vec![false; graph.values.len()];
-        for (node, _) in graph.nodes.iter().zip(graph.live()).filter(|(_, live)| *live) {
-            node.inputs.iter().for_each(|&input| is_used[input] = true);
-            if let Op::Keep(cell) = node.op {
-                keeper.of_values.insert(node.inputs[0], cell);
-            }
-        }
-        graph.writes.iter().for_each(|&(_, value)| is_used[value] = true);
+    fn part(&self, graph: Graph, size: usize, is_idle: bool, cells: &mut Cells, trace: &mut Trace) -> Graph {
+        let used = cells.survey(&graph, graph.clone().pruned().nodes.iter());
         let written: Vec<_> = graph.writes.iter().map(|&(_, value)| value).collect();
 
         let mut places = 0..;
@@ -137,11 +122,11 @@ impl Shareable {
             let place = places.next()?;
             let Node { mut outputs, site, .. } = node.clone();
             if node.op == Op::Backward {
-                let is_wanted = |&gradient: &ValueId| is_used[gradient] && !self.is_own(gradient);
+                let is_wanted = |&gradient: &ValueId| used.contains(&gradient) && !self.is_own(gradient);
                 node.inputs[0] = weighted(graph, node.inputs[0]);
                 graph.push(node);
                 let wanted = outputs.iter_mut().filter(|gradient| is_wanted(gradient));
-                keeper.add_up(graph, wanted.map(|gradient| (*gradient, gradient)).collect(), &site);
+                cells.add_up(graph, trace, wanted.map(|gradient| (*gradient, gradient)).collect(), &site);
                 return Some(outputs);
             }
             // With no share there is nothing to divide a sum by, and nothing of it counts.
@@ -171,45 +156,35 @@ impl Shareable {
             }
         }
         if let Some(site) = means.first().map(|(_, mean)| graph.maker(**mean).site.clone()) {
-            keeper.add_up(&mut graph, means, &Site { phase: Phase::Update, ..site });
+            cells.add_up(&mut graph, trace, means, &Site { phase: Phase::Update, ..site });
         }
         Graph { writes, ..graph }.pruned()
     }
 }
 
 /// As a micro-batch sees a node, except that batch norm keeps to the rank's samples.
-fn through(follower: &Follower, place: usize, node: &Node) -> Result<Samples, usize> {
+fn through(follower: &Follower, place: usize, node: &Node) -> Option<Samples> {
     let of = |input: usize| follower.samples[node.inputs[input]];
     let has_rows = || matches!(of(0), Samples::Along(axis) if axis != 1);
+    let has_free_weights = || [of(3), of(4)] == [Samples::Free; 2];
     match node.op {
-        Op::Moments if has_rows() => Ok(Samples::Mean),
-        Op::Normalize(norm, _) if norm.batch_statistics && has_rows() && [of(3), of(4)] == [Samples::Free; 2] => {
-            Ok(of(0))
-        }
-        _ => follower.through(place, node),
+        Op::Moments if has_rows() => Some(Samples::Mean),
+        Op::Normalize(norm, _) if norm.batch_statistics && has_rows() && has_free_weights() => Some(of(0)),
+        _ => follower.through(place, node).ok(),
     }
 }
 
-/// Gives the values that are summed together a place in the flat buffer, which is the same in all programs.
-struct Keeper<'a> {
-    cells: &'a mut Vec<Cell>,
-    of_values: &'a mut HashMap<ValueId, CellId>,
-}
-
-impl Keeper<'_> {
-    /// Replaces each value with its sum over the ranks. It comes with the number that it was recorded under.
-    fn add_up(&mut self, graph: &mut Graph, values: Vec<(ValueId, &mut ValueId)>, site: &Site) {
+impl Cells {
+    /// Replaces each value with its sum over the ranks. It comes with the number that it was recorded under, which
+    /// gives it the same place in the flat buffer in all programs.
+    fn add_up(&mut self, graph: &mut Graph, trace: &mut Trace, values: Vec<(ValueId, &mut ValueId)>, site: &Site) {
         let mut kept = HashMap::new();
         let mut parts = Vec::new();
         for (recorded, value) in &values {
-            let form = graph.form(**value).clone();
-            let owner = graph.values[*recorded].owner.clone();
-            let cell = *self.of_values.entry(*recorded).or_insert_with(|| {
-                self.cells.push(Cell { form: form.clone(), owner: owner.clone(), role: Role::Gradient });
-                self.cells.len() - 1
-            });
             kept.entry(*recorded).or_insert_with(|| {
-                parts.push(graph.add_one(Op::Keep(cell), vec![**value], form, &Site { layer: owner, ..site.clone() }));
+                let keep = Op::Keep(self.of(*recorded, graph, trace));
+                let site = Site { layer: graph.values[*recorded].owner.clone(), ..site.clone() };
+                parts.push(graph.add_one(keep, vec![**value], graph.form(**value).clone(), &site));
                 parts.len() - 1
             });
         }
@@ -219,9 +194,8 @@ impl Keeper<'_> {
 }
 
 /// The graph, which first replaces what these cells hold with its sum over the ranks.
-pub(super) fn summing(graph: Graph, summed: &[CellId], cells: &[Cell]) -> Graph {
-    let Graph { values, nodes, writes, fusions } = graph;
-    let mut graph = Graph { values, nodes: Vec::new(), writes, fusions };
+pub(super) fn summing(mut graph: Graph, summed: &[CellId], cells: &[Cell]) -> Graph {
+    let nodes = std::mem::take(&mut graph.nodes);
     let site = |cell: CellId| Site { layer: cells[cell].owner.clone(), phase: Phase::Update, caller: None };
     let read = |&cell: &CellId| graph.add_one(Op::Read(cell), Vec::new(), cells[cell].form.clone(), &site(cell));
     let parts = summed.iter().map(read).collect();
@@ -247,7 +221,5 @@ fn weighted(graph: &mut Graph, value: ValueId) -> ValueId {
 /// Adds an operation whose result takes after its first input, gradient included.
 fn following(graph: &mut Graph, op: Op, inputs: Vec<ValueId>) -> ValueId {
     let first = inputs[0];
-    let result = graph.add_one(op, inputs, graph.form(first).clone(), &graph.maker(first).site.clone());
-    graph.values[result].tracked = graph.values[first].tracked;
-    result
+    graph.add_following(op, inputs, &graph.form(first).shape.clone(), &graph.maker(first).site.clone())
 }

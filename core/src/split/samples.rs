@@ -6,6 +6,8 @@ use std::mem::discriminant;
 use super::BY_SIZE;
 use crate::graph::{Binary, Cell, Fold, Function, Graph, Node, Op, Role, Unary, ValueId};
 
+const COUPLES: &str = "couples the samples of a batch";
+
 /// What a value has to do with the batch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Samples {
@@ -29,14 +31,6 @@ impl Samples {
     }
 }
 
-/// What the samples of a batch do in a graph.
-pub(super) struct Followed {
-    /// For each value.
-    pub samples: Vec<Samples>,
-    /// What weighted means are divided by: values of the whole batch that come from its data alone.
-    pub divisors: Vec<ValueId>,
-}
-
 /// The place of a node that couples samples.
 type Outcome = Result<Samples, usize>;
 
@@ -48,9 +42,10 @@ pub(super) struct Follower<'a> {
     pub samples: Vec<Samples>,
 }
 
-/// What each value has to do with the batch, or else what couples its samples.
-pub(super) fn follow(graph: &Graph, cells: &[Cell], batch: usize, smaller: Option<&Graph>) -> Result<Followed, String> {
-    let mut follower = Follower::new(graph, batch, smaller);
+/// Follows the samples for micro-batches. It gives what weighted means are divided by: values of the whole batch that
+/// come from its data alone. The error is what couples the samples.
+pub(super) fn follow(follower: &mut Follower) -> Result<Vec<ValueId>, String> {
+    let graph = follower.graph;
     let mut from_data = vec![false; graph.values.len()];
     let mut from_model = from_data.clone();
     let mut divisors = Vec::new();
@@ -71,29 +66,24 @@ pub(super) fn follow(graph: &Graph, cells: &[Cell], batch: usize, smaller: Optio
             from_model[output] = has_model;
         }
     }
-    check_writes(graph, cells, &follower.samples)?;
-    Ok(Followed { samples: follower.samples, divisors })
+    Ok(divisors)
 }
 
 pub(super) fn check_writes(graph: &Graph, cells: &[Cell], samples: &[Samples]) -> Result<(), String> {
     for &(cell, value) in &graph.writes {
-        match samples[value] {
-            Samples::Along(axis) if axis > 0 || cells[cell].role != Role::Input => {
-                return Err(format!("what is written to {} couples the samples of a batch", cells[cell].owner));
-            }
-            _ => {}
+        if matches!(samples[value], Samples::Along(axis) if axis > 0 || cells[cell].role != Role::Input) {
+            return Err(format!("what is written to {} {COUPLES}", cells[cell].owner));
         }
     }
     Ok(())
 }
 
 pub(super) fn coupling(node: &Node) -> String {
-    match node.op {
-        Op::Backward | Op::Tally { .. } => {
-            "a loss that is not a mean over the batch couples the samples of a batch".into()
-        }
-        ref op => format!("{} in {} couples the samples of a batch", op.name(), node.site.layer),
-    }
+    let culprit = match node.op {
+        Op::Backward | Op::Tally { .. } => "a loss that is not a mean over the batch".into(),
+        ref op => format!("{} in {}", op.name(), node.site.layer),
+    };
+    format!("{culprit} {COUPLES}")
 }
 
 impl<'a> Follower<'a> {
@@ -104,8 +94,7 @@ impl<'a> Follower<'a> {
 
     pub fn through(&self, place: usize, node: &Node) -> Outcome {
         let inputs: Vec<_> = node.inputs.iter().map(|&input| self.samples[input]).collect();
-        let after =
-            inputs.iter().find_map(|samples| if let Samples::After(cause) = samples { Some(*cause) } else { None });
+        let after = inputs.iter().find_map(|it| if let Samples::After(cause) = it { Some(*cause) } else { None });
         let is_along = inputs.iter().any(|samples| matches!(samples, Samples::Along(_)));
         let total = inputs.iter().find_map(|it| if let Samples::Total(cause) = it { Some(*cause) } else { None });
         let has_mean = inputs.iter().any(|samples| samples.is_gathered());
@@ -127,8 +116,8 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// The operand that makes a weighted mean of the other, if this node is one. It can be known before the micro-batches
-    /// run, because it does not depend on the model.
+    /// The operand that makes a weighted mean of the other, if this node is one. It can be known before the
+    /// micro-batches run, because it does not depend on the model.
     fn divisor(&self, node: &Node, from_model: &[bool]) -> Option<ValueId> {
         let orders: &[[usize; 2]] = match node.op {
             Op::Map(Function::Binary(Binary::Div)) => &[[0, 1]],
@@ -161,11 +150,9 @@ impl<'a> Follower<'a> {
     fn along(&self, place: usize, node: &Node) -> Option<Samples> {
         let shape = self.graph.shape(node.outputs[0]);
         let first = if let Samples::Along(axis) = self.samples[node.inputs[0]] { Some(axis) } else { None };
+        let are_free = |inputs: &[ValueId]| inputs.iter().all(|&input| self.samples[input] == Samples::Free);
         // The samples of the first input, if the others have none and these axes are not theirs.
-        let apart_from = |mixed: &[usize]| {
-            let are_free = node.inputs[1..].iter().all(|&input| self.samples[input] == Samples::Free);
-            first.filter(|axis| are_free && !mixed.contains(axis))
-        };
+        let apart_from = |mixed: &[usize]| first.filter(|axis| are_free(&node.inputs[1..]) && !mixed.contains(axis));
         let axis = match &node.op {
             Op::Watch | Op::Detach | Op::Require(_) => first,
             Op::Reshape => self.reshaped(self.graph.shape(node.inputs[0]), first?, shape),
@@ -174,11 +161,9 @@ impl<'a> Follower<'a> {
             Op::Expand | Op::Map(_) => self.meet(&node.inputs, shape.len()),
             // Only there are a micro-batch's counters one stretch of the whole batch's.
             Op::Draw(_) | Op::Dropout(..) => {
-                let counter = node.inputs[node.inputs.len() - 1];
-                first
-                    .filter(|&axis| axis == 0 && (self.smaller.is_none() || self.samples[counter] == Samples::Along(0)))
+                let counter = self.samples[node.inputs[node.inputs.len() - 1]];
+                first.filter(|&axis| axis == 0 && (self.smaller.is_none() || counter == Samples::Along(0)))
             }
-            Op::Cat(axis) => self.meet(&node.inputs, shape.len()).filter(|along| along != axis),
             Op::Fold(Fold::Mean, axes) if axes.contains(&first?) => return Some(Samples::Mean),
             Op::Fold(Fold::Sum, axes) if axes.contains(&first?) => return Some(Samples::Total(place)),
             Op::Fold(_, axes) => apart_from(axes),
@@ -186,10 +171,7 @@ impl<'a> Follower<'a> {
             Op::Linear(..) => apart_from(&[shape.len() - 1]),
             Op::Conv(..) | Op::ConvTranspose(_) => apart_from(&[1, 2, 3]),
             Op::MaxPool(_) | Op::AvgPool(_) => apart_from(&[2, 3]),
-            Op::Recurrence(_) => {
-                let are_free = node.inputs[3..].iter().all(|&input| self.samples[input] == Samples::Free);
-                self.meet(&node.inputs[..3], 3).filter(|&axis| axis == 0 && are_free)
-            }
+            Op::Recurrence(_) => self.meet(&node.inputs[..3], 3).filter(|&it| it == 0 && are_free(&node.inputs[3..])),
             Op::Normalize(..) => apart_from(&[1]),
             Op::CrossEntropy(_) => {
                 return node.inputs.iter().all(|&it| self.samples[it] == Samples::Along(0)).then_some(Samples::Mean);
@@ -197,7 +179,7 @@ impl<'a> Follower<'a> {
             Op::Lookup => return first.is_none().then_some(self.samples[node.inputs[1]]),
             // Each sample may pick from a table that they all share, but not from the other samples.
             Op::Take(axis) if first.is_none() && self.samples[node.inputs[1]] == Samples::Along(*axis) => Some(*axis),
-            Op::Take(axis) => self.meet(&node.inputs, shape.len()).filter(|along| along != axis),
+            Op::Take(axis) | Op::Cat(axis) => self.meet(&node.inputs, shape.len()).filter(|along| along != axis),
             _ => None,
         };
         axis.map(Samples::Along)
@@ -247,11 +229,7 @@ fn is_linear(op: &Op, inputs: &[Samples]) -> bool {
 }
 
 fn is_aligned(ours: &Graph, theirs: &Graph) -> bool {
-    let is_alike = |(ours, theirs): (&Node, &Node)| {
-        discriminant(&ours.op) == discriminant(&theirs.op)
-            && ours.inputs == theirs.inputs
-            && ours.outputs == theirs.outputs
-    };
+    let is_alike = |(a, b): (&Node, &Node)| discriminant(&a.op) == discriminant(&b.op) && a.is_wired_as(b);
     ours.nodes.len() == theirs.nodes.len() && ours.nodes.iter().zip(&theirs.nodes).all(is_alike)
 }
 

@@ -75,7 +75,9 @@ impl Ahead {
     pub fn fetch(&mut self, lines: usize) {
         let current = self.current();
         let mut cursor = *current;
-        (0..lines).for_each(|_| cursor.fetch());
+        if !cursor.is_done() {
+            (0..lines).for_each(|_| cursor.fetch());
+        }
         *current = cursor;
     }
 

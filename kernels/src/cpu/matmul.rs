@@ -1,7 +1,7 @@
 //! Matrix products, dense layers and 1×1 convolutions.
 //!
-//! A task packs a block of the right factor into its L2 cache, and passes bands of the left one's rows over it. The sums
-//! go straight to the result, and meanwhile the next band and the next block are fetched.
+//! A task packs a block of the right factor into its L2 cache, and passes bands of the left one's rows over it. The
+//! sums go straight to the result, and meanwhile the next band and the next block are fetched.
 
 use std::ops::Range;
 
@@ -50,12 +50,12 @@ pub(super) fn scratch_floats(limits: Limits, shape: &Matmul) -> usize {
     product([limits.threads, right + left + partial])
 }
 
-/// `c = epilogue(mask(a) × b)`.
+/// `c = epilogue(mask(a) × feed(b))`. The feed is a tail or nothing, and a factor that has one is not transposed.
 pub(super) fn run(
     team: Team,
     shape: &Matmul,
     (a, mask): (&[f32], Mask),
-    b: &[f32],
+    (b, feed): (&[f32], Mask),
     epilogue: Epilogue,
     c: &mut [f32],
     scratch: &mut [f32],
@@ -71,9 +71,10 @@ pub(super) fn run(
     let depth = padded(depth).min(room.depth);
     let mut strips = n.div_ceil(room.right / depth / LINE * LINE);
     let mut bands = 1;
+    let wanted = wanted.min(team.awake.tasks());
     while batch * parts * bands * strips < wanted {
         // A task of few rows or columns spends its time packing, which only a thread with no work at all should.
-        let least = if batch * parts * bands * strips < team.limits.threads { 2 * LINE } else { 8 * LINE };
+        let least = if batch * parts * bands * strips < team.awake.threads { 2 * LINE } else { 8 * LINE };
         match [m / bands, n / strips] {
             [rows, columns] if rows >= columns.max(2 * least) => bands *= 2,
             [_, columns] if columns >= 2 * least => strips += 1,
@@ -87,7 +88,7 @@ pub(super) fn run(
         let [terms, rows] = [part(piece, parts, k), part(band, bands, m)];
         (piece, Block { index, rows, columns: block(strip, width, n), terms })
     };
-    let factors = Factors { simd: team.simd, shape, a, mask, b, depth };
+    let factors = Factors { simd: team.simd, shape, a, mask, b, feed, depth };
     let outputs = [Shared::new(c), Shared::new(partial)];
     team.share(product(grid), scratch, room.right + room.left, &|index, scratch| {
         let (piece, block) = task(index);
@@ -131,6 +132,7 @@ struct Factors<'a> {
     a: &'a [f32],
     mask: Mask<'a>,
     b: &'a [f32],
+    feed: Mask<'a>,
     /// The terms that are packed at once.
     depth: usize,
 }
@@ -244,6 +246,13 @@ impl Factors<'_> {
             {
                 transpose(simd, self.b, width, top..rows.end.min(top + panel), columns.clone(), to);
             });
+        }
+        if let Mask::Tail(_) = self.feed {
+            let source = Source::matrix(self.b, width, self.feed);
+            for (left, to) in columns.clone().step_by(panel).zip(right.chunks_mut(depth * panel)) {
+                source.copy_block(self.simd, rows.clone(), left..columns.end.min(left + panel), to, to.len() / depth);
+            }
+            return;
         }
         // A few rows at a time, so that both sides are gone through in order.
         with_simd!(self.simd, |simd| for top in (0..depth).step_by(8) {

@@ -14,15 +14,20 @@ mod reduce;
 mod simd;
 mod source;
 mod step;
+mod tail;
 mod take;
 mod team;
 
+pub(crate) use conv::takes_tail;
 pub use simd::Variant;
 use source::{Epilogue, Mask, Source};
+use tail::Tail;
+pub(crate) use tail::feed_as_tail;
 use team::{Limits, Team};
 
+use crate::columns::Columns;
 use crate::geometry::product;
-use crate::{Conv, DType, Kernel, Linear, Norm, Pass, Pool, Processor, Target};
+use crate::{Conv, DType, Joined, Kernel, Linear, Norm, Pass, Pool, Processor, Target};
 
 /// The instruction set that [`run`] uses: `avx512`, `avx2`, `neon` or `portable`. It is the fastest that the machine
 /// has, unless the environment variable `TARE_SIMD`, which is read once, names another that it has.
@@ -31,7 +36,8 @@ pub fn simd_name() -> &'static str {
 }
 
 fn limits(target: &Target, threads: usize) -> Limits {
-    Limits { threads: threads.max(1), floats: target.tile_bytes / size_of::<f32>(), fast: target.fast }
+    let [floats, spare] = [target.tile_bytes, target.spare_bytes].map(|bytes| bytes / size_of::<f32>());
+    Limits { threads: threads.max(1), floats, spare, fast: target.fast }
 }
 
 fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
@@ -47,10 +53,13 @@ fn scratch_floats(kernel: &Kernel, limits: Limits) -> usize {
         Kernel::AttentionGradient(shape) => attention::gradient_floats(limits, shape),
         Kernel::Recurrence(shape) => recurrence::scratch_floats(shape, false),
         Kernel::RecurrenceGradient(shape) => recurrence::scratch_floats(shape, true),
-        Kernel::Moments(norm)
-        | Kernel::Normalize(norm)
-        | Kernel::NormWeightGradient(norm)
-        | Kernel::NormInputGradient(norm) => norm::scratch_floats(limits, norm),
+        Kernel::Moments(norm) => norm::scratch_floats(limits, norm),
+        Kernel::NormWeightGradient(norm) => {
+            expression::scratch_floats(limits, &Columns::of_norm(kernel, norm).expression())
+        }
+        Kernel::Joined(joined) => {
+            scratch_floats(&joined.main, limits).saturating_add(joined.tail.as_ref().map_or(0, tail::scratch_floats))
+        }
         _ => 0,
     }
 }
@@ -65,7 +74,7 @@ pub(crate) fn scratch_bytes(kernel: &Kernel, target: &Target, threads: usize) ->
     scratch_floats(kernel, limits(target, threads)).saturating_mul(size_of::<f32>())
 }
 
-/// Carries out `kernel` on the current rayon pool, which has the target's number of threads.
+/// Carries out `kernel` on the current rayon pool. The result does not depend on how many threads that has.
 ///
 /// # Safety
 /// The arguments are as [`Kernel`] describes, the scratch holds [`Kernel::scratch_bytes`], and nothing else writes any
@@ -81,7 +90,8 @@ pub unsafe fn run(kernel: &Kernel, target: &Target, arguments: &[*mut u8], scrat
 /// As for [`run`].
 pub unsafe fn run_with(simd: Variant, kernel: &Kernel, target: &Target, arguments: &[*mut u8], scratch: *mut u8) {
     let Processor::Cpu { threads } = target.processor else { unreachable!("a GPU's kernel was sent to the CPU") };
-    let team = Team { limits: limits(target, threads), simd };
+    let awake = Limits { threads: threads.clamp(1, rayon::current_num_threads()), ..limits(target, threads) };
+    let team = Team { limits: limits(target, threads), awake, simd };
     // SAFETY: the caller vouches for the scratch and the arguments.
     unsafe {
         Arguments(arguments).run(team, kernel, Arguments(&[scratch]).output(0, scratch_floats(kernel, team.limits)))
@@ -107,12 +117,6 @@ impl<'a> Arguments<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.0[index].cast(), len) }
     }
 
-    /// The first input, unless the output has taken its memory.
-    unsafe fn overwritable(&self, len: usize) -> Option<&'a [f32]> {
-        // SAFETY: see the type.
-        (self.0.first() != self.0.last()).then(|| unsafe { self.input(0, len) })
-    }
-
     /// The mask that a backward pass has as its second argument.
     unsafe fn mask(&self, relu: bool, pool: bool, len: usize) -> Mask<'a> {
         // SAFETY: see the type.
@@ -135,13 +139,14 @@ impl<'a> Arguments<'a> {
                 Kernel::Expression(ref expression) => expression::run(team, expression, self.0, scratch),
                 Kernel::Sweep(ref sweep) => expression::sweep(team, sweep, self.0),
                 Kernel::Matmul(ref shape @ crate::Matmul { batch, m, n, k, .. }) => {
-                    let (a, b) = ((self.input(0, batch * m * k), Mask::None), self.input(1, batch * k * n));
+                    let (a, b) =
+                        ((self.input(0, batch * m * k), Mask::None), (self.input(1, batch * k * n), Mask::None));
                     matmul::run(team, shape, a, b, Epilogue::default(), self.output(2, batch * m * n), scratch);
                 }
-                Kernel::Linear(ref linear, pass) => self.linear(team, linear, pass, scratch),
-                Kernel::Conv(ref conv, pass) => self.conv(team, conv, pass, scratch),
+                Kernel::Linear(ref linear, pass) => self.linear(team, linear, pass, Mask::None, None, scratch),
+                Kernel::Conv(ref conv, pass) => self.conv(team, conv, pass, Mask::None, None, scratch),
                 Kernel::PackWeights(_) => unreachable!("no pass on the CPU takes a packed weight"),
-                Kernel::Joined(_) => unreachable!("kernels are joined only for a GPU"),
+                Kernel::Joined(ref joined) => self.joined(team, joined, scratch),
                 Kernel::Attention(ref attention) => {
                     attention::Arguments { attention, addresses: self }.forward(team, scratch)
                 }
@@ -176,21 +181,11 @@ impl<'a> Arguments<'a> {
                     let outputs = [1, 2].map(|index| self.output(index, channels));
                     norm::moments(team, norm, self.input(0, rows * channels), outputs, scratch);
                 }
-                Kernel::Normalize(ref norm @ Norm { rows, channels, .. }) => {
-                    let (layer, _) =
-                        norm::Layer::new(team, norm, [1, 2, 3, 4].map(|at| self.input(at, channels)), scratch);
-                    layer.normalize(self.overwritable(rows * channels), self.output(5, rows * channels));
-                }
-                Kernel::NormWeightGradient(ref norm) | Kernel::NormInputGradient(ref norm) => {
-                    let (len, vector) = (norm.rows * norm.channels, |index| self.input(index, norm.channels));
-                    let (layer, scratch) = norm::Layer::new(team, norm, [2, 3, 4, 5].map(vector), scratch);
-                    if let Kernel::NormWeightGradient(_) = kernel {
-                        let outputs = [6, 7].map(|index| self.output(index, norm.channels));
-                        layer.weight_gradient([0, 1].map(|index| self.input(index, len)), outputs, scratch);
-                    } else {
-                        let inputs = [self.input(1, len), vector(6), vector(7)];
-                        layer.input_gradient(self.overwritable(len), inputs, self.output(8, len), scratch);
-                    }
+                Kernel::Normalize(ref norm)
+                | Kernel::NormWeightGradient(ref norm)
+                | Kernel::NormInputGradient(ref norm) => {
+                    let columns = Columns::of_norm(kernel, norm);
+                    expression::run(team, &columns.expression(), &columns.addresses(self.0), scratch);
                 }
                 Kernel::CrossEntropy { shape, smoothing, .. } => {
                     let (logits, dlogits) = (self.input(0, product(shape)), self.output(3, product(shape)));
@@ -246,40 +241,74 @@ impl<'a> Arguments<'a> {
         }
     }
 
-    unsafe fn linear(&self, team: Team, linear: &Linear, pass: Pass, scratch: &mut [f32]) {
+    unsafe fn joined(&self, team: Team, joined: &Joined, scratch: &mut [f32]) {
+        let tail = joined.tail.as_ref().expect("only a tail is joined on the CPU");
+        let (inputs, own) = self.0.split_at(joined.feed_inputs());
+        let (room, scratch) = scratch.split_at_mut(tail::scratch_floats(tail));
+        let output = if matches!(joined.main, Kernel::Linear(..)) { 3 } else { 4 };
+        // SAFETY: as in `run`.
+        unsafe {
+            let source = inputs[tail.source];
+            let tail = &Tail::new(team, tail, inputs, own[output], room);
+            match (&joined.main, &joined.feed) {
+                (Kernel::Linear(linear, pass), None) => {
+                    Arguments(own).linear(team, linear, *pass, Mask::None, Some(tail), scratch)
+                }
+                (Kernel::Conv(conv, pass), None) => {
+                    Arguments(own).conv(team, conv, *pass, Mask::None, Some(tail), scratch)
+                }
+                (Kernel::Conv(conv, pass), &Some((fed, _))) => {
+                    let mut own = own.to_vec();
+                    own[fed] = source;
+                    Arguments(&own).conv(team, conv, *pass, Mask::Tail(tail), None, scratch);
+                }
+                _ => unreachable!("only a layer has a tail"),
+            }
+        }
+    }
+
+    unsafe fn linear(
+        &self,
+        team: Team,
+        linear: &Linear,
+        pass: Pass,
+        feed: Mask,
+        tail: Option<&Tail>,
+        scratch: &mut [f32],
+    ) {
         let shape @ crate::Matmul { m, n, k, .. } = linear.as_matmul(pass);
         // SAFETY: as in `run`.
         unsafe {
             let (a, c) = (self.input(0, m * k), self.output(3, m * n));
             if pass == Pass::Forward {
-                let epilogue = Epilogue { bias: self.input(2, n), relu: linear.relu };
-                return matmul::run(team, &shape, (a, Mask::None), self.input(1, k * n), epilogue, c, scratch);
+                let epilogue = Epilogue { bias: self.input(2, n), relu: linear.relu, tail, first: 0 };
+                return matmul::run(team, &shape, (a, feed), (self.input(1, k * n), Mask::None), epilogue, c, scratch);
             }
             let mask = self.mask(linear.relu, false, m * k);
-            matmul::run(team, &shape, (a, mask), self.input(2, k * n), Epilogue::default(), c, scratch);
+            matmul::run(team, &shape, (a, mask), (self.input(2, k * n), feed), Epilogue::default(), c, scratch);
             if pass == Pass::WeightGradient {
                 Source::matrix(a, m, mask).sum_channels(team, self.output(4, m), scratch);
             }
         }
     }
 
-    unsafe fn conv(&self, team: Team, conv: &Conv, pass: Pass, scratch: &mut [f32]) {
+    unsafe fn conv(&self, team: Team, conv: &Conv, pass: Pass, feed: Mask, tail: Option<&Tail>, scratch: &mut [f32]) {
         if let Some(linear) = conv::as_linear(team.limits, conv) {
             // A dense layer has no packed weight among its arguments.
             let arguments = [0, 1, 2, if pass == Pass::WeightGradient { 3 } else { 4 }, 4].map(|index| self.0[index]);
             // SAFETY: the others are the same.
-            return unsafe { Arguments(&arguments).linear(team, &linear, pass, scratch) };
+            return unsafe { Arguments(&arguments).linear(team, &linear, pass, feed, tail, scratch) };
         }
         let inputs = conv.batch * product(conv.window.input) * conv.in_channels;
         let outputs = conv.batch * product(conv.stored_output()) * conv.out_channels;
         let weights = conv.out_channels * conv.patch_len();
         // SAFETY: as in `run`.
         unsafe {
-            let x = |index| conv::input(conv, self.input(index, inputs));
+            let x = |index| conv::input(conv, self.input(index, inputs), feed);
             let dy = || conv::gradient(conv, self.input(0, outputs), self.mask(conv.relu, conv.pool, outputs));
             match pass {
                 Pass::Forward => {
-                    let epilogue = Epilogue { bias: self.input(2, conv.out_channels), relu: conv.relu };
+                    let epilogue = Epilogue { bias: self.input(2, conv.out_channels), relu: conv.relu, tail, first: 0 };
                     let results = (self.output(4, outputs), self.output(5, if conv.pool { outputs } else { 0 }));
                     conv::forward(team, conv, x(0), self.input(1, weights), epilogue, results, scratch);
                 }

@@ -90,7 +90,12 @@ impl<'a> Scan<'a> {
         let [y, gates, kept] = [1, gating.gates(), gating.kept()].map(|count| count * state * len);
         // SAFETY: each argument is taken with its own length, and the first only if its memory is not an output's.
         unsafe {
-            team.rows_from((at.0[0] != at.0[5]).then(|| at.input(0, gates)), at.output(5, gates), width, &|_, _| ());
+            if at.0[0] != at.0[5] {
+                let inputs = at.input::<f32>(0, gates);
+                team.rows(at.output(5, gates), width, &|row, to| {
+                    to.copy_from_slice(&inputs[row * width..][..to.len()])
+                });
+            }
             match at.input::<f32>(if is_gradient { 4 } else { 2 }, state) {
                 [] => at.output(8, state).fill(0.0f32),
                 carry => at.output(8, state).copy_from_slice(carry),

@@ -1,12 +1,10 @@
-//! Folds along an axis. A few terms at a time are summed in `f32` and the rest in `f64`, so that a sum's length costs
+//! Sums of columns. A few terms at a time are summed in `f32` and the rest in `f64`, so that a sum's length costs
 //! no accuracy.
-
-use std::ops::Range;
 
 use fearless_simd::{f32x16, prelude::*};
 
 use super::simd::{Span, each_line, with_simd};
-use super::team::{GRAIN, Limits, Shared, Team, block, part, unravel};
+use super::team::{GRAIN, Limits, Shared, Team, block, part};
 use crate::geometry::product;
 
 /// The columns that one task folds.
@@ -16,55 +14,16 @@ const BLOCK: usize = 2048;
 /// The terms that are summed in `f32`.
 pub(super) const FEW: usize = 8;
 
-/// The parts that the folded axis may be cut into when there are too few columns to occupy the threads.
-fn most_parts(limits: Limits, outer: usize, inner: usize) -> usize {
-    (limits.tasks() / product([outer, inner.div_ceil(COLUMNS)])).max(1)
+/// The parts that the rows may be cut into when there are too few columns to occupy the threads.
+fn most_parts(limits: Limits, columns: usize) -> usize {
+    (limits.tasks() / columns.div_ceil(COLUMNS)).max(1)
 }
 
 /// Room for each part's totals, of which a column has at most two.
-pub(super) fn scratch_floats(limits: Limits, outer: usize, inner: usize) -> usize {
-    match most_parts(limits, outer, inner) {
+pub(super) fn scratch_floats(limits: Limits, columns: usize) -> usize {
+    match most_parts(limits, columns) {
         1 => 0,
-        parts => product([parts, outer, inner, size_of::<[f64; 2]>() / size_of::<f32>()]),
-    }
-}
-
-/// Gets each result of a fold once, with its flat index.
-type Finish<'a, const N: usize> = &'a (dyn Fn(usize, [f64; N]) + Sync);
-
-/// Folds the middle axis of `[outer, len, inner]`. `add(rows, column, totals)` takes in some of the `outer * len` rows,
-/// from that column on, and `merge` joins an earlier total and a later one.
-fn fold<const N: usize>(
-    team: Team,
-    [outer, len, inner]: [usize; 3],
-    scratch: &mut [f32],
-    zero: [f64; N],
-    add: impl Fn(Range<usize>, usize, &mut [[f64; N]]) + Sync,
-    merge: fn([f64; N], [f64; N]) -> [f64; N],
-    finish: Finish<N>,
-) {
-    let cost = len * inner.min(COLUMNS);
-    let parts = most_parts(team.limits, outer, inner).min(cost.div_ceil(2 * GRAIN)).min(len);
-    // SAFETY: any bits are a valid `f64`.
-    let partial = unsafe { scratch.align_to_mut::<[f64; N]>().1 };
-    let (grid, shared) = ([outer, inner.div_ceil(COLUMNS), parts], Shared::new(partial));
-    team.split(product(grid), cost / parts, &|tasks| {
-        let mut totals = [zero; COLUMNS];
-        for [index, strip, piece] in tasks.map(|task| unravel(task, grid)) {
-            let (rows, columns) = (part(piece, parts, len), block(strip, COLUMNS, inner));
-            let (totals, first) = (&mut totals[..columns.len()], index * inner + columns.start);
-            totals.fill(zero);
-            add(index * len + rows.start..index * len + rows.end, columns.start, totals);
-            if parts == 1 {
-                totals.iter().zip(first..).for_each(|(&total, at)| finish(at, total));
-            } else {
-                // SAFETY: each task has its own columns of its own part.
-                unsafe { shared.part(piece * outer * inner + first, totals.len()) }.copy_from_slice(totals);
-            }
-        }
-    });
-    for at in (0..outer * inner).take_while(|_| parts > 1) {
-        finish(at, (0..parts).map(|piece| partial[piece * outer * inner + at]).fold(zero, merge));
+        parts => product([parts, columns, size_of::<[f64; 2]>() / size_of::<f32>()]),
     }
 }
 
@@ -81,25 +40,39 @@ fn plus<const N: usize>(a: [f64; N], b: [f64; N]) -> [f64; N] {
     std::array::from_fn(|index| a[index] + b[index])
 }
 
-/// Sums along the middle axis of `[outer, len, inner]`.
+/// Sums each column of a matrix, and gives `finish` its number and its totals.
 pub(super) fn sum<const N: usize>(
     team: Team,
-    shape: [usize; 3],
+    [height, width]: [usize; 2],
     scratch: &mut [f32],
     terms: impl Terms<N>,
-    finish: Finish<N>,
+    finish: &(dyn Fn(usize, [f64; N]) + Sync),
 ) {
-    let add = |rows: Range<usize>, first: usize, totals: &mut [[f64; N]]| {
-        with_simd!(team.simd, |simd| add_rows(
-            simd,
-            terms,
-            rows.start * shape[2],
-            [rows.len(), shape[2]],
-            first,
-            totals
-        ));
-    };
-    fold(team, shape, scratch, [0.0; N], add, plus, finish);
+    let cost = height * width.min(COLUMNS);
+    let parts = most_parts(team.limits, width).min(cost.div_ceil(2 * GRAIN)).min(height);
+    // SAFETY: any bits are a valid `f64`.
+    let partial = unsafe { scratch.align_to_mut::<[f64; N]>().1 };
+    let shared = Shared::new(partial);
+    team.split(width.div_ceil(COLUMNS) * parts, cost / parts, &|tasks| {
+        let mut totals = [[0.0; N]; COLUMNS];
+        for task in tasks {
+            let rows = part(task % parts, parts, height);
+            let columns = block(task / parts, COLUMNS, width);
+            let totals = &mut totals[..columns.len()];
+            totals.fill([0.0; N]);
+            let size = [rows.len(), width];
+            with_simd!(team.simd, |simd| add_rows(simd, terms, rows.start * width, size, columns.start, totals));
+            if parts == 1 {
+                columns.zip(totals).for_each(|(column, total)| finish(column, *total));
+            } else {
+                // SAFETY: each task has its own columns of its own part.
+                unsafe { shared.part(task % parts * width + columns.start, totals.len()) }.copy_from_slice(totals);
+            }
+        }
+    });
+    for column in (0..width).take_while(|_| parts > 1) {
+        finish(column, (0..parts).map(|piece| partial[piece * width + column]).fold([0.0; N], plus));
+    }
 }
 
 /// Takes in the columns from `first` on of a matrix that starts at element `start`.

@@ -94,6 +94,12 @@ impl Span {
         Self { start: self.start + offset, ..self }
     }
 
+    /// For the same elements, once they are cut out.
+    #[inline(always)]
+    pub fn at_start(self) -> Self {
+        Self { start: 0, ..self }
+    }
+
     /// The elements, followed by zeros.
     #[inline(always)]
     fn line<T: Copy + Default>(self, values: &[T]) -> [T; LINE] {

@@ -7,10 +7,11 @@ use fearless_simd::{f32x16, prelude::*, u32x16};
 
 use super::reduce;
 use super::simd::{LINE, Span, Variant, each_line, gated, prefetch, with_simd};
+use super::tail::Tail;
 use super::team::{Limits, Shared, Team};
 use crate::Conv;
 
-/// What turns the gradient of a fused layer's output into that of its product.
+/// What turns stored values into a product's operand: the gradient of a fused layer's output, or an input.
 #[derive(Clone, Copy)]
 pub(super) enum Mask<'a> {
     None,
@@ -18,6 +19,8 @@ pub(super) enum Mask<'a> {
     Relu(&'a [f32]),
     /// Each window's winner.
     Pool(&'a [u8]),
+    /// The end of the layer before, which has no addend.
+    Tail(&'a Tail<'a>),
 }
 
 /// Channels-last images with zeros all around them. A matrix is one row of pixels.
@@ -88,6 +91,10 @@ impl<'a> Source<'a> {
                 let from = span.after(first + (x + pixel) * all);
                 span.after(pixel * step).store(gated(simd, from.load(simd, values), from.load(simd, output)), to);
             }),
+            Mask::Tail(&tail) => each_line!(len, |span| for pixel in 0..count {
+                let line = span.after(first + (x + pixel) * all).load(simd, values);
+                span.after(pixel * step).store(tail.of_line(line, channels.start + span.start), to);
+            }),
             Mask::Pool(winners) => each_line!(len, |span| for window in x / 2..(x + count).div_ceil(2) {
                 let from = span.after(first + window * all);
                 let (value, winners) = (from.load(simd, values), from.load_integers(simd, winners));
@@ -107,7 +114,7 @@ impl<'a> Source<'a> {
         if sums.is_empty() {
             return;
         }
-        let shape = [1, self.values.len() / self.channels, self.channels];
+        let shape = [self.values.len() / self.channels, self.channels];
         let sums = Shared::new(sums);
         // SAFETY: each channel is finished once.
         let finish = |channel, [total]: [f64; 1]| unsafe { sums.part(channel, 1)[0] = total as f32 };
@@ -116,7 +123,7 @@ impl<'a> Source<'a> {
 
     /// The scratch that [`Source::sum_channels`] needs, in floats.
     pub fn sum_floats(limits: Limits, channels: usize) -> usize {
-        reduce::scratch_floats(limits, 1, channels)
+        reduce::scratch_floats(limits, channels)
     }
 }
 
@@ -126,6 +133,7 @@ impl reduce::Terms<1> for Source<'_> {
         let value = elements.load(simd, self.values);
         [match self.mask {
             Mask::None => value,
+            Mask::Tail(_) => unreachable!("only gradients are summed"),
             Mask::Relu(output) => gated(simd, value, elements.load(simd, output)),
             Mask::Pool(winners) => elements
                 .load_integers(simd, winners)
@@ -149,6 +157,10 @@ pub(super) struct Epilogue<'a> {
     /// Empty if there is none.
     pub bias: &'a [f32],
     pub relu: bool,
+    /// It comes last, and never with pooling.
+    pub tail: Option<&'a Tail<'a>>,
+    /// The channel that `bias` starts at.
+    pub first: usize,
 }
 
 impl Epilogue<'_> {
@@ -160,7 +172,7 @@ impl Epilogue<'_> {
     /// For the channels from `first` on.
     #[inline(always)]
     pub fn after(self, first: usize) -> Self {
-        Self { bias: self.bias.get(first..).unwrap_or_default(), ..self }
+        Self { bias: self.bias.get(first..).unwrap_or_default(), first: self.first + first, ..self }
     }
 
     /// Finishes one row, from sums that are padded to whole lines. With `add`, `y` holds more of their terms.
@@ -171,8 +183,23 @@ impl Epilogue<'_> {
             if add {
                 value += span.load(simd, y);
             }
-            value += self.bias(simd, span);
-            span.store(if self.relu { gated(simd, value, value) } else { value }, y);
+            // Adding 0 would lose a zero's sign, which the micro-kernel's own stores keep.
+            if !self.bias.is_empty() {
+                value += span.load(simd, self.bias);
+            }
+            let mut line = [[if self.relu { gated(simd, value, value) } else { value }]];
+            if let Some(tail) = self.tail {
+                let place = |_| y[span.start..].as_ptr();
+                tail.apply(
+                    simd,
+                    &mut line,
+                    self.first + span.start,
+                    place,
+                    #[inline(always)]
+                    |from| span.at_start().load(simd, from),
+                );
+            }
+            span.store(line[0][0], y);
         });
     }
 
@@ -200,7 +227,7 @@ impl Epilogue<'_> {
                 best = gated(simd, best, best);
             }
             let (y, winners) = output(window);
-            Span { start: 0, ..span }.store(best, y);
+            span.at_start().store(best, y);
             winners.copy_from_slice(&winner.to_array().map(|place| place as u8)[..span.len]);
         }
     }

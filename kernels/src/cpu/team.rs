@@ -27,6 +27,8 @@ pub(super) struct Limits {
     pub threads: usize,
     /// The scratch to stay under, in floats.
     pub floats: usize,
+    /// As [`Target::spare_bytes`](crate::Target::spare_bytes), in floats.
+    pub spare: usize,
     pub fast: bool,
 }
 
@@ -34,6 +36,11 @@ impl Limits {
     /// Enough tasks that a slow thread holds the others up only briefly.
     pub fn tasks(self) -> usize {
         if self.threads == 1 { 1 } else { self.threads.saturating_mul(4) }
+    }
+
+    /// The floats for a faster method, where the usual one takes `usual`.
+    pub fn room(self, usual: usize) -> usize {
+        usual.saturating_add(self.spare).min(self.floats)
     }
 
     /// The floats for one thread's tiles: its part of half the scratch, and no more than its L2 cache holds with ease.
@@ -46,13 +53,15 @@ impl Limits {
 #[derive(Clone, Copy)]
 pub(super) struct Team {
     pub limits: Limits,
+    /// With the threads that are at work, which may be fewer. Only a cut that changes no result may depend on them.
+    pub awake: Limits,
     pub simd: Variant,
 }
 
 impl Team {
     /// Runs `work` for each of `0..tasks`, lending it `each` floats of `scratch`, which holds that for every thread.
     pub fn share(self, tasks: usize, scratch: &mut [f32], each: usize, work: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        let workers = self.limits.threads.min(tasks).max(1);
+        let workers = self.limits.threads.min(self.awake.threads).min(tasks).max(1);
         let (queues, working) = ([const { Queue(AtomicUsize::new(0)) }; QUEUES], AtomicUsize::new(0));
         let queues = &queues[..workers.min(QUEUES)];
         fork(0..workers, scratch, each, &|worker, mine| {
@@ -84,22 +93,6 @@ impl Team {
         self.split(rows, width, &|rows| {
             // SAFETY: the ranges do not overlap.
             work(rows.start, unsafe { output.part(rows.start * width, rows.len() * width) });
-        });
-    }
-
-    /// [`Team::rows`] for work in place: the rows first get their values from `input`, unless they hold them already.
-    pub fn rows_from(
-        self,
-        input: Option<&[f32]>,
-        output: &mut [f32],
-        width: usize,
-        work: &(dyn Fn(usize, &mut [f32]) + Sync),
-    ) {
-        self.rows(output, width, &|first, rows| {
-            if let Some(input) = input {
-                rows.copy_from_slice(&input[first * width..][..rows.len()]);
-            }
-            work(first, rows);
         });
     }
 }

@@ -7,6 +7,8 @@ use crate::{DType, Window};
 
 /// The threads in a block, unless a kernel says otherwise.
 pub(super) const THREADS: usize = 256;
+pub(super) const WARP: usize = 32;
+pub(super) const FLOAT: usize = size_of::<f32>();
 
 /// A `.cu` file's name and text.
 pub(super) type Source = (&'static str, &'static str);

@@ -6,17 +6,16 @@
 
 use std::ops::Range;
 
-use super::call::{Call, Source, addresses, round_up, source, vector_width, window_extent};
-use super::expression::Feed;
+use super::call::{Call, FLOAT, Source, round_up, source, vector_width, window_extent};
 use super::norm::Columns;
-use super::path::{Operands, Path};
+use super::operands::{Layer, Operands};
+use super::path::{Path, Traits};
 use super::{Gemm, Launch, Matrix};
 use crate::geometry::product;
 use crate::{ALIGNMENT, Conv, DType, Pass, Target, Window};
 
 const COLUMNS: Source = source!("columns.cu");
 const EPILOGUE: Source = source!("epilogue.cu");
-const FLOAT: usize = size_of::<f32>();
 /// Bounds on a tile's rows: fewer would be all launches, and more would not fit cuBLAS's `int`.
 const ROWS: Range<usize> = 16..1 << 30;
 
@@ -24,7 +23,6 @@ const ROWS: Range<usize> = 16..1 << 30;
 pub(super) struct Tiling {
     conv: Conv,
     pass: Pass,
-    tf32: bool,
     /// The length of a group's patch in the columns, with its padding.
     pitch: usize,
     /// The rows of all tiles together, and the most in one.
@@ -73,8 +71,7 @@ impl Tiling {
         };
         let rows = product([(fitting / step).max(least), step]).min(total_rows);
         let parts = [filter_bytes, product([rows, column_bytes]), product([rows, product_bytes])];
-        let tf32 = target.uses_tensor_cores();
-        Self { conv, pass, tf32, pitch, total_rows, rows, copies, parts: parts.map(|part| round_up(part, ALIGNMENT)) }
+        Self { conv, pass, pitch, total_rows, rows, copies, parts: parts.map(|part| round_up(part, ALIGNMENT)) }
     }
 
     fn bias_gradient(&self) -> Option<Columns> {
@@ -99,23 +96,14 @@ impl Tiling {
 
 impl Path for Tiling {
     /// The bias gradient is summed before the first tile, in the same scratch.
-    fn scratch_bytes(&self) -> usize {
+    fn traits(&self) -> Traits {
         let tile = self.parts.into_iter().fold(0, usize::saturating_add);
-        tile.max(self.bias_gradient().map_or(0, |sums| sums.scratch_bytes()))
+        let sums = self.bias_gradient().map_or(0, |sums| sums.scratch_bytes());
+        Traits { scratch_bytes: tile.max(sums), ..Traits::default() }
     }
 
-    /// Takes the arguments of a [`Kernel::Conv`](crate::Kernel::Conv) or a [`Kernel::Linear`](crate::Kernel::Linear).
-    fn lower(&self, &Operands { arguments, scratch, feed, .. }: &Operands) -> Vec<Launch> {
-        let [x, weight, bias, y, mask] = match (self.pass, arguments) {
-            (Pass::Forward, &[x, weight, bias, _, y, mask]) => [x, weight, bias, y, mask],
-            (Pass::Forward, _) => [arguments[0], arguments[1], arguments[2], arguments[3], 0],
-            (Pass::InputGradient, _) => [arguments[arguments.len() - 1], arguments[2], 0, arguments[0], arguments[1]],
-            (Pass::WeightGradient, _) => {
-                let [dy, mask, x, dweight, dbias] = addresses(arguments);
-                [x, dweight, dbias, dy, mask]
-            }
-        };
-        let mut tiles = Tiles { tiling: self, x, weight, bias, y, mask, scratch, feed, launches: Vec::new() };
+    fn lower(&self, operands: &Operands) -> Vec<Launch> {
+        let mut tiles = Tiles { tiling: self, operands, layer: operands.layer(self.pass), launches: Vec::new() };
         match self.pass {
             Pass::Forward => tiles.forward(),
             Pass::InputGradient => tiles.input_gradient(),
@@ -125,16 +113,11 @@ impl Path for Tiling {
     }
 }
 
-/// The launches of one pass. Each address is that of the value or of its gradient, whichever the pass has.
+/// The launches of one pass.
 struct Tiles<'a> {
     tiling: &'a Tiling,
-    x: u64,
-    weight: u64,
-    bias: u64,
-    y: u64,
-    mask: u64,
-    scratch: u64,
-    feed: Option<&'a Feed>,
+    operands: &'a Operands<'a>,
+    layer: Layer,
     launches: Vec<Launch>,
 }
 
@@ -188,7 +171,7 @@ impl Tiles<'_> {
     fn weight_gradient(&mut self) {
         let (&Tiling { conv, copies, pitch, .. }, [filters, patch]) = (self.tiling, self.group_size());
         if let Some(sums) = self.tiling.bias_gradient() {
-            self.launches = sums.lower(&[self.y, self.mask, self.bias], self.scratch);
+            self.launches = sums.lower(&[self.layer.y, self.layer.mask, self.layer.bias], self.operands.scratch);
         }
         for rows in self.tiling.ranges() {
             self.im2col(&rows);
@@ -217,11 +200,11 @@ impl Tiles<'_> {
 
     fn part(&self, part: usize) -> Option<u64> {
         let parts = &self.tiling.parts;
-        (parts[part] > 0).then(|| self.scratch + parts[..part].iter().sum::<usize>() as u64)
+        (parts[part] > 0).then(|| self.operands.scratch + parts[..part].iter().sum::<usize>() as u64)
     }
 
     fn filters(&self) -> Matrix {
-        let ([filters, patch], address) = (self.group_size(), self.part(FILTERS_PART).unwrap_or(self.weight));
+        let ([filters, patch], address) = (self.group_size(), self.part(FILTERS_PART).unwrap_or(self.layer.weight));
         Matrix { address, row_stride: patch, batch_stride: filters * patch, transposed: false }
     }
 
@@ -233,29 +216,29 @@ impl Tiles<'_> {
     }
 
     fn columns(&self, rows: &Range<usize>) -> Matrix {
-        self.tile(COLUMNS_PART, self.x, rows, self.tiling.pitch)
+        self.tile(COLUMNS_PART, self.layer.x, rows, self.tiling.pitch)
     }
 
     fn products(&self, rows: &Range<usize>) -> Matrix {
-        self.tile(PRODUCTS_PART, self.y, rows, self.group_size()[0])
+        self.tile(PRODUCTS_PART, self.layer.y, rows, self.group_size()[0])
     }
 
     fn multiply(&mut self, batch: usize, size: [usize; 3], matrices: [Matrix; 3], accumulate: bool) {
-        let tf32 = self.tiling.tf32;
-        self.launches.push(Launch::Gemm(Gemm { batch, size, matrices, accumulate, tf32, dtypes: [DType::F32; 2] }));
+        let tf32 = self.operands.target.uses_tensor_cores();
+        self.launches.push(Launch::Gemm(Gemm { batch, size, matrices, accumulate, tf32 }));
     }
 
     fn call(&self, source: Source, entry: &'static str, channels: usize) -> Call {
         let conv = &self.tiling.conv;
         let images = window_extent(&conv.window, conv.batch, conv.in_channels.max(conv.out_channels));
-        Call::new(source, entry, conv.dtype, vector_width(channels), images.max(self.tiling.scratch_bytes()))
+        Call::new(source, entry, conv.dtype, vector_width(channels), images.max(self.tiling.traits().scratch_bytes))
     }
 
     fn move_filters(&mut self, entry: &'static str) {
         let Tiling { conv, pitch, copies, .. } = *self.tiling;
         let Some(ordered) = self.part(FILTERS_PART) else { return };
         let channels = conv.in_channels / conv.groups;
-        let call = self.call(COLUMNS, entry, channels).pointers(&[self.weight, ordered]);
+        let call = self.call(COLUMNS, entry, channels).pointers(&[self.layer.weight, ordered]);
         let call = call.divisors(&[channels, conv.window.taps(), pitch]).sizes(&[copies]);
         self.launches.push(call.each(conv.out_channels * pitch));
     }
@@ -264,8 +247,8 @@ impl Tiles<'_> {
         let Tiling { conv, pitch, .. } = *self.tiling;
         let Some(tile) = self.part(COLUMNS_PART) else { return };
         let channels = conv.in_channels / conv.groups;
-        let call = self.call(COLUMNS, entry, channels).fed(self.feed).pointers(&[self.x, tile]).window(&conv.window);
-        let call = call.divisors(&[conv.groups, channels, pitch]).divisors(&conv.stored_output());
+        let call = self.call(COLUMNS, entry, channels).fed(self.operands.feed).pointers(&[self.layer.x, tile]);
+        let call = call.window(&conv.window).divisors(&[conv.groups, channels, pitch]).divisors(&conv.stored_output());
         self.launches.push(call.sizes(&[conv.pool.into(), first_row, first_pixel]).each(threads));
     }
 
@@ -276,7 +259,8 @@ impl Tiles<'_> {
     fn epilogue(&mut self, entry: &'static str, rows: &Range<usize>, written_rows: usize) {
         let Conv { out_channels, window, bias, relu, pool, .. } = self.tiling.conv;
         let by_window = pool && self.tiling.pass != Pass::InputGradient;
-        let call = self.call(EPILOGUE, entry, out_channels).pointers(&[self.y, self.mask, self.bias]);
+        let Layer { y, mask, bias: biases, .. } = self.layer;
+        let call = self.call(EPILOGUE, entry, out_channels).pointers(&[y, mask, biases]);
         let call = call.sizes(&[bias, relu, pool].map(usize::from)).pointers(&[self.products(rows).address]);
         let call = call.divisors(&[out_channels]).divisors(&window.output).sizes(&[by_window.into(), rows.start]);
         self.launches.push(call.each(written_rows * out_channels / vector_width(out_channels)));

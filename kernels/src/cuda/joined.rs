@@ -3,8 +3,8 @@
 use super::expression::{self, Feed, Unpooled};
 use super::fast::MULTIPROCESSORS;
 use super::norm::{Columns, SPREAD_BYTES, join_spreads};
-use super::path::{self, Generation, Operands};
-use super::{Launch, launches, scratch_on};
+use super::path::{self, Generation};
+use super::{Card, Launch, Operands, launches, scratch_on};
 use crate::geometry::product;
 use crate::{Conv, Joined, Kernel, Norm, Pass, Real, Target};
 
@@ -18,7 +18,8 @@ pub(crate) fn takes_feed(main: &Kernel, input: usize, feed: &Kernel, target: &Ta
         | (&Kernel::Conv(ref conv, pass @ Pass::WeightGradient), 2, Kernel::Expression(feed)) => {
             // A value that many products use may cost more.
             let is_reused = conv.groups == 1 && conv.window.taps() > 1;
-            let has_path = path::fast_conv(conv, pass, target, Generation::Hopper).is_some_and(|it| it.takes_feed());
+            let path = path::fast_conv(conv, pass, target, Generation::Hopper);
+            let has_path = path.is_some_and(|path| path.traits().takes_feed);
             has_path && Feed::suits(feed, conv.in_channels, conv.dtype) && (is_reused || Feed::is_cheap(feed))
         }
         (Kernel::MaxPool(pool) | Kernel::AvgPool(pool), 0, Kernel::Expression(feed)) => {
@@ -34,8 +35,7 @@ pub(crate) fn takes_feed(main: &Kernel, input: usize, feed: &Kernel, target: &Ta
 /// Whether `main` can sum these moments of its output as it stores that.
 pub(crate) fn gives_moments(main: &Kernel, norm: &Norm, target: &Target) -> bool {
     let Kernel::Conv(conv, Pass::Forward) = main else { return false };
-    let path = path::fast_conv(conv, Pass::Forward, target, Generation::Hopper);
-    norm.channels == conv.out_channels && path.is_some_and(|path| path.moment_parts(MULTIPROCESSORS).is_some())
+    norm.channels == conv.out_channels && moment_parts(conv, target, Generation::Hopper, MULTIPROCESSORS).is_some()
 }
 
 /// The moments of its output as a kernel of their own, for a card whose path cannot sum them.
@@ -62,7 +62,7 @@ pub(super) fn scratch_bytes(joined: &Joined, target: &Target, generation: Genera
     }
 }
 
-pub(super) fn lower(joined: &Joined, target: &Target, operands: &Operands) -> Vec<Launch> {
+pub(super) fn lower(joined: &Joined, operands: &Operands) -> Vec<Launch> {
     let (fed_from, own) = operands.arguments.split_at(joined.feed_inputs());
     let (own, moments) = own.split_at(own.len() - if joined.moments { 2 } else { 0 });
     let mut arguments = own.to_vec();
@@ -79,13 +79,12 @@ pub(super) fn lower(joined: &Joined, target: &Target, operands: &Operands) -> Ve
         }
         _ => None,
     };
-    let card =
-        &super::Card { multiprocessors: operands.card.multiprocessors.min(MOST_MULTIPROCESSORS), ..*operands.card };
+    let card = &Card { multiprocessors: operands.card.multiprocessors.min(MOST_MULTIPROCESSORS), ..*operands.card };
     let operands = Operands { card, arguments: &arguments, feed: feed.as_ref(), moments: joined.moments, ..*operands };
-    let mut launches = launches(&joined.main, target, &operands);
+    let mut launches = launches(&joined.main, &operands);
     if let (Kernel::Conv(conv, _), &[mean, variance]) = (&joined.main, moments) {
         let output = arguments[arguments.len() - 2];
-        match moment_parts(conv, target, Generation::of(card), card.multiprocessors) {
+        match moment_parts(conv, operands.target, Generation::of(card), card.multiprocessors) {
             Some(parts) => launches.push(join_spreads(conv.out_channels, parts, moments, operands.scratch)),
             None => launches.extend(moments_apart(conv).lower(&[output, mean, variance], operands.scratch)),
         }

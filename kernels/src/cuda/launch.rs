@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::{DType, Matmul};
-
 /// What a launcher may know of the card. It picks a variant, and never changes a size that a plan holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Card {
@@ -56,18 +54,7 @@ pub struct Matrix {
     pub transposed: bool,
 }
 
-impl Matrix {
-    /// The three matrices of a product, with no gaps in them.
-    pub(super) fn of(Matmul { m, n, k, transposed, .. }: Matmul, [a, b, c]: [u64; 3]) -> [Self; 3] {
-        let matrix = |address, rows: usize, columns: usize, transposed| {
-            let row_stride = if transposed { rows } else { columns };
-            Self { address, row_stride, batch_stride: rows * columns, transposed }
-        };
-        [matrix(a, m, k, transposed[0]), matrix(b, k, n, transposed[1]), matrix(c, m, n, false)]
-    }
-}
-
-/// `c[m, n] = a[m, k] * b[k, n]`, `batch` times, by cuBLAS.
+/// `c[m, n] = a[m, k] * b[k, n]`, `batch` times, by cuBLAS. All three are `f32`.
 #[derive(Clone, Copy, Debug)]
 pub struct Gemm {
     /// The number of products.
@@ -80,8 +67,6 @@ pub struct Gemm {
     pub accumulate: bool,
     /// Whether tensor cores may round the factors to tf32.
     pub tf32: bool,
-    /// The type of `a` and `b`, and that of `c`. Sums are in `f32`.
-    pub dtypes: [DType; 2],
 }
 
 /// One thing to put on a stream.

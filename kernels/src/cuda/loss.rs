@@ -1,7 +1,7 @@
 //! Launches `loss.cu`.
 
 use super::call::{Call, addresses, source};
-use super::{Launch, expression};
+use super::{Launch, Operands, expression};
 use crate::geometry::product;
 use crate::{DType, Expression, Formula, Instruction, Operand, Real, Reduction};
 
@@ -30,16 +30,10 @@ fn call(entry: &'static str, shape: [usize; 2], dtype: DType, logits_labels: [u6
     (call.pointers(&logits_labels).sizes(&shape).divisors(&[lanes]), threads)
 }
 
-pub(super) fn cross_entropy(
-    shape: [usize; 2],
-    smoothing: Real,
-    dtype: DType,
-    arguments: &[u64],
-    scratch: u64,
-) -> Vec<Launch> {
-    let [logits, labels, loss, dlogits] = addresses(arguments);
+pub(super) fn cross_entropy(shape: [usize; 2], smoothing: Real, dtype: DType, operands: &Operands) -> Vec<Launch> {
+    let [logits, labels, loss, dlogits] = addresses(operands.arguments);
     let (blocks, (call, threads)) = (blocks(shape), call("cross_entropy", shape, dtype, [logits, labels]));
-    let losses = if blocks == 1 { loss } else { scratch };
+    let losses = if blocks == 1 { loss } else { operands.scratch };
     let mut launches = vec![call.pointers(&[losses, dlogits]).reals(&[smoothing.0]).blocks([blocks, 1], threads)];
     if blocks > 1 {
         // So few values are summed in one stage, with no scratch.
@@ -58,11 +52,11 @@ fn sum(len: usize) -> Expression {
     }
 }
 
-pub(super) fn tally(shape: [usize; 2], dtype: DType, arguments: &[u64], scratch: u64) -> Vec<Launch> {
-    let [loss, logits, labels, totals] = addresses(arguments);
+pub(super) fn tally(shape: [usize; 2], dtype: DType, operands: &Operands) -> Vec<Launch> {
+    let [loss, logits, labels, totals] = addresses(operands.arguments);
     let stage = |logits, totals, counted, blocks| {
         let (call, threads) = call("tally", shape, dtype, [logits, labels]);
-        call.pointers(&[loss, totals, scratch]).sizes(&[counted]).blocks([blocks, 1], threads)
+        call.pointers(&[loss, totals, operands.scratch]).sizes(&[counted]).blocks([blocks, 1], threads)
     };
     match blocks(shape) {
         1 => vec![stage(logits, totals, 0, 1)],

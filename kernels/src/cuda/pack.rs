@@ -1,9 +1,9 @@
 //! Launches `pack.cu`. A step packs all its weights together, since a launch each would take longer than the work.
 
-use super::Launch;
 use super::call::{Call, THREADS, source};
 use super::path::{Generation, fast_conv};
-use crate::{Conv, Pass, Target};
+use super::{Launch, Operands};
+use crate::{Conv, Pass};
 
 /// The packings whose fields fit in a kernel's 4 KiB of arguments.
 const CAPACITY: usize = 24;
@@ -11,20 +11,16 @@ const CAPACITY: usize = 24;
 /// How a path wants its weights.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Packing {
+    pub bytes: usize,
     pub threads: usize,
     /// The struct's fields from `channels` on.
     pub sizes: [usize; 8],
 }
 
-/// `arguments` are all the weights, then all their packed forms.
-pub(super) fn lower(
-    passes: &[(Conv, Pass)],
-    target: &Target,
-    generation: Generation,
-    arguments: &[u64],
-) -> Vec<Launch> {
+/// The arguments are all the weights, then all their packed forms.
+pub(super) fn lower(passes: &[(Conv, Pass)], &Operands { target, card, arguments, .. }: &Operands) -> Vec<Launch> {
     let member = |(place, (conv, pass)): (usize, &(Conv, Pass))| {
-        let packing = fast_conv(conv, *pass, target, generation)?.packing()?;
+        let packing = fast_conv(conv, *pass, target, Generation::of(card))?.traits().packing?;
         Some(([arguments[place], arguments[passes.len() + place]], *pass != Pass::Forward, packing))
     };
     let members: Vec<_> = passes.iter().enumerate().filter_map(member).collect();
@@ -33,8 +29,8 @@ pub(super) fn lower(
             .with("TENSOR_CORES CAPACITY", [target.uses_tensor_cores().into(), CAPACITY])
             .sizes(&[members.len()]);
         let mut blocks = 0;
-        for (pointers, flipped, packing) in members.iter().copied().chain([Default::default(); CAPACITY]).take(CAPACITY)
-        {
+        for place in 0..CAPACITY {
+            let (pointers, flipped, packing) = members.get(place).copied().unwrap_or_default();
             call = call.pointers(&pointers).sizes(&[blocks, packing.threads, flipped.into()]).divisors(&packing.sizes);
             blocks += packing.threads.div_ceil(THREADS);
         }

@@ -5,10 +5,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use super::conv::Tiling;
-use super::expression::Feed;
 use super::fast::{Convolve, Correlate, CorrelateGroups, Dense, HOPPER_SHARED_BYTES, SHARED_BYTES};
 use super::pack::Packing;
-use super::{Card, Launch, depthwise};
+use super::{Card, Launch, Operands, depthwise};
 use crate::{Conv, Kernel, Pass, Target};
 
 /// Where newer cards have a fast path, older ones make do with tiles of this size, so that no plan holds large ones.
@@ -38,35 +37,18 @@ impl Generation {
     }
 }
 
-/// What a kernel is run on.
-#[derive(Clone, Copy)]
-pub(super) struct Operands<'a> {
-    pub card: &'a Card,
-    pub arguments: &'a [u64],
-    pub scratch: u64,
-    pub feed: Option<&'a Feed>,
-    /// Whether to leave the spreads of the output in the scratch: see [`Path::moment_parts`].
-    pub moments: bool,
+/// What a plan must know of a path.
+#[derive(Default)]
+pub(super) struct Traits {
+    pub scratch_bytes: usize,
+    pub packing: Option<Packing>,
+    /// Whether it gains by applying a [`Feed`](super::expression::Feed) to its input.
+    pub takes_feed: bool,
 }
 
 /// One way to run a pass.
 pub(super) trait Path: Send + Sync {
-    fn scratch_bytes(&self) -> usize {
-        0
-    }
-
-    fn packed_bytes(&self) -> usize {
-        0
-    }
-
-    fn packing(&self) -> Option<Packing> {
-        None
-    }
-
-    /// Whether it gains by applying a [`Feed`] to its input.
-    fn takes_feed(&self) -> bool {
-        false
-    }
+    fn traits(&self) -> Traits;
 
     /// If it can sum its output's moments: for how many parts of the rows, on a card of this many multiprocessors.
     fn moment_parts(&self, _multiprocessors: usize) -> Option<usize> {
@@ -81,10 +63,9 @@ type Chosen = Arc<dyn Path>;
 /// For a convolution or a linear layer.
 pub(super) fn choose(kernel: &Kernel, target: &Target, generation: Generation, is_fed: bool) -> Chosen {
     let fast = |generation| match *kernel {
-        Kernel::Linear(linear, pass) if generation != Generation::Turing => {
-            Dense::choose(&linear, pass, target).map(shared)
-        }
         Kernel::Conv(conv, pass) => fast_conv(&conv, pass, target, generation),
+        Kernel::Linear(_, _) if generation == Generation::Turing => None,
+        Kernel::Linear(linear, pass) => Dense::choose(&linear, pass, target).map(shared),
         _ => None,
     };
     fast(generation).unwrap_or_else(|| {
@@ -93,7 +74,8 @@ pub(super) fn choose(kernel: &Kernel, target: &Target, generation: Generation, i
             Kernel::Conv(conv, pass) => (conv.flattened(), pass),
             _ => unreachable!("{kernel:?} has only one way to run"),
         };
-        let enough = fast(Generation::Hopper).map_or(usize::MAX, |path| path.scratch_bytes().max(FALLBACK_TILE_BYTES));
+        let enough =
+            fast(Generation::Hopper).map_or(usize::MAX, |it| it.traits().scratch_bytes.max(FALLBACK_TILE_BYTES));
         shared(Tiling::new(conv, pass, is_fed, &Target { tile_bytes: target.tile_bytes.min(enough), ..*target }))
     })
 }
@@ -105,7 +87,7 @@ pub(crate) fn is_fast(conv: &Conv, pass: Pass, target: &Target) -> bool {
 
 pub(crate) fn packed_bytes(conv: &Conv, pass: Pass, target: &Target) -> usize {
     let paths = Generation::ALL.into_iter().filter_map(|generation| fast_conv(conv, pass, target, generation));
-    paths.map(|path| path.packed_bytes()).fold(0, usize::max)
+    paths.filter_map(|path| path.traits().packing).map(|packing| packing.bytes).fold(0, usize::max)
 }
 
 fn shared(path: impl Path + 'static) -> Chosen {
@@ -113,21 +95,24 @@ fn shared(path: impl Path + 'static) -> Chosen {
 }
 
 pub(super) fn fast_conv(conv: &Conv, pass: Pass, target: &Target, generation: Generation) -> Option<Chosen> {
-    type Known = HashMap<(Conv, Pass, Target, Generation), Option<Chosen>>;
+    type Known = HashMap<(Conv, Pass, Target, bool), Option<Chosen>>;
     static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+    if generation == Generation::Turing && conv.groups == 1 {
+        return None;
+    }
+    let has_warpgroups = generation == Generation::Hopper && target.uses_tensor_cores() && conv.groups == 1;
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     if known.len() == REMEMBERED {
         known.clear();
     }
-    known.entry((*conv, pass, *target, generation)).or_insert_with(|| search(conv, pass, target, generation)).clone()
+    let key = (*conv, pass, *target, has_warpgroups);
+    known.entry(key).or_insert_with(|| search(conv, pass, target, has_warpgroups)).clone()
 }
 
-fn search(conv: &Conv, pass: Pass, target: &Target, generation: Generation) -> Option<Chosen> {
-    let has_warpgroups = generation == Generation::Hopper && target.uses_tensor_cores();
+fn search(conv: &Conv, pass: Pass, target: &Target, has_warpgroups: bool) -> Option<Chosen> {
     match pass {
         Pass::WeightGradient if conv.groups > 1 => depthwise::Gradient::choose(conv, target).map(shared),
         _ if conv.groups > 1 => depthwise::Slide::choose(conv, pass, target).map(shared),
-        _ if generation == Generation::Turing => None,
         Pass::WeightGradient => {
             let by_warps = Correlate::choose(&conv.flattened(), target);
             let is_faster = |it: &CorrelateGroups| by_warps.as_ref().is_none_or(|other| it.cycles() < other.cycles());

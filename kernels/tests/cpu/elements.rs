@@ -71,8 +71,8 @@ fn pooling() {
 #[test]
 fn normalisation_with_a_large_mean() {
     let random = &mut Random::new(4);
-    for [rows, channels] in [[2, 1], [7, 300], [3000, 19], [50, 64], [9, 5], [64, 3]] {
-        let batch_statistics = rows != 50;
+    for [rows, channels] in [[2, 1], [7, 300], [3000, 19], [50, 64], [9, 5], [64, 3], [1, 20], [1, 1]] {
+        let batch_statistics = rows != 50 && rows != 1;
         let norm = Norm { rows, channels, epsilon: Real(1e-5), batch_statistics, dtype: F32 };
         let x: Vec<_> = random.reals(rows * channels).iter().map(|x| x + 1000.0).collect();
         let (dy, weight, bias) = (random.reals(x.len()), random.reals(channels), random.reals(channels));

@@ -98,7 +98,13 @@ impl Guarded {
 }
 
 pub fn target(threads: usize, fast: bool, tile_bytes: usize) -> Target {
-    Target { processor: Processor::Cpu { threads }, precision: Precision::F32, fast, tile_bytes }
+    Target {
+        processor: Processor::Cpu { threads },
+        precision: Precision::F32,
+        fast,
+        tile_bytes,
+        spare_bytes: tile_bytes,
+    }
 }
 
 static POOLS: LazyLock<[ThreadPool; 3]> =
@@ -132,22 +138,24 @@ fn run_once(variant: Variant, kernel: &Kernel, target: &Target, arguments: &[Arg
     arguments.iter().zip(&buffers).filter_map(result).collect()
 }
 
-/// Gives `check` the outputs and a description of the run, under each setting. Runs must repeat bit for bit.
+/// Gives `check` the outputs and a description of the run, under each setting. Runs must repeat bit for bit, also
+/// when fewer threads are at work than the target has.
 pub fn run(kernel: &Kernel, arguments: &[Argument], check: impl Fn(&[Vec<u8>], &str)) {
     let settings = [
-        (0, true, Target::TILE_BYTES),
-        (1, false, Target::TILE_BYTES),
-        (2, true, 1 << 20),
-        (0, false, 4096),
-        (1, true, 4096),
+        (0, true, Target::TILE_BYTES, Target::TILE_BYTES),
+        (1, false, Target::TILE_BYTES, 0),
+        (1, true, Target::TILE_BYTES, 0),
+        (2, true, 1 << 20, 1 << 20),
+        (0, false, 4096, 0),
+        (1, true, 4096, 4096),
     ];
-    for (pool, fast, tile_bytes) in settings {
-        let target = target(POOLS[pool].current_num_threads(), fast, tile_bytes);
+    for (pool, fast, tile_bytes, spare_bytes) in settings {
+        let target = Target { spare_bytes, ..target(POOLS[pool].current_num_threads(), fast, tile_bytes) };
         for variant in Variant::available() {
-            let run = || POOLS[pool].install(|| run_once(variant, kernel, &target, arguments));
-            let (outputs, context) = (run(), format!("{kernel:?} with {} on {target:?}", variant.name));
+            let run = |pool: usize| POOLS[pool].install(|| run_once(variant, kernel, &target, arguments));
+            let (outputs, context) = (run(pool), format!("{kernel:?} with {} on {target:?}", variant.name));
             check(&outputs, &context);
-            assert!(pool < 2 || outputs == run(), "unrepeatable: {context}");
+            assert!(pool < 2 || outputs == run(1), "unrepeatable: {context}");
         }
     }
 }

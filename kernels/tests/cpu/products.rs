@@ -187,10 +187,10 @@ fn convolution_of_any_shape() {
 #[test]
 fn pooled_convolution_with_many_channels() {
     let random = &mut Random::new(4);
-    for _ in 0..16 {
+    for size in [[3, 3]; 12].into_iter().chain([[5, 5], [5, 5], [4, 4], [7, 7], [2, 3], [1, 7], [9, 1], [3, 5]]) {
         let channels = [random.pick(&[16, 21, 32, 72, 150]), random.pick(&[5, 32, 50, 64, 140])];
-        let window =
-            random_window(random, [3, 3], [1, 1], [1, 1], if channels[0] * channels[1] < 1700 { 36 } else { 10 });
+        let side = if channels[0] * channels[1] * size[0] * size[1] < 15_000 { 36 } else { 10 };
+        let window = random_window(random, size, [1, 1], [1, 1], side);
         let conv = Conv { window, relu: random.flag(), ..block(random.size(1, 3), channels, [1, 1], 3) };
         Reference::new(&conv, |len| random.integers(len)).check(&conv, 0.0);
     }

@@ -30,6 +30,16 @@ fn scratch_keeps_to_its_limit_whatever_the_batch() {
 }
 
 #[test]
+fn a_faster_method_takes_only_what_the_plan_can_spare() {
+    let with = |spare_bytes| Target { spare_bytes, ..target(2, true, Target::TILE_BYTES) };
+    for pass in [Pass::Forward, Pass::InputGradient] {
+        let kernel = Kernel::Conv(Conv { pool: false, relu: false, ..block(1, [256; 2], [16; 2], 3) }, pass);
+        let [least, more, most] = [0, 1 << 18, Target::TILE_BYTES].map(|spare| kernel.scratch_bytes(&with(spare)));
+        assert!(least < most && more <= most, "{least}, {more} and {most} in {pass:?}");
+    }
+}
+
+#[test]
 fn absurd_shapes_saturate() {
     let huge = usize::MAX / 3;
     for target in [false, true].map(|fast| target(16, fast, Target::TILE_BYTES)) {

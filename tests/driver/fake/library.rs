@@ -381,7 +381,6 @@ export! { true, state;
         state.create(handle, Object::Blas { stream: 0, workspace: 0 }, 68 * MIB)?
     }
     fn cublasDestroy_v2(handle: usize) { state.no_capture().and(state.destroy(handle))?; }
-    fn cublasSetMathMode(handle: usize, _: u32) { state.get(handle)?; }
     fn cublasSetStream_v2(handle: usize, stream: usize) { *state.get(handle)? = Object::Blas { stream, workspace: 0 } }
     fn cublasSetWorkspace_v2(handle: usize, address: usize, bytes: usize) {
         state.memory(address, bytes)?;

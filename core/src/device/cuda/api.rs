@@ -1,4 +1,4 @@
-//! The functions that we call in NVIDIA's three libraries.
+//! Tables of the functions that we call in libraries that are loaded at run time, and those of NVIDIA's first three.
 //!
 //! The types are cudarc's, and the compiler checks each signature against cudarc's binding for CUDA 12.0, so that no
 //! newer symbol slips in. The calls go through tables of our own because cudarc's panic on a missing symbol, cannot be
@@ -13,7 +13,6 @@ use cudarc::cublas::sys::{self as blas, cublasHandle_t, cublasOperation_t, cudaD
 use cudarc::driver::sys::{self as cu, CUcontext, CUdevice, CUevent, CUfunction, CUgraph, CUgraphExec, CUgraphNode};
 use cudarc::driver::sys::{CUmodule, CUstream};
 use cudarc::nvrtc::sys::{self as rtc, nvrtcProgram};
-use libloading::Library;
 
 use super::{DRIVER_REMEDY, find};
 use crate::{Error, ErrorKind, Result, error};
@@ -21,7 +20,7 @@ use crate::{Error, ErrorKind, Result, error};
 /// A call that did not return success.
 #[derive(Clone, Copy, Debug)]
 pub struct Failure {
-    call: &'static str,
+    pub call: &'static str,
     pub status: c_int,
 }
 
@@ -31,7 +30,7 @@ impl Failure {
     }
 
     fn is_driver(self) -> bool {
-        !self.is_blas() && !self.call.starts_with("nvrtc")
+        self.call.starts_with("cu") && !self.is_blas()
     }
 
     pub fn is_out_of_memory(self) -> bool {
@@ -41,14 +40,16 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        type Describe = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
         write!(f, "{} failed with status {}", self.call, self.status)?;
+        let Some(Ok(driver)) = DRIVER.get().filter(|_| self.is_driver()) else { return Ok(()) };
         let mut text = std::ptr::null();
-        if let Some(Ok(driver)) = DRIVER.get().filter(|_| self.is_driver()) {
-            // SAFETY: the driver takes any status, and gives null or a string that lives for ever.
-            unsafe {
-                if (driver.error_string)(self.status, &mut text) == 0 && !text.is_null() {
-                    write!(f, ", {}", CStr::from_ptr(text).to_string_lossy())?;
-                }
+        // SAFETY: the driver takes any status, and gives null or a string that lives for ever. The function is not in
+        // the table, because it must take a status that cudarc's enum lacks.
+        unsafe {
+            let describe = driver.library.get::<Describe>("cuGetErrorString");
+            if describe.is_ok_and(|describe| describe(self.status, &mut text) == 0) && !text.is_null() {
+                write!(f, ", {}", CStr::from_ptr(text).to_string_lossy())?;
             }
         }
         Ok(())
@@ -68,20 +69,26 @@ pub fn output<T: Default>(call: impl FnOnce(*mut T) -> Result<(), Failure>) -> R
     call(&mut value).map(|()| value)
 }
 
-/// Declares a library's table, with a method for each function.
+/// Declares a library's table, with a method for each function, all of which return a status. After `in` comes the
+/// binding to check the signatures against, if there is one.
 macro_rules! table {
     ($table:ident in $sys:ident; $($name:ident($($argument:ident: $type:ty),*);)*) => {
+        const _: () = { $(let _: unsafe fn($($type),*) -> _ = $sys::$name;)* };
+        table! { $table; $($name($($argument: $type),*);)* }
+    };
+    ($table:ident$(<$handle:ident>)?; $($name:ident($($argument:ident: $type:ty),*);)*) => {
         #[allow(non_snake_case)]
-        pub struct $table {
+        pub struct $table$(<$handle>)? {
+            #[allow(dead_code, reason = "only some libraries have optional functions")]
+            library: &'static libloading::Library,
             $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
-        impl $table {
-            fn resolve(library: &'static Library) -> Result<Self, libloading::Error> {
-                $(let _: unsafe fn($($type),*) -> _ = $sys::$name;)*
-                // SAFETY: the lines above check each signature, and the library is never closed.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name))?,)* }) }
+        impl$(<$handle>)? $table$(<$handle>)? {
+            fn resolve(library: &'static libloading::Library) -> Result<Self, libloading::Error> {
+                // SAFETY: the signatures are the library's, which is never closed.
+                unsafe { Ok(Self { library, $($name: *library.get(stringify!($name))?,)* }) }
             }
 
             $(pub unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Failure> {
@@ -94,8 +101,9 @@ macro_rules! table {
         }
     };
 }
+pub(in crate::device) use table;
 
-table! { DriverCalls in cu;
+table! { Driver in cu;
     cuInit(flags: c_uint);
     cuDriverGetVersion(version: *mut c_int);
     cuDeviceGetCount(count: *mut c_int);
@@ -143,7 +151,6 @@ table! { Blas in blas;
     cublasGetProperty(property: blas::libraryPropertyType, value: *mut c_int);
     cublasCreate_v2(handle: *mut cublasHandle_t);
     cublasDestroy_v2(handle: cublasHandle_t);
-    cublasSetMathMode(handle: cublasHandle_t, mode: blas::cublasMath_t);
     cublasSetStream_v2(handle: cublasHandle_t, stream: blas::cudaStream_t);
     cublasSetWorkspace_v2(handle: cublasHandle_t, workspace: *mut c_void, bytes: usize);
     cublasGemmEx(handle: cublasHandle_t, op_a: cublasOperation_t, op_b: cublasOperation_t, m: c_int, n: c_int, k: c_int,
@@ -175,20 +182,6 @@ table! { Nvrtc in rtc;
     nvrtcGetPTX(program: nvrtcProgram, ptx: *mut c_char);
 }
 
-pub struct Driver {
-    calls: DriverCalls,
-    /// Apart from the table, because it must take a status that cudarc's enum lacks.
-    error_string: unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int,
-}
-
-impl std::ops::Deref for Driver {
-    type Target = DriverCalls;
-
-    fn deref(&self) -> &DriverCalls {
-        &self.calls
-    }
-}
-
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 
 impl Driver {
@@ -202,9 +195,7 @@ impl Driver {
         let library = find::open(name.as_ref())
             .map_err(|_| error!(Device, "no NVIDIA driver was found ({name} cannot be loaded); {DRIVER_REMEDY}"))?;
         let unfit = |cause| error!(Device, "the NVIDIA driver is too old ({}); {DRIVER_REMEDY}", find::explain(&cause));
-        // SAFETY: this is the function's signature, and the library is never closed.
-        let error_string = *unsafe { library.get("cuGetErrorString") }.map_err(unfit)?;
-        Ok(Self { calls: DriverCalls::resolve(library).map_err(unfit)?, error_string })
+        Self::resolve(library).map_err(unfit)
     }
 }
 

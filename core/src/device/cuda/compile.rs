@@ -5,12 +5,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use cudarc::nvrtc::sys::nvrtcProgram;
 use tare_kernels::cuda::{HEADERS, Module};
 
-use super::api::{Nvrtc, output};
+use super::api::{Failure, Nvrtc, output};
 use super::find::{self, variable};
 use crate::device::{diagnosis::LibraryFound, host};
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// The folder for what tare can make or fetch again: `TARE_CACHE_DIR`, or `tare` in the user's cache folder. It is
 /// `None` if the environment names neither, and may not exist yet.
@@ -68,6 +69,7 @@ fn options(capability: u32, target: u32) -> [String; 3] {
 
 /// A cubin, or PTX for a card that is newer than NVRTC. The driver loads either.
 pub fn compile(module: &Module, capability: u32, newest_major: u32) -> Result<Vec<u8>> {
+    type Getter<T> = unsafe fn(&Nvrtc, nvrtcProgram, *mut T) -> Result<(), Failure>;
     let (nvrtc, path) = Nvrtc::get(newest_major)?;
     let text = |text: &str| CString::new(text).unwrap_or_default();
     let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
@@ -82,23 +84,19 @@ pub fn compile(module: &Module, capability: u32, newest_major: u32) -> Result<Ve
         let (source, name, count) = (source.as_ptr(), name.as_ptr(), headers.len() as c_int);
         let mut program =
             output(|p| nvrtc.nvrtcCreateProgram(p, source, name, count, headers.as_ptr(), names.as_ptr()))?;
-        let cubin = (|| {
-            if let Err(failure) = nvrtc.nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr()) {
-                let mut log = vec![0u8; output(|bytes| nvrtc.nvrtcGetProgramLogSize(program, bytes))? + 1];
-                nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr().cast())?;
+        let fetch = |size: Getter<usize>, get: Getter<c_char>| {
+            let mut bytes = vec![0u8; output(|bytes| size(nvrtc, program, bytes))?];
+            get(nvrtc, program, bytes.as_mut_ptr().cast()).map(|()| bytes).map_err(Error::from)
+        };
+        let cubin = match nvrtc.nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr()) {
+            Ok(()) if target == capability => fetch(Nvrtc::nvrtcGetCUBINSize, Nvrtc::nvrtcGetCUBIN),
+            Ok(()) => fetch(Nvrtc::nvrtcGetPTXSize, Nvrtc::nvrtcGetPTX),
+            Err(failure) => fetch(Nvrtc::nvrtcGetProgramLogSize, Nvrtc::nvrtcGetProgramLog).and_then(|log| {
                 let (log, file, path) = (String::from_utf8_lossy(&log), module.name, path.display());
                 let log = log.trim_end_matches(['\0', '\n']);
-                return Err(error!(Device, "{path} cannot compile {file} for sm_{capability} ({failure}): {log}"));
-            }
-            if target != capability {
-                let mut ptx = vec![0u8; output(|bytes| nvrtc.nvrtcGetPTXSize(program, bytes))?];
-                nvrtc.nvrtcGetPTX(program, ptx.as_mut_ptr().cast())?;
-                return Ok(ptx);
-            }
-            let mut cubin = vec![0u8; output(|bytes| nvrtc.nvrtcGetCUBINSize(program, bytes))?];
-            nvrtc.nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast())?;
-            Ok(cubin)
-        })();
+                Err(error!(Device, "{path} cannot compile {file} for sm_{capability} ({failure}): {log}"))
+            }),
+        };
         let destroyed = nvrtc.nvrtcDestroyProgram(&mut program);
         cubin.and_then(|cubin| Ok(destroyed.map(|()| cubin)?))
     }
@@ -118,12 +116,12 @@ pub fn cubins(modules: &[&Module], capability: u32, newest_major: u32) -> Result
         // The cache only saves time, so a failure to write it is no error.
         compile(module, capability, newest_major).inspect(|cubin| _ = file.and_then(|file| store(&file, cubin)))
     };
-    let (next, slots) = (AtomicUsize::new(0), vec![std::sync::OnceLock::new(); modules.len()]);
+    let next = AtomicUsize::new(0);
+    let jobs: Vec<_> = modules.iter().map(|module| (std::sync::OnceLock::new(), module)).collect();
     let work = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        indices
-            .take_while(|&index| index < modules.len())
-            .for_each(|index| _ = slots[index].set(cubin(modules[index])));
+        while let Some((slot, module)) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
+            _ = slot.set(cubin(module));
+        }
     };
     std::thread::scope(|scope| {
         for _ in 0..host::cores().min(modules.len()) {
@@ -133,7 +131,7 @@ pub fn cubins(modules: &[&Module], capability: u32, newest_major: u32) -> Result
     });
     // Any is left only if no thread could start.
     work();
-    slots.into_iter().filter_map(std::sync::OnceLock::into_inner).collect()
+    jobs.into_iter().filter_map(|(slot, _)| slot.into_inner()).collect()
 }
 
 pub fn digest(value: impl Hash) -> u64 {

@@ -35,13 +35,11 @@ impl Wanted {
         fit.sort_by_key(|(_, major)| Reverse(*major));
         let problem = match (unfit.first(), only_folder()) {
             _ if !fit.is_empty() => return Ok(fit),
-            (Some((path, major)), _) if *major > newest_major => {
-                let path = path.display();
-                format!(
-                    "at {path} is for CUDA {major}, but this driver and card go no further than CUDA {newest_major}"
-                )
+            (Some((path, major)), _) => {
+                let too_new = format!("but this driver and card go no further than CUDA {newest_major}");
+                let fault = if *major > newest_major { too_new } else { format!("older than {OLDEST_MAJOR}") };
+                format!("at {} is for CUDA {major}, {fault}", path.display())
             }
-            (Some((path, major)), _) => format!("at {} is for CUDA {major}, older than {OLDEST_MAJOR}", path.display()),
             (None, Some(folder)) => format!("was not found in TARE_CUDA_LIBS ({})", folder.display()),
             (None, None) => "was not found".into(),
         };
@@ -73,9 +71,8 @@ impl Wanted {
     pub fn remedy(&self, newest_major: u32) -> String {
         let (major, pin) = if newest_major > 12 { (13, "==13.*") } else { (12, "-cu12") };
         if self.stem == NCCL.stem {
-            return format!(
-                "run `pip install nvidia-nccl-cu{major}`, or put it on the library path, or in TARE_CUDA_LIBS if that is set"
-            );
+            let otherwise = "or put it on the library path, or in TARE_CUDA_LIBS if that is set";
+            return format!("run `pip install nvidia-nccl-cu{major}`, {otherwise}");
         }
         let command = format!("pip install \"nvidia-{}{pin}\"", self.package);
         format!("run `{command}`, install the CUDA {major} toolkit, or name its folder in TARE_CUDA_LIBS")

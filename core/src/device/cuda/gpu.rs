@@ -230,6 +230,11 @@ impl Gpu {
         })
     }
 
+    /// [`with_room`](Self::with_room), which charges an account with what `work` takes.
+    pub(super) fn spend<T>(&self, on: Account, purpose: &str, work: impl Fn(&mut Loaded) -> Result<T>) -> Result<T> {
+        self.with_room(purpose, |loaded| self.measure(on, || work(loaded)))
+    }
+
     /// `None` if the card has no room.
     pub fn allocate(&self, bytes: usize) -> Result<Option<u64>> {
         let _loaded = lock(&self.loaded);

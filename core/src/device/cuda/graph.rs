@@ -65,9 +65,8 @@ impl Gpu {
             let Launch::Gemm(gemm) = product else { continue };
             gemm.matrices.iter_mut().for_each(|matrix| matrix.address = workspace.start + matrix.address % 256);
         }
-        self.with_room("to load cuBLAS's kernels", |loaded| {
-            self.measure(Account::Blas, || self.capture(loaded, &[(&products, &[])], Some(&workspace), |_| Ok(())))
-        })
+        let capture = |loaded: &mut Loaded| self.capture(loaded, &[(&products, &[])], Some(&workspace), |_| Ok(()));
+        self.spend(Account::Blas, "to load cuBLAS's kernels", capture)
     }
 
     pub fn record(self: &Arc<Self>, calls: &[Call], target: &Target, workspace: Option<Range<u64>>) -> Result<Graph> {
@@ -83,17 +82,13 @@ impl Gpu {
         let edges = dependencies(&accesses);
         let steps: Vec<_> = launches.iter().zip(&edges).map(|(launches, after)| (&launches[..], &after[..])).collect();
         // SAFETY: the graph is whole, and the executable does not depend on it afterwards.
-        let instantiate =
-            |graph| Ok(output(|made| unsafe { self.driver.cuGraphInstantiateWithFlags(made, graph, 0) })?);
-        let executable = self.with_room("to build the step's graph", |loaded| {
-            self.measure(Account::Graphs, || self.capture(loaded, &steps, workspace.as_ref(), instantiate))
-        })?;
+        let instantiate = |graph| Ok(output(|it| unsafe { self.driver.cuGraphInstantiateWithFlags(it, graph, 0) })?);
+        let capture = |loaded: &mut Loaded| self.capture(loaded, &steps, workspace.as_ref(), instantiate);
+        let executable = self.spend(Account::Graphs, "to build the step's graph", capture)?;
         let graph = Graph { gpu: self.clone(), executable };
-        self.with_room("to upload the step's graph", |_| {
-            // SAFETY: the graph was just made.
-            Ok(self.measure(Account::Graphs, || unsafe { self.driver.cuGraphUpload(executable, self.stream) })?)
-        })?;
-        Ok(graph)
+        // SAFETY: the graph was just made.
+        let upload = |_: &mut Loaded| Ok(unsafe { self.driver.cuGraphUpload(executable, self.stream) }?);
+        self.spend(Account::Graphs, "to upload the step's graph", upload).map(|()| graph)
     }
 
     /// Captures steps, each some launches and the earlier steps that they follow, and lends the graph to `finish`.

@@ -6,14 +6,11 @@ use std::ops::Range;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, LazyLock};
 
-use cudarc::cublas::sys::{
-    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t, cudaDataType,
-};
+use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasOperation_t, cudaDataType};
 use cudarc::driver::sys::{
     CUfunction, CUfunction_attribute, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig,
     CUmodule, CUstream,
 };
-use tare_kernels::DType;
 use tare_kernels::Target;
 use tare_kernels::cuda::{Gemm, Grid, Launch, Module, lower};
 
@@ -77,8 +74,8 @@ impl Gpu {
         launches.iter().try_for_each(|launch| {
             let (account, kind) = match launch {
                 Launch::Grid(grid) => (Account::Kernels, digest((key(&grid.module), grid.entry))),
-                Launch::Gemm(Gemm { batch, size, matrices: [a, b, _], accumulate, tf32, dtypes }) => {
-                    (Account::Blas, digest((batch, size, a.transposed, b.transposed, accumulate, tf32, dtypes)))
+                Launch::Gemm(Gemm { batch, size, matrices: [a, b, _], accumulate, tf32 }) => {
+                    (Account::Blas, digest((batch, size, a.transposed, b.transposed, accumulate, tf32)))
                 }
                 Launch::AllReduce { .. } => (Account::Nccl, 0),
             };
@@ -97,8 +94,7 @@ impl Gpu {
     pub(super) fn load(&self, launches: &[&Launch]) -> Result<()> {
         let loaded = lock(&self.loaded);
         let needs_handle = loaded.blas.is_none() && launches.iter().copied().any(is_product);
-        let grids =
-            launches.iter().filter_map(|launch| if let Launch::Grid(grid) = launch { Some(grid) } else { None });
+        let grids = launches.iter().filter_map(|it| if let Launch::Grid(grid) = it { Some(grid) } else { None });
         let grids: Vec<&Grid> = grids.filter(|grid| !loaded.has(grid)).collect();
         let mut seen = HashSet::new();
         let is_new = |module: &&Module| !loaded.modules.contains_key(&key(module)) && seen.insert(key(module));
@@ -112,19 +108,16 @@ impl Gpu {
             return Ok(());
         }
         let cubins = cubins(&modules, self.identity.card.capability, self.identity.newest_major)?;
-        self.with_room("to load the kernels", |loaded| {
-            self.measure(Account::Kernels, || {
-                for (module, cubin) in modules.iter().zip(&cubins) {
-                    // Another thread, or the first attempt, may have loaded it.
-                    if let std::collections::hash_map::Entry::Vacant(entry) = loaded.modules.entry(key(module)) {
-                        // SAFETY: the image is a whole cubin, or PTX with its zero, which the driver copies.
-                        let handle =
-                            output(|handle| unsafe { self.driver.cuModuleLoadData(handle, cubin.as_ptr().cast()) });
-                        entry.insert(handle.map_err(|failure| Error::from(failure).context(module.name))?);
-                    }
+        self.spend(Account::Kernels, "to load the kernels", |loaded| {
+            for (module, cubin) in modules.iter().zip(&cubins) {
+                // Another thread, or the first attempt, may have loaded it.
+                if let std::collections::hash_map::Entry::Vacant(entry) = loaded.modules.entry(key(module)) {
+                    // SAFETY: the image is a whole cubin, or PTX with its zero, which the driver copies.
+                    let handle = output(|it| unsafe { self.driver.cuModuleLoadData(it, cubin.as_ptr().cast()) });
+                    entry.insert(handle.map_err(|failure| Error::from(failure).context(module.name))?);
                 }
-                grids.iter().try_for_each(|grid| self.load_function(loaded, grid).map_err(|e| e.context(grid.entry)))
-            })
+            }
+            grids.iter().try_for_each(|grid| self.load_function(loaded, grid).map_err(|e| e.context(grid.entry)))
         })
     }
 
@@ -158,8 +151,8 @@ impl Gpu {
         })
     }
 
-    /// Puts a launch that [`Gpu::load`] has seen on one of the card's two streams. If it `starts_early`, it must be one of
-    /// our kernels, which wait for those before them by themselves.
+    /// Puts a launch that [`Gpu::load`] has seen on one of the card's two streams. If it `starts_early`, it must be one
+    /// of our kernels, which wait for those before them by themselves.
     pub(super) fn issue(
         &self,
         loaded: &Loaded,
@@ -224,24 +217,19 @@ fn multiply(blas: &Blas, handle: cublasHandle_t, gemm: &Gemm, stream: CUstream, 
     let [alpha, beta] = factors.each_ref().map(|factor| std::ptr::from_ref(factor).cast::<c_void>());
     let compute = if gemm.tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
     let algorithm = cublasGemmAlgo_t::CUBLAS_GEMM_DFALT;
-    let real = |dtype| if dtype == DType::Bf16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_32F };
-    let [factor, result] = gemm.dtypes.map(real);
+    let real = cudaDataType::CUDA_R_32F;
     // SAFETY: the caller holds the lock on the handle, and the factors are read before the call returns.
     #[rustfmt::skip]
     let outcome = unsafe {
-        if result == cudaDataType::CUDA_R_16BF {
-            // Partial sums would otherwise be rounded to the result's type.
-            blas.cublasSetMathMode(handle, cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)?;
-        }
         // In this order, because setting the stream discards the workspace.
         blas.cublasSetStream_v2(handle, stream.cast())?;
         blas.cublasSetWorkspace_v2(handle, pointer(workspace.start), (workspace.end - workspace.start) as usize)?;
         if batch == 1 {
-            blas.cublasGemmEx(handle, op_b, op_a, n, m, k, alpha, b, factor, ldb, a, factor, lda,
-                beta, c, result, ldc, compute, algorithm)
+            blas.cublasGemmEx(handle, op_b, op_a, n, m, k, alpha, b, real, ldb, a, real, lda,
+                beta, c, real, ldc, compute, algorithm)
         } else {
-            blas.cublasGemmStridedBatchedEx(handle, op_b, op_a, n, m, k, alpha, b, factor, ldb, next_b,
-                a, factor, lda, next_a, beta, c, result, ldc, next_c, batch, compute, algorithm)
+            blas.cublasGemmStridedBatchedEx(handle, op_b, op_a, n, m, k, alpha, b, real, ldb, next_b,
+                a, real, lda, next_a, beta, c, real, ldc, next_c, batch, compute, algorithm)
         }
     };
     Ok(outcome?)

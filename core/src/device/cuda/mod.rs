@@ -1,6 +1,6 @@
 //! NVIDIA cards: which there are, and whether they can be used.
 
-mod api;
+pub mod api;
 mod compile;
 pub mod find;
 mod gpu;

@@ -2,13 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
-use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUstream;
-use libloading::Library;
 
-use super::api::output;
+use super::api::{Failure, output, table};
 use super::gpu::{Account, Gpu};
 use super::{find, watch_for_exit};
 use crate::device::diagnosis::LibraryFound;
@@ -24,17 +22,17 @@ const WARM_UP_LENS: [usize; 3] = [1, 1 << 16, 1 << 21];
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct UniqueId([u8; 128]);
+pub struct UniqueId([u8; 128]);
 
 type Handle = *mut c_void;
 
-struct Nccl {
-    version: unsafe extern "C" fn(*mut c_int) -> c_int,
-    unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
-    init_rank: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> c_int,
-    all_reduce: unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Handle, CUstream) -> c_int,
-    destroy: unsafe extern "C" fn(Handle) -> c_int,
-    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+// The signatures are those of NCCL 2.
+table! { Nccl;
+    ncclGetVersion(version: *mut c_int);
+    ncclGetUniqueId(id: *mut UniqueId);
+    ncclCommInitRank(handle: *mut Handle, count: c_int, id: UniqueId, rank: c_int);
+    ncclAllReduce(from: u64, to: u64, len: usize, dtype: c_int, operation: c_int, handle: Handle, stream: CUstream);
+    ncclCommDestroy(handle: Handle);
 }
 
 impl Nccl {
@@ -43,36 +41,24 @@ impl Nccl {
         find::NCCL.load(&NCCL, newest_major, Self::resolve)
     }
 
-    fn resolve(library: &'static Library) -> Result<Self, libloading::Error> {
-        // SAFETY: the signatures are those of NCCL 2, and the library is never closed.
-        unsafe {
-            Ok(Self {
-                version: *library.get("ncclGetVersion")?,
-                unique_id: *library.get("ncclGetUniqueId")?,
-                init_rank: *library.get("ncclCommInitRank")?,
-                all_reduce: *library.get("ncclAllReduce")?,
-                destroy: *library.get("ncclCommDestroy")?,
-                error_string: *library.get("ncclGetErrorString")?,
-            })
-        }
-    }
-
-    fn check(&self, status: c_int) -> Result<()> {
-        if status == 0 {
-            return Ok(());
-        }
-        // SAFETY: any status has a string, which lives for ever.
-        let cause = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        let hint = if status == INVALID_USAGE { ". Each rank needs a card of its own" } else { "" };
-        Err(error!(Device, "NCCL failed: {cause}{hint}"))
+    fn check<T>(&self, outcome: Result<T, Failure>) -> Result<T> {
+        type Describe = unsafe extern "C" fn(c_int) -> *const c_char;
+        outcome.map_err(|failure| {
+            // SAFETY: this is the function's signature.
+            let describe = unsafe { self.library.get::<Describe>("ncclGetErrorString") };
+            let Ok(describe) = describe else { return failure.into() };
+            // SAFETY: any status has a string, which lives for ever.
+            let cause = unsafe { CStr::from_ptr(describe(failure.status)) }.to_string_lossy();
+            let hint = if failure.status == INVALID_USAGE { ". Each rank needs a card of its own" } else { "" };
+            error!(Device, "NCCL failed: {cause}{hint}")
+        })
     }
 }
 
 pub fn describe_nccl(newest_major: u32) -> Result<LibraryFound> {
     let (nccl, path) = Nccl::get(newest_major)?;
-    let mut code = 0;
     // SAFETY: the call only writes its output.
-    nccl.check(unsafe { (nccl.version)(&mut code) })?;
+    let code = nccl.check(output(|code| unsafe { nccl.ncclGetVersion(code) }))?;
     // Before 2.9, which was the first to work in a graph, the number had fewer digits.
     ensure!(code >= 20900, Device, "NCCL at {} is older than 2.9; install a newer one", path.display());
     Ok(LibraryFound { path: path.clone(), version: format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100) })
@@ -88,7 +74,7 @@ impl Communicator {
     /// Puts a sum in place on the stream.
     pub(super) fn sum(&self, address: u64, len: usize, stream: CUstream) -> Result<()> {
         // SAFETY: the address is of `len` live floats, and the handle lives as long as `self`.
-        self.nccl.check(unsafe { (self.nccl.all_reduce)(address, address, len, FLOAT, SUM, self.handle, stream) })
+        self.nccl.check(unsafe { self.nccl.ncclAllReduce(address, address, len, FLOAT, SUM, self.handle, stream) })
     }
 }
 
@@ -105,7 +91,7 @@ impl Gpu {
         let mut id = UniqueId([0; 128]);
         if group.rank == 0 {
             // SAFETY: the call only writes its output.
-            nccl.check(unsafe { (nccl.unique_id)(&mut id) })?;
+            nccl.check(unsafe { nccl.ncclGetUniqueId(&mut id) })?;
         }
         let ids = group.gather(&id.0)?;
         id.0.copy_from_slice(&ids[0]);
@@ -113,11 +99,11 @@ impl Gpu {
         let _waiting = waiting();
         let mut loaded = lock(&self.loaded);
         self.measure(Account::Nccl, || {
-            let mut handle = null_mut();
             // SAFETY: the context is current, and `stop_nccl` destroys the handle before it.
-            let status = unsafe { (nccl.init_rank)(&mut handle, group.count as c_int, id, group.rank as c_int) };
+            let handle =
+                output(|it| unsafe { nccl.ncclCommInitRank(it, group.count as c_int, id, group.rank as c_int) });
             watch_for_exit();
-            nccl.check(status)?;
+            let handle = nccl.check(handle)?;
             *card = Some(self.clone());
             self.warm_up(loaded.communicator.insert(Communicator { nccl, handle }))
         })
@@ -140,7 +126,7 @@ impl Gpu {
         let Some(Communicator { nccl, handle }) = lock(&self.loaded).communicator.take() else { return };
         self.dispose(Account::Nccl, || {
             // SAFETY: the handle is ours, and was just taken out of reach. Nobody is left to hear of a failure.
-            _ = unsafe { (nccl.destroy)(handle) };
+            _ = unsafe { nccl.ncclCommDestroy(handle) };
             Ok(())
         });
     }

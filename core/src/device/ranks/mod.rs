@@ -37,8 +37,8 @@ impl Ranks {
         agree(&ranks, &[("the version of tare", env!("CARGO_PKG_VERSION").into())]).map(|()| ranks)
     }
 
-    /// Stands in for `count` ranks in a plan, which is then that of each. It needs no MPI, and cannot run unless `count`
-    /// is 1.
+    /// Stands in for `count` ranks in a plan, which is then that of each. It needs no MPI, and cannot run unless
+    /// `count` is 1.
     pub fn for_planning(count: usize) -> Result<Self> {
         ensure!(count > 0, Invalid, "there must be at least 1 rank");
         Ok(Self { count, group: None })
@@ -59,7 +59,8 @@ impl Ranks {
         self.rank() == 0
     }
 
-    /// This rank's device of the kind that `kind` is: the GPU of its place on its host, or its share of the CPU's cores.
+    /// This rank's device of the kind that `kind` is: the GPU of its place on its host, or its share of the CPU's
+    /// cores.
     pub fn own(&self, kind: Device) -> Result<Device> {
         match &self.group {
             // A launcher may show each rank only its own card.

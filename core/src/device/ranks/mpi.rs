@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use libloading::Library;
 
+use crate::device::cuda::api::{Failure, output, table};
 use crate::device::cuda::find::{explain, open, variable};
 use crate::device::diagnosis::LibraryFound;
 use crate::{Result, ensure, error};
@@ -105,8 +106,22 @@ fn identify(library: &'static Library, path: &Path) -> Result<(Box<dyn World>, L
 
 type Buffer = *mut c_void;
 
-/// A library whose handles are of the type `H`.
+// The signatures are the standard's, for handles of the type `H`.
+table! { Calls<H>;
+    MPI_Get_library_version(text: *mut c_char, len: *mut c_int);
+    MPI_Get_processor_name(text: *mut c_char, len: *mut c_int);
+    MPI_Init_thread(argument_count: Buffer, arguments: Buffer, required: c_int, provided: *mut c_int);
+    MPI_Comm_rank(world: H, rank: *mut c_int);
+    MPI_Comm_size(world: H, size: *mut c_int);
+    MPI_Allreduce(from: Buffer, to: Buffer, count: c_int, dtype: H, operation: H, world: H);
+    MPI_Iallreduce(from: Buffer, to: Buffer, count: c_int, dtype: H, operation: H, world: H, request: *mut H);
+    MPI_Test(request: *mut H, is_done: *mut c_int, status: Buffer);
+    MPI_Allgather(from: Buffer, sent: c_int, from_type: H, to: Buffer, received: c_int, to_type: H, world: H);
+    MPI_Finalize();
+}
+
 struct Mpi<H> {
+    calls: Calls<H>,
     world: H,
     float: H,
     integer: H,
@@ -115,82 +130,56 @@ struct Mpi<H> {
     max: H,
     /// `MPI_IN_PLACE`.
     in_place: usize,
-    library_version: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int,
-    processor_name: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int,
-    init_thread: unsafe extern "C" fn(Buffer, Buffer, c_int, *mut c_int) -> c_int,
-    rank: unsafe extern "C" fn(H, *mut c_int) -> c_int,
-    size: unsafe extern "C" fn(H, *mut c_int) -> c_int,
-    all_reduce: unsafe extern "C" fn(Buffer, Buffer, c_int, H, H, H) -> c_int,
-    begin_all_reduce: unsafe extern "C" fn(Buffer, Buffer, c_int, H, H, H, *mut H) -> c_int,
-    test: unsafe extern "C" fn(*mut H, *mut c_int, Buffer) -> c_int,
-    all_gather: unsafe extern "C" fn(Buffer, c_int, H, Buffer, c_int, H, H) -> c_int,
-    finalize: unsafe extern "C" fn() -> c_int,
 }
 
 impl<H> Mpi<H> {
     fn new(library: &'static Library, handles: [H; 6], in_place: usize) -> Result<Self, libloading::Error> {
         let [world, float, integer, byte, sum, max] = handles;
-        // SAFETY: the signatures are the standard's, and the library is never closed.
-        unsafe {
-            Ok(Self {
-                world,
-                float,
-                integer,
-                byte,
-                sum,
-                max,
-                in_place,
-                library_version: *library.get("MPI_Get_library_version")?,
-                processor_name: *library.get("MPI_Get_processor_name")?,
-                init_thread: *library.get("MPI_Init_thread")?,
-                rank: *library.get("MPI_Comm_rank")?,
-                size: *library.get("MPI_Comm_size")?,
-                all_reduce: *library.get("MPI_Allreduce")?,
-                begin_all_reduce: *library.get("MPI_Iallreduce")?,
-                test: *library.get("MPI_Test")?,
-                all_gather: *library.get("MPI_Allgather")?,
-                finalize: *library.get("MPI_Finalize")?,
-            })
-        }
+        Ok(Self { calls: Calls::resolve(library)?, world, float, integer, byte, sum, max, in_place })
     }
 
     fn in_place(&self) -> Buffer {
         without_provenance_mut(self.in_place)
     }
+
+    fn text(&self, write: unsafe fn(&Calls<H>, *mut c_char, *mut c_int) -> Result<(), Failure>) -> Result<String> {
+        let mut bytes = [0u8; TEXT_BYTES];
+        // SAFETY: the buffer is as long as the longest text that the libraries allow themselves.
+        unsafe { write(&self.calls, bytes.as_mut_ptr().cast(), &mut 0) }?;
+        Ok(String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned())
+    }
 }
 
 impl<H: Copy + Default + Send> World for Mpi<H> {
     fn version(&self) -> Result<String> {
-        text(self.library_version)
+        self.text(Calls::MPI_Get_library_version)
     }
 
     fn start(&mut self) -> Result<(usize, usize, String)> {
         let [mut provided, mut rank, mut size] = [0; 3];
         // SAFETY: the program's arguments are optional, and the calls only write their outputs.
         unsafe {
-            check((self.init_thread)(null_mut(), null_mut(), SERIALIZED, &mut provided))?;
-            check((self.rank)(self.world, &mut rank))?;
-            check((self.size)(self.world, &mut size))?;
+            self.calls.MPI_Init_thread(null_mut(), null_mut(), SERIALIZED, &mut provided)?;
+            self.calls.MPI_Comm_rank(self.world, &mut rank)?;
+            self.calls.MPI_Comm_size(self.world, &mut size)?;
         }
         ensure!(provided >= SERIALIZED, Device, "this MPI was built without threads; {REMEDY}");
-        Ok((rank as usize, size as usize, text(self.processor_name)?))
+        Ok((rank as usize, size as usize, self.text(Calls::MPI_Get_processor_name)?))
     }
 
     fn largest(&mut self, numbers: &mut [i64]) -> Result<()> {
         let Self { world, integer, max, .. } = *self;
         let count = numbers.len() as c_int;
         let numbers = numbers.as_mut_ptr().cast();
-        let mut request = H::default();
         // Larger than either library's `MPI_Status`.
         let mut status = [0u64; 8];
-        let mut is_done = 0;
         let began = Instant::now();
         // SAFETY: the numbers stay borrowed until the request is done. MPI ends the process rather than fail before.
         unsafe {
-            check((self.begin_all_reduce)(self.in_place(), numbers, count, integer, max, world, &mut request))?;
+            let mut request = H::default();
+            self.calls.MPI_Iallreduce(self.in_place(), numbers, count, integer, max, world, &mut request)?;
             loop {
-                check((self.test)(&mut request, &mut is_done, status.as_mut_ptr().cast()))?;
-                match is_done {
+                match output(|is_done| self.calls.MPI_Test(&mut request, is_done, status.as_mut_ptr().cast()))? {
                     0 if began.elapsed() < SHORT_WAIT => std::thread::yield_now(),
                     0 => std::thread::sleep(NAP),
                     _ => return Ok(()),
@@ -202,32 +191,20 @@ impl<H: Copy + Default + Send> World for Mpi<H> {
     fn sum(&mut self, values: &mut [f32]) -> Result<()> {
         let Self { world, float, sum, .. } = *self;
         values.chunks_mut(MOST_ELEMENTS).try_for_each(|piece| {
-            let count = piece.len() as c_int;
+            let start = piece.as_mut_ptr().cast();
             // SAFETY: the piece has that many floats.
-            check(unsafe { (self.all_reduce)(self.in_place(), piece.as_mut_ptr().cast(), count, float, sum, world) })
+            Ok(unsafe { self.calls.MPI_Allreduce(self.in_place(), start, piece.len() as c_int, float, sum, world) }?)
         })
     }
 
     fn gather(&mut self, all: &mut [u8], len: c_int) -> Result<()> {
         let Self { world, byte, .. } = *self;
         // SAFETY: `all` has a piece for each rank.
-        check(unsafe { (self.all_gather)(self.in_place(), len, byte, all.as_mut_ptr().cast(), len, byte, world) })
+        Ok(unsafe { self.calls.MPI_Allgather(self.in_place(), len, byte, all.as_mut_ptr().cast(), len, byte, world) }?)
     }
 
     fn finish(&mut self) {
         // SAFETY: MPI has started, and is not called again. The process has no use for a failure here.
-        _ = unsafe { (self.finalize)() };
+        _ = unsafe { self.calls.MPI_Finalize() };
     }
-}
-
-fn text(write: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int) -> Result<String> {
-    let mut bytes = [0u8; TEXT_BYTES];
-    // SAFETY: the buffer is as long as the longest text that the libraries allow themselves.
-    check(unsafe { write(bytes.as_mut_ptr().cast(), &mut 0) })?;
-    Ok(String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned())
-}
-
-fn check(status: c_int) -> Result<()> {
-    ensure!(status == 0, Device, "MPI failed with status {status}");
-    Ok(())
 }

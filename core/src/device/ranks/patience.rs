@@ -29,13 +29,10 @@ impl Drop for Waiting {
 
 /// Starts the thread that watches the waits.
 pub fn start() -> Result<()> {
-    let limit =
-        match std::env::var("TARE_TIMEOUT") {
-            Ok(text) => text.parse().ok().filter(|&seconds| seconds > 0).ok_or_else(|| {
-                error!(Invalid, "TARE_TIMEOUT must be a whole number of seconds from 1 on, not '{text}'")
-            })?,
-            Err(_) => USUAL_SECONDS,
-        };
+    let text = std::env::var("TARE_TIMEOUT").unwrap_or(USUAL_SECONDS.to_string());
+    let Ok(limit @ 1..) = text.parse::<u64>() else {
+        return Err(error!(Invalid, "TARE_TIMEOUT must be a whole number of seconds from 1 on, not '{text}'"));
+    };
     let started = std::thread::Builder::new().name("tare-patience".into()).spawn(move || watch(limit));
     started.map(drop).map_err(|cause| error!(Device, "cannot start a thread: {cause}"))
 }

@@ -7,6 +7,7 @@ mod sparse;
 mod weight_gradient;
 mod winograd;
 
+use super::simd::LINE;
 use super::source::{Epilogue, Mask, Source};
 use super::team::{Limits, Team};
 use crate::{Conv, Linear, Pass, Window};
@@ -20,6 +21,12 @@ pub(super) fn as_linear(limits: Limits, conv: &Conv) -> Option<Linear> {
         conv.flattened();
     let suits = limits.fast && window == Window::POINT && conv.groups == 1;
     suits.then_some(Linear { rows, inputs, outputs, bias, relu, dtype })
+}
+
+/// Whether the forward pass holds neighbouring channels of its results in a vector.
+pub(crate) fn takes_tail(conv: &Conv) -> bool {
+    let is_depthwise = [conv.in_channels, conv.out_channels] == [conv.groups; 2] && conv.groups >= LINE;
+    !conv.pool && (is_depthwise || conv.out_channels / conv.groups > depthwise::MAX_GROUP)
 }
 
 pub(super) fn scratch_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
@@ -38,13 +45,23 @@ fn dense_floats(limits: Limits, conv: &Conv, pass: Pass) -> usize {
         Pass::WeightGradient => {
             weight_gradient::scratch_floats(limits, conv).max(Source::sum_floats(limits, conv.out_channels))
         }
-        Pass::InputGradient if sparse::applies(limits, conv) => sparse::input_scratch_floats(limits, conv),
-        _ => correlate::scratch_floats(limits, conv, pass),
+        _ => match sparse_plan(limits, conv, pass) {
+            Some(plan) => plan.scratch_floats(limits, conv),
+            None => correlate::scratch_floats(limits, conv, pass),
+        },
     }
 }
 
-pub(super) fn input<'a>(conv: &Conv, values: &'a [f32]) -> Source<'a> {
-    Source { values, size: conv.window.input, channels: conv.in_channels, mask: Mask::None }
+fn sparse_plan(limits: Limits, conv: &Conv, pass: Pass) -> Option<sparse::InputPlan> {
+    if pass != Pass::InputGradient || !sparse::applies(limits, conv) {
+        return None;
+    }
+    let usual = correlate::scratch_floats(Limits { spare: 0, ..limits }, conv, pass);
+    sparse::InputPlan::new(limits, conv, limits.room(usual))
+}
+
+pub(super) fn input<'a>(conv: &Conv, values: &'a [f32], mask: Mask<'a>) -> Source<'a> {
+    Source { values, size: conv.window.input, channels: conv.in_channels, mask }
 }
 
 pub(super) fn gradient<'a>(conv: &Conv, values: &'a [f32], mask: Mask<'a>) -> Source<'a> {
@@ -84,8 +101,10 @@ pub(super) fn input_gradient(team: Team, conv: &Conv, dy: Source, weight: &[f32]
     if let Some(plan) = depthwise_plan(team.limits, conv, Pass::InputGradient) {
         return plan.slide(team, dy, weight, Epilogue::default(), dx, scratch);
     }
-    let path = if sparse::applies(team.limits, conv) { sparse::input_gradient } else { correlate::input_gradient };
-    path(team, conv, dy, weight, dx, scratch);
+    match sparse_plan(team.limits, conv, Pass::InputGradient) {
+        Some(plan) => sparse::input_gradient(team, &plan, conv, dy, weight, dx, scratch),
+        None => correlate::input_gradient(team, conv, dy, weight, dx, scratch),
+    }
 }
 
 /// A convolution's groups, as the dense products see them.

@@ -30,13 +30,15 @@ fn has_plain_extremes<S: Simd>() -> bool {
 }
 
 #[inline(always)]
-pub(super) fn at_least<S: Simd>(x: f32x16<S>, low: f32) -> f32x16<S> {
-    if has_plain_extremes::<S>() { splat(x, low).max(x) } else { x.simd_lt(low).select(splat(x, low), x) }
+pub(in crate::cpu) fn at_least<S: Simd, V: SimdFloat<S, Element = f32>>(x: V, low: f32) -> V {
+    let low = V::splat(x.token(), low);
+    if has_plain_extremes::<S>() { low.max(x) } else { x.simd_lt(low).select(low, x) }
 }
 
 #[inline(always)]
-pub(super) fn at_most<S: Simd>(x: f32x16<S>, high: f32) -> f32x16<S> {
-    if has_plain_extremes::<S>() { splat(x, high).min(x) } else { x.simd_gt(high).select(splat(x, high), x) }
+pub(in crate::cpu) fn at_most<S: Simd, V: SimdFloat<S, Element = f32>>(x: V, high: f32) -> V {
+    let high = V::splat(x.token(), high);
+    if has_plain_extremes::<S>() { high.min(x) } else { x.simd_gt(high).select(high, x) }
 }
 
 #[inline(always)]

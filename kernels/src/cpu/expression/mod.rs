@@ -64,7 +64,7 @@ fn prepare<'a>(stages: &'a Stages, overlaps: &Overlaps) -> Program<'a> {
 
 /// Like [`Team::split`], with as few ranges as keep the threads evenly busy, since each starts its values anew.
 fn split(team: Team, items: usize, cost: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
-    let tasks = items.saturating_mul(cost).div_ceil(GRAIN).min(items).min(2 * team.limits.tasks());
+    let tasks = items.saturating_mul(cost).div_ceil(GRAIN).min(items).min(2 * team.awake.tasks());
     team.share(tasks, &mut [], 0, &|task, _| work(part(task, tasks, items)));
 }
 

@@ -132,7 +132,8 @@ impl Results<'_> {
                 }
             };
         }
-        // SAFETY: only the columns of those rows are touched, any bias is as long, and a vector is laid out as an array.
+        // SAFETY: only the columns of those rows are touched, any bias is as long, and a vector is laid out as an
+        // array.
         unsafe {
             if self.columns < V * lanes {
                 each!(|row, column| spilled[row][column] = totals[row][column]);
@@ -155,6 +156,17 @@ impl Results<'_> {
                 each!(|row, column| {
                     totals[row][column] = totals[row][column].simd_le(zero).select(zero, totals[row][column]);
                 });
+            }
+            if let Some(tail) = self.epilogue.tail {
+                let place = |row: usize| self.start.add(row.min(rows - 1) * self.step).cast_const();
+                tail.apply(
+                    simd,
+                    &mut totals,
+                    self.epilogue.first,
+                    place,
+                    #[inline(always)]
+                    |from| S::f32s::from_slice(simd, &from[..lanes]),
+                );
             }
             each!(|row, column| totals[row][column].store_slice(place(row, column)));
         }

@@ -17,6 +17,9 @@ use super::team::block;
 
 /// The floats of the right factor that stay in the L1 cache while the left one's rows go by.
 const CACHED: usize = 6 << 10;
+/// The terms of a matrix product that are summed in one go even if their panel overflows that. Reading it in order from
+/// the L2 cache costs less than storing and loading the sums again.
+const LONG: usize = 256;
 /// The rows that go by: enough that fetching those floats from further out is a small part of the time.
 pub(super) const BAND: usize = 48;
 
@@ -84,10 +87,10 @@ impl Product<'_> {
     pub fn run(self, variant: Variant, counts: [usize; 3], steps: [usize; 3], sums: &mut [f32], ahead: &mut Ahead) {
         let sums = &mut sums[..counts.iter().product::<usize>() * self.width];
         if self.walk.runs * self.walk.len == 0 {
-            return if self.add {
-            } else {
-                sums.fill(0.0)
-            };
+            if !self.add {
+                sums.fill(0.0);
+            }
+            return;
         }
         let results =
             Results { start: sums.as_mut_ptr(), step: self.width, columns: self.width, epilogue: Epilogue::default() };
@@ -163,11 +166,10 @@ impl Product<'_> {
         let mut column = 0;
         while column < self.width {
             let width = panel.min(self.width - column);
-            let [piece_runs, piece_len] = match () {
-                () if runs * len * width <= CACHED => [runs, len],
-                () if len * width <= CACHED => [CACHED / (len * width), len],
-                () => [1, len.div_ceil(len.div_ceil(CACHED / width))],
-            };
+            // A matrix product's pieces, and so its rounding, must not depend on how its columns were shared out.
+            let most = if runs == 1 { LONG.max(CACHED / panel) } else { CACHED / width };
+            let [piece_runs, piece_len] =
+                if len <= most { [runs.min(most / len), len] } else { [1, len.div_ceil(len.div_ceil(most))] };
             let [mut run, mut term] = [0, 0];
             while run < runs {
                 let piece = Product {

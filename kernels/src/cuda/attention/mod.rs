@@ -1,13 +1,12 @@
 //! Tiles and launches `attention.cu`. Every card runs it: without tensor cores, the same tiles take multiply-adds.
 
 use super::call::{Call, Source, round_up, source};
-use super::{Card, Launch};
+use super::fast::SHARED_BYTES;
+use super::{Card, Launch, Operands};
 use crate::geometry::product;
-use crate::{Attention, Mask, Real, Target};
+use crate::{Attention, Mask, Real};
 
 const SOURCE: Source = source!("attention.cu");
-/// The shared memory that a block can have on every card from capability 8.0 on, so that they all sum in one order.
-const SHARED_BYTES: usize = 99 << 10;
 /// The rows of a warp, and what the sides of all tiles are multiples of.
 const TILE: usize = 16;
 /// What the queries' pass leaves for the keys' pass about each query: `Summary` in the source.
@@ -30,18 +29,12 @@ struct Tiling<'a> {
     step: usize,
 }
 
-pub(super) fn forward(attention: &Attention, target: &Target, card: &Card, arguments: &[u64]) -> Launch {
-    Tiling::choose(attention, Owned::Outputs, card).launch(target, card, arguments, None)
+pub(super) fn forward(attention: &Attention, operands: &Operands) -> Launch {
+    Tiling::choose(attention, Owned::Outputs, operands.card).launch(operands)
 }
 
-pub(super) fn gradient(
-    attention: &Attention,
-    target: &Target,
-    card: &Card,
-    arguments: &[u64],
-    scratch: u64,
-) -> Vec<Launch> {
-    let launch = |owned| Tiling::choose(attention, owned, card).launch(target, card, arguments, Some(scratch));
+pub(super) fn gradient(attention: &Attention, operands: &Operands) -> Vec<Launch> {
+    let launch = |owned| Tiling::choose(attention, owned, operands.card).launch(operands);
     vec![launch(Owned::QueryGradients), launch(Owned::KeyGradients)]
 }
 
@@ -50,7 +43,8 @@ pub(super) fn gradient_scratch_bytes(attention: &Attention) -> usize {
 }
 
 impl<'a> Tiling<'a> {
-    /// The most warps, and then the longest step, that the lengths can fill and that fit.
+    /// The most warps, and then the longest step, that the lengths can fill and that fit. All cards from capability 8.0
+    /// on are given the same room, so that they sum in one order.
     fn choose(attention: &'a Attention, owned: Owned, card: &Card) -> Self {
         let smallest = Self { attention, owned, warps: 1, step: TILE };
         let [own, other] = smallest.lengths();
@@ -77,7 +71,7 @@ impl<'a> Tiling<'a> {
         self.warps * TILE * own_row + 2 * self.step * (key + value + summary)
     }
 
-    fn launch(&self, target: &Target, card: &Card, arguments: &[u64], scratch: Option<u64>) -> Launch {
+    fn launch(&self, operands: &Operands) -> Launch {
         let Attention { heads, queries, keys, width, value_width, scoring, dtype, ref strides, .. } = *self.attention;
         let (entry, switch) = match self.owned {
             Owned::Outputs => ("attend", "OUTPUTS"),
@@ -94,7 +88,7 @@ impl<'a> Tiling<'a> {
             .with_macro("MASKS", &masks)
             .with_constant("MAX_MASKS", scoring.masks.len())
             .with_constant("CAUSAL", scoring.is_causal().into())
-            .with_constant("TENSOR_CORES", (target.uses_tensor_cores() && card.capability >= 80).into())
+            .with_constant("TENSOR_CORES", operands.has_tensor_cores().into())
             .with_constant("HEADS", heads)
             .with_constant("QUERIES", queries)
             .with_constant("KEYS", keys)
@@ -104,9 +98,10 @@ impl<'a> Tiling<'a> {
             .with_constant("STEP", self.step)
             .with_constant("BLOCKS", blocks)
             .with_constant("SHARED_BYTES", self.shared_bytes());
-        for (&address, strides) in arguments.iter().zip(strides) {
+        for (&address, strides) in operands.arguments.iter().zip(strides) {
             call = call.pointers(&[address]).sizes(strides);
         }
+        let scratch = (self.owned != Owned::Outputs).then_some(operands.scratch);
         let grid = [product([self.attention.all_heads(), blocks]), 1];
         call.pointers(scratch.as_slice()).with_shared_bytes(self.shared_bytes()).blocks(grid, 32 * self.warps)
     }

@@ -2,15 +2,13 @@
 
 use super::tile::Tile;
 use super::{RESIDENT_BLOCKS, WEIGHT_REGISTERS};
-use crate::cuda::call::{Source, THREADS, addresses, source};
+use crate::cuda::call::{FLOAT, THREADS, WARP, source};
 use crate::cuda::fast::MULTIPROCESSORS;
-use crate::cuda::path::{Operands, Path};
+use crate::cuda::operands::{Layer, Operands};
+use crate::cuda::path::{Path, Traits};
 use crate::cuda::{Launch, add};
 use crate::{Conv, Pass, Target};
 
-const SOURCE: Source = source!("gradient.cu");
-const FLOAT: usize = size_of::<f32>();
-const WARP: usize = 32;
 /// The shared memory that a block has on every card without asking.
 const SHARED_BYTES: usize = 48 << 10;
 /// A block's filters, at most: a cache line of `f32`.
@@ -65,32 +63,26 @@ impl Gradient {
         self.tile.conv.batch * self.tile.sites()
     }
 
-    fn weights(&self) -> usize {
-        self.tile.results() * self.tile.conv.patch_len()
-    }
-
     /// All weights, then any biases.
     fn share_len(&self) -> usize {
-        self.weights() + if self.tile.conv.bias { self.tile.results() } else { 0 }
+        self.tile.weights() + if self.tile.conv.bias { self.tile.results() } else { 0 }
     }
 }
 
 impl Path for Gradient {
-    fn scratch_bytes(&self) -> usize {
-        (self.shares - 1) * self.share_len() * FLOAT
+    fn traits(&self) -> Traits {
+        let scratch_bytes = (self.shares - 1) * self.share_len() * FLOAT;
+        Traits { scratch_bytes, packing: None, takes_feed: self.tile.takes_feed() }
     }
 
-    fn takes_feed(&self) -> bool {
-        self.tile.takes_feed()
-    }
-
-    fn lower(&self, &Operands { arguments, scratch, feed, .. }: &Operands) -> Vec<Launch> {
-        let [dy, mask, x, weights, biases] = addresses(arguments);
-        let call = (self.tile.call(SOURCE, "depthwise_gradient").fed(feed))
+    fn lower(&self, operands: &Operands) -> Vec<Launch> {
+        let Layer { x, weight, bias, y, mask, .. } = operands.layer(Pass::WeightGradient);
+        let call = (self.tile.call(source!("gradient.cu"), "depthwise_gradient").fed(operands.feed))
             .with("LANES BAND_ROWS", [self.lanes(), self.tile.band])
-            .pointers(&[x, dy, mask, weights, biases, scratch])
+            .pointers(&[x, y, mask, weight, bias, operands.scratch])
             .sizes(&[self.shares, self.sites()]);
-        let adding = add::lower([scratch, weights, biases], self.shares - 1, self.share_len(), self.weights());
+        let sums = [operands.scratch, weight, bias];
+        let adding = add::lower(sums, self.shares - 1, self.share_len(), self.tile.weights());
         [call.blocks([self.weight_blocks(), self.shares], THREADS)].into_iter().chain(adding).collect()
     }
 }

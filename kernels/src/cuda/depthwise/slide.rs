@@ -3,9 +3,10 @@
 use super::WEIGHT_REGISTERS;
 use super::tile::Tile;
 use crate::cuda::Launch;
-use crate::cuda::call::{addresses, source};
+use crate::cuda::call::{FLOAT, source};
+use crate::cuda::operands::{Layer, Operands};
 use crate::cuda::pack::Packing;
-use crate::cuda::path::{Operands, Path};
+use crate::cuda::path::{Path, Traits};
 use crate::{Conv, Pass, Target};
 
 /// A line of the L1 cache.
@@ -41,37 +42,22 @@ impl Slide {
         };
         (1..bundles).find(|&lanes| bundles.is_multiple_of(lanes) && fills_lines(lanes)).unwrap_or(bundles)
     }
-
-    fn weights(&self) -> usize {
-        self.0.conv.out_channels * self.0.conv.patch_len()
-    }
 }
 
 impl Path for Slide {
-    fn packed_bytes(&self) -> usize {
-        self.weights() * size_of::<f32>()
-    }
-
-    fn packing(&self) -> Option<Packing> {
+    fn traits(&self) -> Traits {
         let Self(tile) = self;
         let sizes = [tile.depth(), tile.results(), tile.taps(), 0, 0, tile.results() / tile.conv.groups, 0, 0];
-        Some(Packing { threads: self.weights(), sizes })
+        let packing = Packing { bytes: tile.weights() * FLOAT, threads: tile.weights(), sizes };
+        Traits { scratch_bytes: 0, packing: Some(packing), takes_feed: tile.takes_feed() }
     }
 
-    fn takes_feed(&self) -> bool {
-        self.0.takes_feed()
-    }
-
-    fn lower(&self, &Operands { arguments, feed, .. }: &Operands) -> Vec<Launch> {
-        let tile = &self.0;
-        let pointers = if tile.transposed {
-            let [dy, mask, _, packed, dx] = addresses(arguments);
-            [dy, mask, packed, 0, dx]
-        } else {
-            let [x, _, bias, packed, y, _] = addresses(arguments);
-            [x, 0, packed, bias, y]
-        };
-        let call = tile.call(source!("slide.cu"), "depthwise").with_constant("LANES", self.lanes()).fed(feed);
+    fn lower(&self, operands: &Operands) -> Vec<Launch> {
+        let Self(tile) = self;
+        let pass = if tile.transposed { Pass::InputGradient } else { Pass::Forward };
+        let Layer { x, bias, y, mask, packed, .. } = operands.layer(pass);
+        let pointers = if tile.transposed { [y, mask, packed, 0, x] } else { [x, 0, packed, bias, y] };
+        let call = tile.call(source!("slide.cu"), "depthwise").with_constant("LANES", self.lanes()).fed(operands.feed);
         vec![call.pointers(&pointers).each(tile.conv.batch * tile.sites() * tile.bundles())]
     }
 }

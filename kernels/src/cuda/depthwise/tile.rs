@@ -44,11 +44,8 @@ impl Tile {
     /// Those that suit the convolution, with the whole filter as their band.
     pub fn candidates(conv: &Conv, pass: Pass, target: &Target) -> Vec<Self> {
         let window = conv.window;
-        let overhanging = Window {
-            input: window.input.map(|size| size.saturating_add(MAX_SIDE)),
-            output: window.output.map(|size| size.saturating_add(MAX_SIDE)),
-            ..window
-        };
+        let [input, output] = [window.input, window.output].map(|size| size.map(|len| len.saturating_add(MAX_SIDE)));
+        let overhanging = Window { input, output, ..window };
         let channels = conv.in_channels.max(conv.out_channels);
         let is_small = window_extent(&overhanging, conv.batch, channels) < MAX_ELEMENTS;
         if !target.fast || conv.groups == 1 || conv.pool || !is_small {
@@ -102,6 +99,11 @@ impl Tile {
         self.own.div_ceil(self.results() / self.conv.groups) * self.depth()
     }
 
+    /// Those of the whole layer.
+    pub fn weights(&self) -> usize {
+        self.conv.out_channels * self.conv.patch_len()
+    }
+
     pub fn bundles(&self) -> usize {
         self.results() / self.own
     }
@@ -140,10 +142,6 @@ impl Tile {
         meetings
     }
 
-    fn source_pixels(&self) -> usize {
-        self.meetings(0).len() * self.meetings(1).len()
-    }
-
     /// The statements of `VISITS`. As loops, which the compiler would unroll and prune, they compile more slowly.
     fn visits(&self) -> String {
         let across = self.meetings(1);
@@ -167,7 +165,8 @@ impl Tile {
     /// The instructions that move an image's sources and results, with `extra` more for each tile.
     pub fn accesses(&self, extra: usize) -> usize {
         let pieces = self.read() / self.piece();
-        self.bundles() * self.sites() * (self.source_pixels() * pieces + self.pixels() + extra)
+        let source_pixels = self.meetings(0).len() * self.meetings(1).len();
+        self.bundles() * self.sites() * (source_pixels * pieces + self.pixels() + extra)
     }
 
     /// The source channels that move in one instruction.

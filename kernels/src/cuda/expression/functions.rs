@@ -29,8 +29,16 @@ pub(super) fn spell(function: Function, arguments: &[String], constants: &mut Co
         Function::Copy => arguments[0].clone(),
         Function::FromIndex => constants.call("from_index", arguments, &[]),
         Function::ToIndex => constants.call("to_index", arguments, &[]),
-        Function::Unary(function) => unary(function, arguments, constants),
-        Function::Slope(function) => slope(function, arguments, constants),
+        Function::Slope(Unary::Pow(Real(0.0))) => "0.f".into(),
+        Function::Slope(Unary::Pow(Real(exponent))) => {
+            let lower = power(&arguments[1], exponent - 1.0, constants);
+            format!("mul({}, mul({lower}, {}))", arguments[0], constants.real(exponent))
+        }
+        Function::Slope(Unary::Affine(factor, _)) => constants.call("mul", &arguments[..1], &[factor]),
+        Function::Slope(Unary::Ln) => arguments.join(" / "),
+        Function::Slope(Unary::Flush(_)) => arguments[0].clone(),
+        Function::Unary(unary) => call_unary(unary, false, arguments, constants),
+        Function::Slope(unary) => call_unary(unary, true, arguments, constants),
         Function::Binary(function) => binary(function, arguments, constants),
         Function::Select => format!("{} != 0 ? {} : {}", arguments[0], arguments[1], arguments[2]),
     }
@@ -51,56 +59,31 @@ fn binary(function: Binary, arguments: &[String], constants: &mut Constants) -> 
     }
 }
 
-fn unary(function: Unary, arguments: &[String], constants: &mut Constants) -> String {
-    let mut call = |name, reals: &[Real]| constants.call(name, arguments, reals);
+/// A call of a function of one number, or of its slope. A slope that [`spell`] writes out has no name here.
+fn call_unary(function: Unary, is_slope: bool, arguments: &[String], constants: &mut Constants) -> String {
+    let mut call = |value, slope: &str, reals: &[Real]| {
+        assert!(!is_slope || !slope.is_empty(), "the slope of {function:?} is not written out");
+        constants.call(if is_slope { slope } else { value }, arguments, reals)
+    };
     match function {
-        Unary::Affine(factor, offset) => call("fmaf", &[factor, offset]),
-        Unary::Abs => call("fabsf", &[]),
-        Unary::Exp => call("expf", &[]),
-        Unary::Ln => call("logf", &[]),
-        Unary::Sqrt => call("sqrtf", &[]),
+        Unary::Affine(factor, offset) => call("fmaf", "", &[factor, offset]),
+        Unary::Abs => call("fabsf", "abs_slope", &[]),
+        Unary::Exp => call("expf", "mul", &[]),
+        Unary::Ln => call("logf", "", &[]),
+        Unary::Sqrt => call("sqrtf", "sqrt_slope", &[]),
         Unary::Pow(exponent) => power(&arguments[0], exponent.0, constants),
-        Unary::Sin => call("sine", &[]),
-        Unary::Cos => call("cosine", &[]),
-        Unary::Tanh => call("tanhf", &[]),
-        Unary::Sigmoid => call("sigmoid", &[]),
-        Unary::Softplus => call("softplus", &[]),
-        Unary::Relu => call("relu", &[]),
-        Unary::LeakyRelu(leak) => call("leaky_relu", &[leak]),
-        Unary::Gelu => call("gelu", &[]),
-        Unary::Silu => call("silu", &[]),
-        Unary::Clamp(low, high) => call("clamp", &[low, high]),
-        Unary::GeluTanh => call("gelu_tanh", &[]),
-        Unary::Flush(least) => call("flush", &[least]),
-    }
-}
-
-fn slope(function: Unary, arguments: &[String], constants: &mut Constants) -> String {
-    let dy = &arguments[0];
-    let mut call = |name, reals: &[Real]| constants.call(name, arguments, reals);
-    match function {
-        Unary::Affine(factor, _) => constants.call("mul", &arguments[..1], &[factor]),
-        Unary::Abs => call("abs_slope", &[]),
-        Unary::Exp => call("mul", &[]),
-        Unary::Ln => arguments.join(" / "),
-        Unary::Sqrt => call("sqrt_slope", &[]),
-        Unary::Pow(Real(0.0)) => "0.f".into(),
-        Unary::Pow(Real(exponent)) => {
-            let lower = power(&arguments[1], exponent - 1.0, constants);
-            format!("mul({dy}, mul({lower}, {}))", constants.real(exponent))
-        }
-        Unary::Sin => call("sine_slope", &[]),
-        Unary::Cos => call("cosine_slope", &[]),
-        Unary::Tanh => call("tanh_slope", &[]),
-        Unary::Sigmoid => call("sigmoid_slope", &[]),
-        Unary::Softplus => call("softplus_slope", &[]),
-        Unary::Relu => call("relu_slope", &[]),
-        Unary::LeakyRelu(leak) => call("leaky_relu_slope", &[leak]),
-        Unary::Gelu => call("gelu_slope", &[]),
-        Unary::Silu => call("silu_slope", &[]),
-        Unary::Clamp(low, high) => call("clamp_slope", &[low, high]),
-        Unary::GeluTanh => call("gelu_tanh_slope", &[]),
-        Unary::Flush(_) => dy.clone(),
+        Unary::Sin => call("sine", "sine_slope", &[]),
+        Unary::Cos => call("cosine", "cosine_slope", &[]),
+        Unary::Tanh => call("tanhf", "tanh_slope", &[]),
+        Unary::Sigmoid => call("sigmoid", "sigmoid_slope", &[]),
+        Unary::Softplus => call("softplus", "softplus_slope", &[]),
+        Unary::Relu => call("relu", "relu_slope", &[]),
+        Unary::LeakyRelu(leak) => call("leaky_relu", "leaky_relu_slope", &[leak]),
+        Unary::Gelu => call("gelu", "gelu_slope", &[]),
+        Unary::Silu => call("silu", "silu_slope", &[]),
+        Unary::Clamp(low, high) => call("clamp", "clamp_slope", &[low, high]),
+        Unary::GeluTanh => call("gelu_tanh", "gelu_tanh_slope", &[]),
+        Unary::Flush(least) => call("flush", "", &[least]),
     }
 }
 

@@ -1,7 +1,7 @@
 //! How an expression is shared among threads. It depends on shapes and strides alone, since it sets the order of sums.
 
 use super::ACCESS;
-use crate::cuda::call::THREADS;
+use crate::cuda::call::{THREADS, WARP};
 use crate::geometry::product;
 use crate::stages::Stages;
 use crate::{DType, Instruction, Reduction, Register};
@@ -11,7 +11,6 @@ pub(super) const MOST_PARTS: usize = 264;
 /// Work that folds nothing has no parts to join. It takes more, which even out the multiprocessors, while each gives a
 /// thread this many terms.
 const MANY_TERMS: usize = 16;
-const WARP: usize = 32;
 /// The most packs that a thread takes at once, to keep several loads in flight.
 const MOST_PACKS: usize = 4;
 /// The values of all inputs that a thread holds at once. That leaves most of its 255 registers for the rest.
@@ -59,7 +58,8 @@ impl Mapping {
         Self { parts: parts.min(terms / (whole.depth * packs)).max(1), ..whole }
     }
 
-    /// That of the launch which folds the parts. They are few and in the cache, so latency matters most: a warp has a run.
+    /// That of the launch which folds the parts. They are few and in the cache, so latency matters most: a warp has a
+    /// run.
     pub fn joining(self) -> Self {
         let runs = self.runs * if self.folds_rows { 1 } else { self.width };
         Self { width: 1, packs: 1, runs, terms: 0, lanes: 1, depth: WARP, ..self }

@@ -14,6 +14,7 @@ use crate::{DType, Distribution, Draw, Formula, Instruction, Reduction, Register
 type Registers = [bool; Formula::MAX_INSTRUCTIONS];
 
 /// A formula as text, and the words that it takes at run time.
+#[derive(Default)]
 pub(super) struct Source {
     /// The body of a macro.
     pub statements: String,
@@ -32,9 +33,7 @@ struct Writer<'a> {
 
 /// If `holds_runs`, the passes are one straight line. Otherwise each is a loop that computes what it needs anew.
 pub(super) fn write(stages: &Stages, width: usize, holds_runs: bool, unpooled: Option<Unpooled>) -> Source {
-    let formula = &stages.expression.formula;
-    let source = Source { statements: String::new(), constants: Constants::default() };
-    let mut writer = Writer { stages, is_packed: width > 1, declared: [false; _], unpooled, source };
+    let mut writer = Writer { stages, is_packed: width > 1, declared: [false; _], unpooled, source: Source::default() };
     if holds_runs {
         writer.line(format_args!("Index term = thread.first;"));
         writer.declare(|register| stages.waits(register) == 0);
@@ -42,11 +41,9 @@ pub(super) fn write(stages: &Stages, width: usize, holds_runs: bool, unpooled: O
     let passes = if stages.folded == 0 { 0 } else { stages.passes };
     (0..passes).for_each(|pass| writer.pass(pass, holds_runs));
     writer.declare(|register| stages.is_narrow(register));
-    for (output, result) in formula.results.iter().enumerate() {
+    for output in 0..stages.expression.formula.results.len() {
         if passes == 0 || stages.storing(output) == Trip::Closing {
-            let operand = formula.inputs + output;
-            let target = writer.stored(operand);
-            writer.line(format_args!("thread.store({operand}, {target}, r{result});"));
+            writer.store(output, "");
         }
     }
     writer.source
@@ -54,8 +51,8 @@ pub(super) fn write(stages: &Stages, width: usize, holds_runs: bool, unpooled: O
 
 /// For `feed.cuh`: the statements for what is narrow, and those for the rest, which return the result.
 pub(super) fn write_feed(stages: &Stages) -> (String, Source) {
-    let source = Source { statements: String::new(), constants: Constants::default() };
-    let mut writer = Writer { stages, is_packed: true, declared: [false; _], unpooled: None, source };
+    let mut writer =
+        Writer { stages, is_packed: true, declared: [false; _], unpooled: None, source: Source::default() };
     writer.declare(|register| stages.is_narrow(register));
     let narrow = std::mem::take(&mut writer.source.statements);
     writer.declare(|_| true);
@@ -94,11 +91,7 @@ impl Writer<'_> {
             self.line(format_args!("thread.feed(s{fold}, r{}, term);", stages.fold(fold).1));
         }
         // Stores come last, since an output may be the memory of an input.
-        for output in outputs() {
-            let operand = formula.inputs + output;
-            let target = self.stored(operand);
-            self.line(format_args!("thread.store({operand}, {target}, r{}, term);", formula.results[output]));
-        }
+        outputs().for_each(|output| self.store(output, ", term"));
         if !holds_runs {
             self.line(format_args!("}}"));
             self.declared = outside;
@@ -111,19 +104,22 @@ impl Writer<'_> {
         }
     }
 
+    fn store(&mut self, output: usize, term: &str) {
+        let formula = &self.stages.expression.formula;
+        let operand = formula.inputs + output;
+        let target = self.stored(operand);
+        self.line(format_args!("thread.store({operand}, {target}, r{}{term});", formula.results[output]));
+    }
+
     /// Declares the chosen registers that are not in scope. Loads go first, so that all are in flight together.
     fn declare(&mut self, is_chosen: impl Fn(Register) -> bool) {
         let instructions = &self.stages.expression.formula.instructions;
-        for loads in [true, false] {
-            for (register, instruction) in instructions.iter().enumerate() {
-                if matches!(instruction, Instruction::Load(_)) == loads
-                    && is_chosen(register)
-                    && !self.declared[register]
-                {
-                    self.declared[register] = true;
-                    self.register(register, instruction);
-                }
-            }
+        let registers = (0..instructions.len()).filter(|&register| is_chosen(register) && !self.declared[register]);
+        let (loads, others): (Vec<_>, Vec<_>) =
+            registers.partition(|&it| matches!(instructions[it], Instruction::Load(_)));
+        for register in loads.into_iter().chain(others) {
+            self.declared[register] = true;
+            self.register(register, &instructions[register]);
         }
     }
 
@@ -162,24 +158,16 @@ impl Writer<'_> {
     }
 
     fn stored(&self, operand: usize) -> String {
-        format!(
-            "Stored<{}, {}>()",
-            spelling(carrier(self.stages.expression.operands[operand].dtype)),
-            self.stride(operand)
-        )
+        let element = spelling(carrier(self.stages.expression.operands[operand].dtype));
+        format!("Stored<{element}, {}>()", self.stride(operand))
     }
 
     fn unpooled(&mut self, Unpooled { pool, winners, .. }: Unpooled) -> String {
         let Window { input, output, size, stride, padding, .. } = pool.window;
         let side = |axis: usize| [input, output, size, stride, padding].map(|pair| pair[axis].to_string()).join(", ");
         let winners = self.source.constants.word(winners);
-        format!(
-            "Unpooled<{}, {}, Pooled<{}>, Pooled<{}>>{{{winners}}}",
-            spelling(pool.dtype),
-            pool.channels,
-            side(0),
-            side(1)
-        )
+        let element = spelling(pool.dtype);
+        format!("Unpooled<{element}, {}, Pooled<{}>, Pooled<{}>>{{{winners}}}", pool.channels, side(0), side(1))
     }
 
     fn drawn(&mut self, operand: usize, draw: Draw) -> String {

@@ -1,12 +1,13 @@
 //! Tiles and launches `convolve.cu`: a convolution's forward pass and input gradient.
 
-use super::crew::{CACHE_RATE, Crew, GROUP, LATENCY, MEMORY_RATE, overlapped, product_cycles, with_product};
+use super::crew::{CACHE_RATE, Crew, GROUP, LATENCY, overlapped, product_cycles, with_product};
 use super::halo::{Halo, Slide, UNIT, resident_blocks};
 use super::{HOPPER_SHARED_BYTES, MULTIPROCESSORS, SHARED_BYTES, call, cheapest, combinations, tile_cycles};
 use crate::cuda::Launch;
-use crate::cuda::call::{addresses, source};
+use crate::cuda::call::{FLOAT, source};
+use crate::cuda::operands::{Layer, Operands};
 use crate::cuda::pack::Packing;
-use crate::cuda::path::{Operands, Path};
+use crate::cuda::path::{Path, Traits};
 use crate::{Conv, Pass, Target};
 
 /// For the barriers, and the origins of the moments.
@@ -49,12 +50,10 @@ impl Convolve {
             }
             let capacity = 16 * tiles_m * warps_m / (places * slide.phases());
             let sites = *boxes[tiles_m * warps_m].get_or_insert_with(|| slide.best_box(capacity, pixel_cost));
-            let crew = Crew { loaders, ..Crew::together(warps_m * warps_n) };
-            let crew = if loaders > 0 {
-                crew.with_registers((4 * tiles_n + 9) * tiles_m + tiles_n / 2 + 28, tiles_n)?
-            } else {
-                crew
-            };
+            let mut crew = Crew { loaders, ..Crew::together(warps_m * warps_n) };
+            if crew.has_groups() {
+                crew = crew.with_registers((4 * tiles_n + 9) * tiles_m + tiles_n / 2 + 28, tiles_n)?;
+            }
             let (halo, tiles, warps) = (slide.halo(sites, units, UNIT), [tiles_m, tiles_n], [warps_m, warps_n]);
             let mut it = Self { halo, pass, tensor_cores, bias, relu, crew, tiles, warps };
             let room = if loaders > 0 { HOPPER_SHARED_BYTES } else { SHARED_BYTES } - RESERVED_BYTES;
@@ -105,11 +104,8 @@ impl Convolve {
             return usize::from(needed <= self.crew.loader_registers());
         }
         let operands = if self.tensor_cores { 6 * m + 3 * n } else { 12 * (m + n) };
-        resident_blocks(
-            self.crew.workers,
-            4 * m * n + operands + held + 40,
-            2 * self.stage_bytes() + RESERVED_BYTES / 2,
-        )
+        let registers = 4 * m * n + operands + held + 40;
+        resident_blocks(self.crew.workers, registers, 2 * self.stage_bytes() + RESERVED_BYTES / 2)
     }
 
     /// A warp's tiles along positions that take part in a step.
@@ -155,9 +151,7 @@ impl Convolve {
         let teams = self.teams(MULTIPROCESSORS);
         let turns = halo.boxes().div_ceil(teams) * (teams * self.filter_blocks()).div_ceil(MULTIPROCESSORS);
         let block = 2.0 * LATENCY + cache + turns as f64 * item;
-        let pixels = |size: [usize; 2]| slide.batch * size[0] * size[1] * slide.dtype.size();
-        let bytes = pixels(slide.window.input) * slide.channels + pixels(slide.window.output) * slide.filters;
-        block.max(0.9 * bytes as f64 / MEMORY_RATE / MULTIPROCESSORS as f64 + 0.1 * block)
+        block.max(slide.memory_bound(block))
     }
 
     /// The tiles whose filters are shuffled so that each lane's are neighbours, and are stored together.
@@ -169,37 +163,30 @@ impl Convolve {
 }
 
 impl Path for Convolve {
-    fn packed_bytes(&self) -> usize {
-        self.filter_blocks() * self.chunks() * self.weight_bytes()
-    }
-
-    fn packing(&self) -> Option<Packing> {
+    fn traits(&self) -> Traits {
         let Slide { channels, filters, window, .. } = self.halo.slide;
         let (tiles, joined) = (self.block_filters() / 8, self.joined_tiles());
         let sizes = [channels, filters, window.taps(), self.halo.units, 2 * self.steps(), self.chunks(), tiles, joined];
-        Some(Packing { threads: self.packed_bytes() / UNIT, sizes })
-    }
-
-    fn takes_feed(&self) -> bool {
-        self.halo.slide.is_direct()
+        let bytes = self.filter_blocks() * self.chunks() * self.weight_bytes();
+        let packing = Packing { bytes, threads: bytes / UNIT, sizes };
+        Traits { scratch_bytes: 0, packing: Some(packing), takes_feed: self.halo.slide.is_direct() }
     }
 
     fn moment_parts(&self, multiprocessors: usize) -> Option<usize> {
         Some(self.teams(multiprocessors))
     }
 
-    fn lower(&self, &Operands { card, arguments, scratch, feed, moments }: &Operands) -> Vec<Launch> {
+    fn lower(&self, operands: &Operands) -> Vec<Launch> {
+        let &Operands { card, scratch, feed, moments, .. } = operands;
         let batch = self.halo.slide.batch as u64;
-        let fields = if self.pass == Pass::Forward {
-            let [x, _, bias, packed, y, winners] = addresses(arguments);
-            [x, 0, batch, packed, bias, y, winners, scratch]
-        } else {
-            let [dy, mask, _, packed, dx] = addresses(arguments);
-            [dy, mask, batch, packed, 0, dx, 0, 0]
+        let Layer { x, bias, y, mask, packed, .. } = operands.layer(self.pass);
+        let fields = match self.pass {
+            Pass::Forward => [x, 0, batch, packed, bias, y, mask, scratch],
+            _ => [y, mask, batch, packed, 0, x, 0, 0],
         };
         let teams = self.teams(card.multiprocessors);
         let jobs = self.halo.boxes().div_ceil(teams) * self.chunks();
-        let moments_bytes = self.warps[0] * 2 * self.block_filters() * size_of::<f32>();
+        let moments_bytes = self.warps[0] * 2 * self.block_filters() * FLOAT;
         let call = call(source!("convolve.cu"), "convolve", self.halo.slide.dtype, self.tensor_cores).fed(feed);
         let mut call = (self.crew.define(self.halo.define(call), self.stage_bytes()))
             .with("BIAS RELU MOMENTS", [self.bias, self.relu, moments].map(usize::from))

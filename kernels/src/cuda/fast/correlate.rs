@@ -4,9 +4,9 @@ use super::crew::Crew;
 use super::halo::{Mask, Slide, UNIT, resident_blocks};
 use super::shares::Shares;
 use super::{MULTIPROCESSORS, SHARED_BYTES, call, cheapest, combinations, tile_cycles};
-use crate::cuda::Launch;
 use crate::cuda::call::source;
-use crate::cuda::path::{Operands, Path};
+use crate::cuda::path::{Path, Traits};
+use crate::cuda::{Launch, Operands};
 use crate::{Conv, DType, Target, Window};
 
 pub(crate) struct Correlate {
@@ -22,16 +22,14 @@ impl Correlate {
     pub fn choose(conv: &Conv, target: &Target) -> Option<Self> {
         let whole = Slide::forward(conv, target).filter(|slide| slide.filters.is_multiple_of(8))?;
         let tensor_cores = target.uses_tensor_cores();
-        let ([height, width], mut candidates) = (whole.window.size, Vec::new());
+        let [height, width] = whole.window.size;
+        let mut candidates = Vec::new();
         let grain = if tensor_cores && conv.dtype == DType::F32 { 2 * UNIT } else { UNIT };
-        for (bands, capacity) in
-            [1, height].into_iter().flat_map(|bands| [16, 32, 48, 64, 96, 128, 256].map(|sites| (bands, sites)))
-        {
+        for [capacity, bands] in combinations([&[16, 32, 48, 64, 96, 128, 256], &[1, height]]) {
             let slide = Slide { window: Window { size: [height / bands, width], ..whole.window }, ..whole };
             let sites = slide.best_box(capacity, 0.8 / (slide.window.taps() * slide.pool * slide.pool) as f64);
-            for [tiles_m, tiles_n, warps_m, warps_n] in
-                combinations([&[2, 1, 4], &[2, 1, 3, 4], &[2, 1, 4], &[2, 1, 4]])
-            {
+            let shapes = combinations([&[2, 1, 4], &[2, 1, 3, 4], &[2, 1, 4], &[2, 1, 4]]);
+            for [tiles_m, tiles_n, warps_m, warps_n] in shapes {
                 let block = [warps_m * tiles_m * 16, warps_n * tiles_n * 8];
                 let oversized = block[0] / 2 >= slide.filters.max(9) || block[1] / 2 >= slide.channels.max(5);
                 if oversized || warps_m * warps_n > 8 || 4 * tiles_m * tiles_n * slide.window.taps() > 160 {
@@ -65,13 +63,10 @@ impl Correlate {
 
     /// The gradient's and the mask's, in one stage.
     fn gradient_bytes(&self) -> usize {
-        let pitch = |dtype: DType| self.shares.block[0] * dtype.size() + 32;
-        let masks = if self.shares.mask == Mask::None {
-            0
-        } else {
-            pitch(self.shares.mask.dtype(self.shares.halo.slide.dtype))
-        };
-        self.steps() * self.depth() * (pitch(self.shares.halo.slide.dtype) + masks)
+        let Shares { halo, block, mask, .. } = &self.shares;
+        let pitch = |dtype: DType| block[0] * dtype.size() + 32;
+        let masks = if *mask == Mask::None { 0 } else { pitch(mask.dtype(halo.slide.dtype)) };
+        self.steps() * self.depth() * (pitch(halo.slide.dtype) + masks)
     }
 
     /// Tiles of channels that the input lacks read up to 256 bytes past the halo.
@@ -116,12 +111,8 @@ impl Correlate {
 }
 
 impl Path for Correlate {
-    fn scratch_bytes(&self) -> usize {
-        self.shares.scratch_bytes()
-    }
-
-    fn takes_feed(&self) -> bool {
-        self.shares.halo.slide.is_direct()
+    fn traits(&self) -> Traits {
+        self.shares.traits()
     }
 
     fn lower(&self, operands: &Operands) -> Vec<Launch> {

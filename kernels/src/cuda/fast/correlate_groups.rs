@@ -1,12 +1,12 @@
 //! Tiles and launches `correlate_groups.cu`: a convolution's weight and bias gradients, by warpgroups.
 
-use super::crew::{CACHE_RATE, Crew, GROUP, LATENCY, MEMORY_RATE, overlapped, product_cycles, with_product};
+use super::crew::{CACHE_RATE, Crew, GROUP, LATENCY, overlapped, product_cycles, with_product};
 use super::halo::{Mask, Slide, UNIT};
 use super::shares::Shares;
 use super::{HOPPER_SHARED_BYTES, MULTIPROCESSORS, call, cheapest, combinations};
-use crate::cuda::Launch;
 use crate::cuda::call::source;
-use crate::cuda::path::{Operands, Path};
+use crate::cuda::path::{Path, Traits};
+use crate::cuda::{Launch, Operands};
 use crate::{Conv, DType, Target};
 
 /// What is left beside the barriers and the table of biases.
@@ -110,21 +110,14 @@ impl CorrelateGroups {
             overlapped([arithmetic, reads + stores, cache, LATENCY / lag as f64 + 1.5 * instructions as f64]) + 100.0;
         let ending = self.shares.sums_bytes() as f64 / 20.0;
         let block = LATENCY + (self.shares.boxes_each() as f64 + 0.5) * job + ending;
-        let pixels = |size: [usize; 2]| slide.batch * size[0] * size[1] * slide.dtype.size();
-        let bytes = pixels(slide.window.input) * slide.channels + pixels(slide.window.output) * slide.filters;
-        let memory = bytes as f64 / MEMORY_RATE / MULTIPROCESSORS as f64;
-        (self.shares.blocks().div_ceil(MULTIPROCESSORS) as f64 * block).max(0.9 * memory + 0.1 * block)
-            + self.shares.adding_cycles()
+        let all = self.shares.blocks().div_ceil(MULTIPROCESSORS) as f64 * block;
+        all.max(slide.memory_bound(block)) + self.shares.adding_cycles()
     }
 }
 
 impl Path for CorrelateGroups {
-    fn scratch_bytes(&self) -> usize {
-        self.shares.scratch_bytes()
-    }
-
-    fn takes_feed(&self) -> bool {
-        self.slide().is_direct()
+    fn traits(&self) -> Traits {
+        self.shares.traits()
     }
 
     fn lower(&self, operands: &Operands) -> Vec<Launch> {

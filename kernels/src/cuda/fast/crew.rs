@@ -46,10 +46,8 @@ impl Crew {
 
     /// With warpgroups, the registers that a loader is left with.
     pub fn loader_registers(&self) -> usize {
-        (self.starting_registers() * (self.workers + self.loaders)).saturating_sub(self.registers * self.workers)
-            / self.loaders
-            / 8
-            * 8
+        let all = self.starting_registers() * (self.workers + self.loaders);
+        all.saturating_sub(self.registers * self.workers) / self.loaders / 8 * 8
     }
 
     /// With workers that need this many registers. They never have fewer than loaders, nor more than can be named.

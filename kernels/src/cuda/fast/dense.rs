@@ -2,12 +2,12 @@
 
 use super::{MULTIPROCESSORS, call, cheapest, combinations, tile_cycles};
 use crate::cuda::Launch;
-use crate::cuda::call::{Source, addresses, source};
-use crate::cuda::path::{Operands, Path};
+use crate::cuda::call::source;
+use crate::cuda::operands::{Layer, Operands};
+use crate::cuda::path::{Path, Traits};
 use crate::geometry::product;
 use crate::{DType, Linear, Matmul, Pass, Target};
 
-const SOURCE: Source = source!("dense.cu");
 /// Past this many multiplications a product is no longer bound by latency, and cuBLAS is quicker.
 const LARGEST: usize = 1 << 28;
 /// The terms of a sum that a warp takes in one step.
@@ -35,16 +35,11 @@ impl Dense {
         }
         let tensor_cores = target.uses_tensor_cores();
         let shapes = combinations([&[1, 2], &[1, 2, 4], &[1, 2], &[1, 2, 4], &[1, 2, 4, 8, 16]]);
-        let candidates =
-            shapes.filter(|&[_, _, m, n, k]| (4..=16).contains(&(m * n * k))).map(|[tiles_m, tiles_n, m, n, k]| Self {
-                linear: *linear,
-                pass,
-                tensor_cores,
-                size,
-                tiles: [tiles_m, tiles_n],
-                warps: [m, n, k],
-            });
-        cheapest(candidates, Self::cycles)
+        let candidate = |[tiles_m, tiles_n, warps @ ..]: [usize; 5]| {
+            let it = Self { linear: *linear, pass, tensor_cores, size, tiles: [tiles_m, tiles_n], warps };
+            (4..=16).contains(&product(warps)).then_some(it)
+        };
+        cheapest(shapes.filter_map(candidate), Self::cycles)
     }
 
     fn block(&self) -> [usize; 2] {
@@ -91,29 +86,25 @@ impl Dense {
 }
 
 impl Path for Dense {
-    fn lower(&self, &Operands { arguments, .. }: &Operands) -> Vec<Launch> {
+    fn traits(&self) -> Traits {
+        Traits::default()
+    }
+
+    fn lower(&self, operands: &Operands) -> Vec<Launch> {
         let Linear { bias, relu, dtype, .. } = self.linear;
         let (forward, weights) = (self.pass == Pass::Forward, self.pass == Pass::WeightGradient);
+        let Layer { x, weight, bias: biases, y, mask, .. } = operands.layer(self.pass);
         let fields = match self.pass {
-            Pass::Forward => {
-                let [x, weight, bias, y] = addresses(arguments);
-                [x, 0, weight, bias, y, 0]
-            }
-            Pass::InputGradient => {
-                let [dy, mask, weight, dx] = addresses(arguments);
-                [dy, mask, weight, 0, dx, 0]
-            }
-            Pass::WeightGradient => {
-                let [dy, mask, x, dweight, dbias] = addresses(arguments);
-                [dy, mask, x, 0, dweight, dbias]
-            }
+            Pass::Forward => [x, 0, weight, biases, y, 0],
+            Pass::InputGradient => [y, mask, weight, 0, x, 0],
+            Pass::WeightGradient => [y, mask, x, 0, weight, biases],
         };
         let [right, result] = if weights { [dtype, DType::F32] } else { [DType::F32, dtype] };
         let (warps, [rows, columns]) = (self.warps.iter().product::<usize>(), self.block());
         // A warp's rows and columns at one k, padded so that four lines start in different banks.
         let line = (16 * self.tiles[0] + 8 * self.tiles[1]) | 8;
         let flags = [!weights, forward, self.masked(), forward && bias, forward && relu, weights && bias];
-        let call = call(SOURCE, "dense", dtype, self.tensor_cores)
+        let call = call(source!("dense.cu"), "dense", dtype, self.tensor_cores)
             .with_constant("BLOCK", 32 * warps)
             .with_type("Left", dtype)
             .with_type("Right", right)

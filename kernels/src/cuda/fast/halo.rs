@@ -5,7 +5,8 @@
 //! works on at once, `[images, height, width]`, and its *halo* is the input that they read. Memory moves in *units* of
 //! 16 bytes.
 
-use super::cheapest;
+use super::crew::MEMORY_RATE;
+use super::{MULTIPROCESSORS, cheapest};
 use crate::cuda::call::Call;
 use crate::geometry::product;
 use crate::{Conv, DType, Target, Window};
@@ -74,22 +75,16 @@ impl Slide {
         let compact = |axis: usize| window.size[axis] * window.dilation[axis] <= 16 && window.stride[axis] <= 4;
         let whole_masks = filters.is_multiple_of(8) || Mask::of(conv) == Mask::None;
         let suits = conv.groups == 1 && whole_masks && compact(0) && compact(1);
-        (target.fast && suits && sizes.iter().all(|&size| size < 1 << 30)).then_some(Self {
-            batch,
-            dtype,
-            channels,
-            filters,
-            window: Window { output: conv.stored_output(), ..window },
-            pool: 1 + usize::from(conv.pool),
-            mask: Mask::None,
-            spread: [1; 2],
-        })
+        let is_served = target.fast && suits && sizes.iter().all(|&size| size < 1 << 30);
+        let window = Window { output: conv.stored_output(), ..window };
+        let pool = 1 + usize::from(conv.pool);
+        is_served.then_some(Self { batch, dtype, channels, filters, window, pool, mask: Mask::None, spread: [1; 2] })
     }
 
     /// The input gradient, as a convolution of the expanded output gradient.
     pub fn backward(conv: &Conv, target: &Target) -> Option<Self> {
-        let (forward, Window { input, size, stride, padding, dilation, .. }) =
-            (Self::forward(conv, target)?, conv.window);
+        let forward = Self::forward(conv, target)?;
+        let Window { input, size, stride, padding, dilation, .. } = conv.window;
         let padding = [0, 1].map(|axis| ((size[axis] - 1) * dilation[axis]).wrapping_sub(padding[axis]));
         let window = Window { input: conv.stored_output(), output: input, size, stride: [1; 2], padding, dilation };
         let (channels, filters) = (forward.filters, forward.channels);
@@ -120,6 +115,13 @@ impl Slide {
     /// The units that hold all of a pixel's channels.
     pub fn units(&self) -> usize {
         (self.channels * self.dtype.size()).div_ceil(UNIT)
+    }
+
+    /// The cycles of a launch that is bound by device memory, which hides most of the time of a `block`.
+    pub fn memory_bound(&self, block: f64) -> f64 {
+        let pixels = |size: [usize; 2]| self.batch * size[0] * size[1] * self.dtype.size();
+        let bytes = pixels(self.window.input) * self.channels + pixels(self.window.output) * self.filters;
+        0.9 * bytes as f64 / MEMORY_RATE / MULTIPROCESSORS as f64 + 0.1 * block
     }
 
     pub fn boxes(&self, sites: [usize; 3]) -> usize {
@@ -161,10 +163,8 @@ impl Slide {
         // they can be. Then neighbouring sites never share a bank.
         let pixel = if units == 1 { UNIT } else { ((units * UNIT).div_ceil(grain) | 1) * grain };
         let padded = |bytes: usize, times: usize, sites: usize| {
-            (bytes..bytes + 128)
-                .step_by(UNIT)
-                .find(|padded| padded * times % 128 == sites * pixel % 128)
-                .unwrap_or(bytes)
+            let carries_on = |padded: &usize| padded * times % 128 == sites * pixel % 128;
+            (bytes..bytes + 128).step_by(UNIT).find(carries_on).unwrap_or(bytes)
         };
         let plane = across.div_ceil(step[1]) * pixel;
         let row = padded(plane * step[1], step[0], sites[2]);

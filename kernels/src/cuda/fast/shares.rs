@@ -1,12 +1,11 @@
 //! How the blocks of a weight gradient divide the weights and the boxes. The other half is `shares.cuh`.
 
 use super::halo::{Halo, Mask};
-use crate::cuda::call::{Call, addresses};
-use crate::cuda::path::Operands;
+use crate::cuda::call::{Call, FLOAT};
+use crate::cuda::operands::{Layer, Operands};
+use crate::cuda::path::Traits;
 use crate::cuda::{Launch, add};
-use crate::{Conv, Target};
-
-const FLOAT: usize = size_of::<f32>();
+use crate::{Conv, Pass, Target};
 
 pub(super) struct Shares {
     /// Its filter is one band.
@@ -56,8 +55,9 @@ impl Shares {
         self.block[0] * (self.block[1] * self.halo.slide.window.taps() + 1) * FLOAT
     }
 
-    pub fn scratch_bytes(&self) -> usize {
-        (self.count - 1) * self.share_len() * FLOAT
+    pub fn traits(&self) -> Traits {
+        let scratch_bytes = (self.count - 1) * self.share_len() * FLOAT;
+        Traits { scratch_bytes, packing: None, takes_feed: self.halo.slide.is_direct() }
     }
 
     pub fn adding_cycles(&self) -> f64 {
@@ -65,16 +65,16 @@ impl Shares {
     }
 
     pub fn launches(&self, call: Call, threads: usize, operands: &Operands) -> Vec<Launch> {
-        let [dy, mask, x, weights, biases] = addresses(operands.arguments);
+        let Layer { x, weight, bias, y, mask, .. } = operands.layer(Pass::WeightGradient);
         let slide = &self.halo.slide;
         let call = (self.halo.define(call).fed(operands.feed))
             .with_type("Mask", self.mask.dtype(slide.dtype))
             .with("BIAS GRADIENT_MASK BANDS", [self.bias.into(), self.mask as usize, self.bands])
             .with("BLOCK_M BLOCK_N", self.block)
-            .pointers(&[x, 0, slide.batch as u64, dy, mask, weights, biases, operands.scratch])
+            .pointers(&[x, 0, slide.batch as u64, y, mask, weight, bias, operands.scratch])
             .sizes(&[self.halo.boxes()]);
         let pitch = self.share_len();
-        let adding = add::lower([operands.scratch, weights, biases], self.count - 1, pitch, pitch - slide.filters);
+        let adding = add::lower([operands.scratch, weight, bias], self.count - 1, pitch, pitch - slide.filters);
         [call.blocks([self.weight_blocks(), self.count], threads)].into_iter().chain(adding).collect()
     }
 }

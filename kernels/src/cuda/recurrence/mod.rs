@@ -2,9 +2,9 @@
 
 use super::call::{Call, THREADS, round_up, source};
 use super::fast::MULTIPROCESSORS;
-use super::{Card, Launch};
+use super::{Launch, Operands};
 use crate::geometry::product;
-use crate::{Gating, Recurrence, Target};
+use crate::{Gating, Recurrence};
 
 /// The units and samples that a block may own, from the fewest to the most.
 const TILES: [[usize; 2]; 4] = [[16, 8], [16, 16], [32, 16], [32, 32]];
@@ -28,17 +28,11 @@ pub(super) fn scratch_bytes(recurrence: &Recurrence, is_gradient: bool) -> usize
     areas(recurrence, is_gradient).into_iter().fold(0, usize::saturating_add)
 }
 
-pub(super) fn lower(
-    recurrence: &Recurrence,
-    is_gradient: bool,
-    target: &Target,
-    card: &Card,
-    arguments: &[u64],
-    scratch: u64,
-) -> Vec<Launch> {
+pub(super) fn lower(recurrence: &Recurrence, is_gradient: bool, operands: &Operands) -> Vec<Launch> {
+    let &Operands { target, card, arguments, scratch, .. } = operands;
     let Recurrence { gating, samples, len, width, reverse, dtype } = *recurrence;
     let padded = round_up(width, PADDING);
-    let tensor_cores = target.uses_tensor_cores() && card.capability >= 80;
+    let tensor_cores = operands.has_tensor_cores();
     let blocks = |[units, rows]: [usize; 2]| padded / units * samples.div_ceil(rows);
     let in_cluster = width <= CLUSTER_WIDTH && target.fast && card.capability >= 90;
     // Larger tiles read less, as long as they fill the card. Multiply-adds need four times the registers for sums.
@@ -71,8 +65,6 @@ pub(super) fn lower(
     let pack = call("pack_recurrent").sizes(&[0]).blocks([packed_bytes / dtype.size() / THREADS, 1], THREADS);
     let recur = call("recur").with_shared_bytes(shared_bytes);
     let turns = 0..=if in_cluster { 0 } else { len };
-    [pack]
-        .into_iter()
-        .chain(turns.map(|turn| recur.clone().sizes(&[turn]).blocks([blocks(tile), 1], THREADS)))
-        .collect()
+    let turns = turns.map(|turn| recur.clone().sizes(&[turn]).blocks([blocks(tile), 1], THREADS));
+    [pack].into_iter().chain(turns).collect()
 }

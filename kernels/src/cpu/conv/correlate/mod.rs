@@ -170,7 +170,7 @@ impl Correlation<'_> {
         scratch: &'s mut [f32],
         ahead: &mut Ahead,
     ) -> &'s [f32] {
-        let Self { team: Team { simd, limits }, plan, .. } = *self;
+        let Self { team: Team { simd, limits, .. }, plan, .. } = *self;
         let (own, scratch) = scratch.split_at_mut(plan.own_floats());
         let [pixels, planes, sums] = carve(scratch, plan.areas(plan.tiling.size));
         let grid = winograd.grid(size_of_tile(tile));

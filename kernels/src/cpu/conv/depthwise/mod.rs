@@ -18,7 +18,7 @@ use crate::{Conv, Pass};
 use terms::{MAX_TERMS, Path};
 
 /// The most channels in a group. Larger groups fill the lanes of the dense products well enough.
-const MAX_GROUP: usize = 8;
+pub(super) const MAX_GROUP: usize = 8;
 /// The floats of a tile that stay in the L1 cache.
 const CACHED: usize = 6 << 10;
 /// The positions that pay for a tile's edges. A tile of so few is not halved just to fit the L1 cache.

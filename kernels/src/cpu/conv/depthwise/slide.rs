@@ -13,6 +13,9 @@ use crate::cpu::simd::{LINE, Span, gated, prefetch, with_simd};
 use crate::cpu::source::{Epilogue, Source};
 use crate::cpu::team::{Shared, Team, block, part};
 
+/// The floats that the layer before has probably left in a core's L2 cache, and that need no prefetching.
+const NEAR: usize = 96 << 10;
+
 /// One phase of one tile, for one result of each group in a strip.
 struct Sweep<'a> {
     staged: &'a [f32],
@@ -20,7 +23,8 @@ struct Sweep<'a> {
     /// A line for each term.
     weights: &'a [f32],
     bias: &'a [f32],
-    relu: bool,
+    /// Its bias is among the packed weights instead. Only whole lines of neighbours have a tail.
+    epilogue: Epilogue<'a>,
     results: Shared<'a, f32>,
     first_result: usize,
     /// The lanes that have a group, and the distance between their results.
@@ -44,6 +48,7 @@ impl Plan {
         let results = Shared::new(results);
         let (packed, scratch) = scratch.split_at_mut(self.weight_floats());
         let tiles = self.tiling.count(self.whole());
+        let is_large = source.values.len() > NEAR * team.awake.threads;
         for round in 0..self.strips().div_ceil(self.strips_at_once) {
             let strips = block(round, self.strips_at_once, self.strips());
             let packed = &mut packed[..strips.len() * self.strip_floats()];
@@ -54,18 +59,22 @@ impl Plan {
             });
             // Too few tiles are shared out by strips too. The last two strips may overlap, and so stay together.
             let divisible = (strips.len() - 1).max(1);
-            let parts = team.limits.tasks().div_ceil(tiles).min(divisible);
+            let parts = team.awake.tasks().div_ceil(tiles).min(divisible);
             team.share(tiles * parts, scratch, self.floats_each(), &|task, staged| {
                 let tile = self.tiling.tile(task / parts, self.whole());
                 let area = self.under(&tile);
                 let mut places = Places::new();
-                let ahead = &mut if parts == 1 { self.ahead(task, &source, results.all()) } else { Ahead::default() };
+                let ahead = &mut if parts == 1 && is_large {
+                    self.ahead(task, &source, results.all())
+                } else {
+                    Ahead::default()
+                };
                 let mine = part(task % parts, parts, divisible);
                 for index in mine.start..if mine.end == divisible { strips.len() } else { mine.end } {
                     let strip = strips.start + index;
                     self.stage(team.simd, &source, &area, strip, staged);
                     let packed = &packed[index * self.strip_floats()..][..self.strip_floats()];
-                    let whole = self.sweep(&tile, strip, staged, terms, results, epilogue.relu);
+                    let whole = self.sweep(&tile, strip, staged, terms, results, epilogue);
                     // SAFETY: this task alone has these strips of this tile.
                     with_simd!(team.simd, |simd| unsafe {
                         self.each_phase(simd, &tile, whole, packed, &mut places, ahead)
@@ -97,7 +106,7 @@ impl Plan {
         staged: &'a [f32],
         terms: &'a [Term],
         results: Shared<'a, f32>,
-        relu: bool,
+        epilogue: Epilogue<'a>,
     ) -> Sweep<'a> {
         let [down, across] = &self.paths;
         let groups = self.groups(strip);
@@ -108,7 +117,7 @@ impl Plan {
             terms,
             weights: &[],
             bias: &[0.0; LINE],
-            relu,
+            epilogue: epilogue.after(groups.start),
             results,
             first_result: (row * across.results + columns.start * across.phases) * channels + groups.start * self.width,
             lanes: groups.len(),
@@ -164,18 +173,31 @@ impl Sweep<'_> {
         for places in blocks {
             ahead.fetch(lines);
             let sources = places.map(|place| self.staged.as_ptr().wrapping_add(place.source));
-            let mut sums = [line.load(simd, self.bias); TOGETHER];
+            let mut sums = [[line.load(simd, self.bias)]; TOGETHER];
             for (term, weights) in self.terms.iter().zip(self.weights.as_chunks::<LINE>().0) {
                 let weights = f32x16::load_array(simd, *weights);
-                for (sum, &source) in sums.iter_mut().zip(&sources) {
+                for ([sum], &source) in sums.iter_mut().zip(&sources) {
                     // SAFETY: no position lies beyond the last, whose terms were checked above.
                     *sum = unsafe { line_at(simd, source, term.offset) }.mul_add(weights, *sum);
                 }
             }
-            if self.relu {
-                for sum in &mut sums {
+            if self.epilogue.relu {
+                for [sum] in &mut sums {
                     *sum = gated(simd, *sum, *sum);
                 }
+            }
+            if let Some(tail) = self.epilogue.tail {
+                let place = |at: usize| {
+                    self.results.all().cast::<f32>().wrapping_add(self.first_result + places[at].result).cast_const()
+                };
+                tail.apply(
+                    simd,
+                    &mut sums,
+                    self.epilogue.first,
+                    place,
+                    #[inline(always)]
+                    |from| line.load(simd, from),
+                );
             }
             // SAFETY: passed on from the caller.
             unsafe { self.store(sums, places) };
@@ -185,18 +207,25 @@ impl Sweep<'_> {
     /// # Safety
     /// As for [`Sweep::run`].
     #[inline(always)]
-    unsafe fn store<S: Simd>(&self, sums: [f32x16<S>; TOGETHER], places: &[Place; TOGETHER]) {
+    unsafe fn store<S: Simd>(&self, sums: [[f32x16<S>; 1]; TOGETHER], places: &[Place; TOGETHER]) {
         if self.lanes == LINE && self.spacing == 1 {
+            let first = self.results.after(self.first_result).all();
+            assert!(places[TOGETHER - 1].result + LINE <= first.len());
             for index in 0..TOGETHER {
-                // SAFETY: these are the strip's channels.
-                let results = unsafe { self.results.part(self.first_result + places[index].result, LINE) };
-                results.copy_from_slice(sums[index].as_slice());
+                let line = first.cast::<f32>().wrapping_add(places[index].result);
+                // SAFETY: these are the strip's channels, and no place lies beyond the last.
+                sums[index][0].store_array(unsafe { &mut *line.cast() });
                 // The next strip's line.
-                prefetch(results.as_ptr_range().end);
+                prefetch(line.wrapping_add(LINE));
             }
             return;
         }
-        for (sum, place) in sums.map(|sum| sum.to_array()).iter().zip(places) {
+        // A copy, so that the sums stay in registers on the other path.
+        let mut lines = [[0.0; LINE]; TOGETHER];
+        for index in 0..TOGETHER {
+            sums[index][0].store_array(&mut lines[index]);
+        }
+        for (sum, place) in lines.iter().zip(places) {
             // SAFETY: these are among the strip's channels.
             let results =
                 unsafe { self.results.part(self.first_result + place.result, (self.lanes - 1) * self.spacing + 1) };

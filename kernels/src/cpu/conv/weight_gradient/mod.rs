@@ -61,11 +61,11 @@ impl Plan {
         let (taps, slot_floats, outputs) = (self.patches.taps(), self.slot_floats(), job.outputs.len());
         if self.sparse {
             for (index, filter) in (first..).zip(filters) {
-                for (line, filter) in filter.chunks_mut(sparse::PATCH).enumerate() {
-                    let totals =
-                        add_slots::<{ sparse::PATCH }>(slots, slot_floats, (line * outputs + index) * sparse::PATCH);
-                    for (lane, taps) in filter.as_chunks_mut::<9>().0.iter_mut().enumerate() {
-                        *taps = std::array::from_fn(|tap| totals[tap * LINE + lane]);
+                for (line, filter) in filter.chunks_mut(taps * LINE).enumerate() {
+                    let start = (line * outputs + index) * sparse::bundled(taps);
+                    for tap in 0..taps {
+                        let totals = add_slots(slots, slot_floats, (start + tap) * LINE);
+                        filter.chunks_exact_mut(taps).zip(totals).for_each(|(channel, total)| channel[tap] = total);
                     }
                 }
             }
@@ -75,18 +75,17 @@ impl Plan {
             return self.collect_planes((simd, winograd), slots, job, first, filters);
         }
         for (channel, tap) in (0..job.inputs.len()).flat_map(|channel| (0..taps).map(move |tap| (channel, tap))) {
-            let totals =
-                add_slots::<LINE>(slots, slot_floats, (tap * job.inputs.len() + channel) * padded(outputs) + first);
+            let totals = add_slots(slots, slot_floats, (tap * job.inputs.len() + channel) * padded(outputs) + first);
             filters.iter_mut().zip(totals).for_each(|(filter, total)| filter[channel * taps + tap] = total);
         }
     }
 }
 
-/// The sum of the `N` floats from `start` on in each slot.
-fn add_slots<const N: usize>(slots: &[f32], slot_floats: usize, start: usize) -> [f32; N] {
-    let (mut totals, mut at) = ([0.0; N], start);
+/// The sum of the line at `start` in each slot.
+fn add_slots(slots: &[f32], slot_floats: usize, start: usize) -> [f32; LINE] {
+    let (mut totals, mut at) = ([0.0; LINE], start);
     while at < slots.len() {
-        totals.iter_mut().zip(&slots[at..][..N]).for_each(|(total, sum)| *total += sum);
+        totals.iter_mut().zip(&slots[at..][..LINE]).for_each(|(total, sum)| *total += sum);
         at += slot_floats;
     }
     totals

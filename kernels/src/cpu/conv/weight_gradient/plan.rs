@@ -20,21 +20,30 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(limits: Limits, conv: &Conv) -> Self {
-        let direct = Self::by(None, limits, conv);
+        let direct = Self::by(None, false, limits, conv);
+        if sparse::applies(limits, conv) {
+            // Its slots are padded to whole lines and bundles, so it may have room for fewer.
+            let plan = Self::by(None, true, limits, conv);
+            let excess = plan.floats(limits).saturating_sub(limits.room(direct.floats(limits)));
+            let fewer = excess.div_ceil(plan.slot_floats()).next_multiple_of(limits.threads);
+            if fewer < plan.slots {
+                return Self { slots: plan.slots - fewer, ..plan };
+            }
+        }
         let attempt = |winograd: Winograd| {
-            let plan = Self::by(Some(winograd), limits, conv);
+            let plan = Self::by(Some(winograd), false, limits, conv);
             let sides =
                 [0, 1].map(|side| [plan.block[side], [conv.in_channels, conv.out_channels][side] / conv.groups]);
             // Both operands are transformed for each block, so one of its sides may be short.
             let is_worthwhile = sides.iter().any(|&[block, all]| winograd.is_worthwhile(plan.tiling.size, block, all));
             (is_worthwhile && plan.floats(limits) <= winograd.room).then_some(plan)
         };
-        let choices = Winograd::choices(limits, conv, Pass::WeightGradient, direct.floats(limits));
-        choices.filter(|_| !direct.sparse).find_map(attempt).unwrap_or(direct)
+        let mut choices = Winograd::choices(limits, conv, Pass::WeightGradient, direct.floats(limits));
+        choices.find_map(attempt).unwrap_or(direct)
     }
 
-    fn by(winograd: Option<Winograd>, limits: Limits, conv: &Conv) -> Self {
-        let (axes, sparse) = (Axis::of(conv), sparse::applies(limits, conv));
+    fn by(winograd: Option<Winograd>, sparse: bool, limits: Limits, conv: &Conv) -> Self {
+        let axes = Axis::of(conv);
         let Groups { channels: [inputs, outputs], lanewise, .. } = Groups::of(limits, conv);
         // Dense sums over overlapping patches go an image at a time, which needs images of some size.
         let overlap = sparse || winograd.is_some() || limits.fast && product(axes.map(|axis| axis.positions)) >= 48;
@@ -42,7 +51,7 @@ impl Plan {
         let inputs = if sparse { padded(inputs) } else { inputs };
         let (most, floats) = winograd.map_or((128, limits.floats), |winograd| (Winograd::DEPTH, winograd.room));
         let mut block = [inputs.min(64), padded(outputs).min(if lanewise { LINE } else { most })];
-        let room = |block| floats / 2 / slot_floats(&patches, winograd, block);
+        let room = |block| floats / 2 / slot_floats(&patches, sparse, winograd, block);
         let crowded = |block: [usize; 2]| sparse && block[1] * sparse::FLOATS_PER_FILTER > limits.floats_each() / 2;
         while crowded(block) && block[1] > LINE {
             block[1] = padded(block[1] / 2);
@@ -77,7 +86,7 @@ impl Plan {
     }
 
     pub fn slot_floats(&self) -> usize {
-        slot_floats(&self.patches, self.winograd, self.block)
+        slot_floats(&self.patches, self.sparse, self.winograd, self.block)
     }
 
     /// For a tile of this size: the pixels that go through a transform, the left factor, and the right one.
@@ -99,6 +108,7 @@ impl Plan {
     }
 }
 
-fn slot_floats(patches: &Patches, winograd: Option<Winograd>, [inputs, outputs]: [usize; 2]) -> usize {
-    winograd.map_or(product([patches.taps(), inputs, outputs]), |winograd| winograd.floats(inputs, outputs))
+fn slot_floats(patches: &Patches, sparse: bool, winograd: Option<Winograd>, [inputs, outputs]: [usize; 2]) -> usize {
+    let taps = if sparse { sparse::bundled(patches.taps()) } else { patches.taps() };
+    winograd.map_or(product([taps, inputs, outputs]), |winograd| winograd.floats(inputs, outputs))
 }

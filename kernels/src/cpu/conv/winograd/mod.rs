@@ -48,16 +48,12 @@ impl Winograd {
     pub const DEPTH: usize = 64;
 
     /// The sizes that save work, the best first. `direct` is the scratch that the pass would take otherwise.
-    ///
-    /// Planes take more scratch than that. Before a norm or an activation, whose result is computed again rather than
-    /// saved, a plan has the memory to spare. A layer with those steps fused has none, and keeps to `direct`.
     pub fn choices(limits: Limits, conv: &Conv, pass: Pass, direct: usize) -> impl Iterator<Item = Self> {
         let window = &conv.window;
         let is_plain = [window.size, window.stride, window.dilation] == [[3; 2], [1; 2], [1; 2]];
         // With fewer channels, the transforms cost more than they save.
         let applies = limits.fast && is_plain && conv.in_channels.min(conv.out_channels) / conv.groups >= LINE;
-        let room = if conv.relu || conv.pool { direct.min(limits.floats) } else { limits.floats };
-        let [large, small] = [4, 2].map(|side| Self { side, room });
+        let [large, small] = [4, 2].map(|side| Self { side, room: limits.room(direct) });
         let [height, width] = if pass == Pass::InputGradient { window.input } else { window.output };
         // Transforms and short products make a multiplication dearer, by about a half and a quarter.
         let cost = |it: Self, quarters| product([it.plane_count(), it.squares([1, height, width]), quarters]);
@@ -82,7 +78,8 @@ impl Winograd {
         (self.side + 2).pow(2)
     }
 
-    /// The floats from one plane of this size to the next: an odd number of lines, to spread them over the cache's sets.
+    /// The floats from one plane of this size to the next: an odd number of lines, to spread them over the cache's
+    /// sets.
     pub fn pitch(rows: usize, columns: usize) -> usize {
         product([rows, padded(columns)]) | LINE
     }
