@@ -43,7 +43,8 @@ impl Module for Level {
     }
 }
 
-/// Noisy images `[3, SIDE, SIDE]` of two shapes each, in colours that say nothing of their class, and each pixel's class.
+/// Noisy images `[3, SIDE, SIDE]` of two shapes each, in colours that say nothing of their class, and each pixel's
+/// class.
 fn draw(count: usize) -> Result<(Vec<u8>, Vec<u32>)> {
     let mut images = (Tensor::rand(&[count, 3, PIXELS], Device::cpu())? * 0.3)?.to_vec()?;
     let mut classes = vec![0; count * PIXELS];

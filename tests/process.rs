@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use tare::prelude::*;
-use tare::{MemoryReport, Result, TrainingState};
+use tare::{InputShapes, MemoryReport, Result, TrainingState};
 use tempfile::{TempDir, tempdir};
 
 const MIB: usize = 1 << 20;
@@ -145,18 +145,51 @@ fn a_large_file_of_another_kind_is_refused_unread() {
     }
 }
 
+const IS_CHILD: &str = "TARE_TEST_CHILD";
+
+/// Runs a test of this file in a process of its own, which ends with [`tell_parent`].
+#[track_caller]
+fn child_keeps_to_its_report(test: &str, folder: &TempDir) {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let ended = measure(command.args(["--exact", test]).env(IS_CHILD, "1"), folder.path());
+    assert!(ended.has_succeeded, "{}", ended.out);
+    ended.assert_within(fs::read_to_string(folder.path().join("reported")).unwrap().parse().unwrap());
+}
+
+fn tell_parent(report: &MemoryReport) {
+    let bytes = report.peak_bytes + report.host.iter().map(|row| row.bytes).sum::<usize>();
+    fs::write("reported", bytes.to_string()).unwrap();
+}
+
+#[test]
+fn a_loop_that_is_unrolled_many_times() -> Result<()> {
+    const POSITIONS: usize = 5000;
+    if std::env::var_os(IS_CHILD).is_none() {
+        child_keeps_to_its_report("a_loop_that_is_unrolled_many_times", &tempdir().unwrap());
+        return Ok(());
+    }
+    let (cell, mut optimizer) = (Model::new(Linear::new(8, 8)), Sgd::new(0.01));
+    let (shape, device) = ([4, POSITIONS, 8], Device::cpu_with_threads(2)?);
+    let mut step = Step::builder().device(device).build(InputShapes::new().floats(shape), |inputs| {
+        let mut state = Tensor::zeros(&[4, 8], device)?;
+        for position in 0..POSITIONS {
+            state = (inputs[0].narrow(1, position, 1)?.squeeze(1)? + cell.forward(&state)?)?.tanh()?;
+        }
+        optimizer.minimize(&state.mean_all()?, &cell).map(|()| [])
+    })?;
+    let report = step.report();
+    step.run(&[Tensor::zeros(&shape, device)?])?;
+    tell_parent(&report);
+    Ok(())
+}
+
 /// The library's result keeps more than the command line's, and says so.
 #[test]
 fn a_trainer_with_all_that_it_offers() -> Result<()> {
-    const IS_CHILD: &str = "TARE_TEST_CHILD";
     if std::env::var_os(IS_CHILD).is_none() {
         let folder = desk(&[3500, 3500], 20, 4000);
         for _fresh_then_resumed in 0..2 {
-            let mut command = Command::new(std::env::current_exe().unwrap());
-            command.args(["--exact", "a_trainer_with_all_that_it_offers"]).env(IS_CHILD, "1");
-            let ended = measure(&mut command, folder.path());
-            assert!(ended.has_succeeded, "{}", ended.out);
-            ended.assert_within(fs::read_to_string(folder.path().join("reported")).unwrap().parse().unwrap());
+            child_keeps_to_its_report("a_trainer_with_all_that_it_offers", &folder);
         }
         return Ok(());
     }
@@ -169,9 +202,9 @@ fn a_trainer_with_all_that_it_offers() -> Result<()> {
         trainer = trainer.resume(state);
         epochs += 1;
     }
-    let MemoryReport { peak_bytes, host, .. } = trainer.plan(&data)?;
+    let plan = trainer.plan(&data)?;
     let trained = trainer.on_checkpoint(|state| state.save("state")).fit(&data, epochs)?;
-    assert!(trained.report.host == host && trained.test_outputs.is_some());
-    fs::write("reported", (peak_bytes + host.iter().map(|row| row.bytes).sum::<usize>()).to_string()).unwrap();
+    assert!(trained.report.host == plan.host && trained.test_outputs.is_some());
+    tell_parent(&plan);
     Ok(())
 }

@@ -6,21 +6,17 @@ use std::sync::{Arc, OnceLock};
 use tare_core::{Result, ensure};
 
 use crate::Model;
-use crate::data::{Dataset, Description};
+use crate::data::Description;
 use crate::files::Architecture;
 
 /// Clones share the description as they share the weights, because loading and training change both.
 #[derive(Clone, Default)]
 pub(crate) struct About {
-    descriptions: Arc<Descriptions>,
+    /// Every distinct description that it has had. None is dropped, so that one can be borrowed from a shared model.
+    descriptions: Arc<Link>,
+    /// The place among them of the one that holds.
+    current: Arc<AtomicUsize>,
     pub architecture: Option<Architecture>,
-}
-
-/// Every distinct description that a model has had. None is dropped, so that one can be borrowed from a shared model.
-#[derive(Default)]
-struct Descriptions {
-    first: Link,
-    current: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -31,26 +27,26 @@ struct Link {
 
 impl About {
     pub fn description(&self) -> &Description {
-        let Descriptions { first, current } = &*self.descriptions;
+        let first = &*self.descriptions;
         let mut links = std::iter::successors(Some(first), |link| link.next.get().map(|next| &**next));
-        &links.nth(current.load(Ordering::Acquire)).unwrap_or(first).description
+        &links.nth(self.current.load(Ordering::Acquire)).unwrap_or(first).description
     }
 
     /// Replaces the description for every clone.
     pub fn set(&self, description: Description) {
-        let mut link = &self.descriptions.first;
+        let mut link = &*self.descriptions;
         let mut place = 0;
         while link.description != description {
             link = link.next.get_or_init(|| Box::new(Link { description: description.clone(), next: OnceLock::new() }));
             place += 1;
         }
-        self.descriptions.current.store(place, Ordering::Release);
+        self.current.store(place, Ordering::Release);
     }
 
     /// Replaces the description for this model and its future clones alone.
     pub fn fork(&mut self, description: Description) {
-        let first = Link { description, next: OnceLock::new() };
-        self.descriptions = Arc::new(Descriptions { first, current: AtomicUsize::new(0) });
+        self.descriptions = Arc::new(Link { description, next: OnceLock::new() });
+        self.current = Arc::default();
     }
 }
 
@@ -98,11 +94,5 @@ impl Model {
         let mut names: Vec<_> = self.state_dict().into_iter().map(top).collect();
         names.dedup();
         names
-    }
-
-    /// Notes that it is being trained on `data`, which [`Dataset::for_training`] has given.
-    pub(crate) fn record(&self, data: &Dataset) -> Result<()> {
-        self.about.set(data.describe(self.description())?);
-        Ok(())
     }
 }

@@ -7,10 +7,7 @@ use std::sync::Arc;
 use tare_core::{Device, Result, Tensor, ensure, error};
 
 use crate::data::{self, Dataset, Split};
-use crate::{Model, Predictor, Trained, predict_batches};
-
-/// The outputs that are copied out of a tensor at once.
-const ROW_VALUES: usize = 1 << 18;
+use crate::{Model, Predictor, Trained};
 
 /// What a classifier made of one labelled sample.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,20 +24,14 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// The confidence is NaN if an output is not finite, and the loss if the label is out of range.
-    fn new(logits: &[f32], label: u32) -> Self {
-        let label = label as usize;
+    /// The guess, the confidence and the loss, as words that ranks can pass to each other. The confidence is NaN if an
+    /// output is not finite, and the loss if the label is out of range.
+    pub(crate) fn pack((&label, logits): (&u32, &[f32])) -> [u32; 3] {
         let guess = (0..logits.len()).fold(0, |best, class| if logits[class] > logits[best] { class } else { best });
         let weight = |&logit: &f32| if logit.is_finite() { f64::from(logit - logits[guess]).exp() } else { f64::NAN };
         let total: f64 = logits.iter().map(weight).sum();
-        let loss = logits.get(label).map_or(f32::NAN, |logit| total.ln() as f32 + (logits[guess] - logit));
-        Self { label, guess, confidence: total.recip() as f32, loss }
-    }
-
-    /// As words that ranks can pass to each other.
-    pub(crate) fn pack(logits: &[f32], label: u32) -> [u32; 3] {
-        let Self { guess, confidence, loss, .. } = Self::new(logits, label);
-        [guess as u32, confidence.to_bits(), loss.to_bits()]
+        let loss = logits.get(label as usize).map_or(f32::NAN, |logit| total.ln() as f32 + (logits[guess] - logit));
+        [guess as u32, (total.recip() as f32).to_bits(), loss.to_bits()]
     }
 }
 
@@ -53,14 +44,16 @@ pub(crate) struct Answers {
 }
 
 impl Answers {
-    pub fn unpack(width: usize, packed: &[[u32; 3]], labels: &[u32]) -> Self {
-        let answer = |(&[guess, confidence, loss], &label): (&[u32; 3], &u32)| Answer {
+    pub fn unpack(width: usize, by_rank: Vec<Vec<[u32; 3]>>, labels: &[u32]) -> Self {
+        let answer = |([guess, confidence, loss], &label): ([u32; 3], &u32)| Answer {
             label: label as usize,
             guess: guess as usize,
             confidence: f32::from_bits(confidence),
             loss: f32::from_bits(loss),
         };
-        Self { width, list: Arc::new(packed.iter().zip(labels).map(answer).collect()) }
+        let mut list = Vec::with_capacity(labels.len());
+        list.extend(by_rank.into_iter().flatten().zip(labels).map(answer));
+        Self { width, list: Arc::new(list) }
     }
 }
 
@@ -104,9 +97,9 @@ impl Evaluation {
     fn new(model: &Model, data: &Dataset, answer: impl FnOnce(&Split, &[u32]) -> Result<Answers>) -> Result<Self> {
         let data = data.for_evaluation(model)?;
         let samples = data.evaluated().clone();
-        let labels =
-            samples.labels()?.ok_or_else(|| error!(Invalid, "the targets are not one class for each sample"))?;
-        let Answers { width, list: answers } = answer(&samples, &labels)?;
+        let unlabelled = || error!(Invalid, "the targets are not one class for each sample");
+        let Answers { width, list: answers } = answer(&samples, &samples.labels()?.ok_or_else(unlabelled)?)?;
+        ensure!(width > 1, Shape, "a classifier has an output for each of several classes, but this model has {width}");
         for (sample, &Answer { label, confidence, .. }) in answers.iter().enumerate() {
             let name = || samples.name(sample);
             ensure!(label < width, Data, "{}: label {label} is out of range: the model has {width} outputs", name());
@@ -177,20 +170,9 @@ impl Predictor {
     /// plan of [`predict`](Self::predict), and keeps a few numbers for each sample rather than its outputs.
     pub fn classify(&self, data: &Dataset) -> Result<Evaluation> {
         Evaluation::new(&self.model, data, |samples, labels| {
-            let mut list = Vec::with_capacity(labels.len());
-            let mut width = 0;
-            predict_batches(self, samples, |outputs, count| {
-                width = outputs.len() / count;
-                ensure!(
-                    width > 1,
-                    Shape,
-                    "a classifier has an output for each of several classes, but this model has {width}"
-                );
-                let labels = &labels[list.len()..];
-                list.extend(outputs.chunks(width).zip(labels).map(|(logits, &label)| Answer::new(logits, label)));
-                Ok(true)
-            })?;
-            Ok(Answers { width, list: Arc::new(list) })
+            let samples = &data::without_targets(samples);
+            let tested = self.run(samples, |runner| runner.evaluate(samples, Some(labels), false))?;
+            tested.answers.ok_or_else(|| error!(Invalid, "the plan keeps no outputs"))
         })
     }
 }
@@ -199,26 +181,12 @@ impl Trained {
     /// A classifier's answers on the test split of `data`, which it was trained with. There are none without
     /// [`test`](Self::test).
     pub fn evaluation(&self, data: &Dataset) -> Result<Option<Evaluation>> {
-        const OTHER_DATA: &str = "this is not the data that the model was tested on";
-        let evaluation = match (&self.test_outputs, &self.answers) {
-            (Some(outputs), _) => Evaluation::new(&self.model, data, |_, labels| {
-                let width = outputs.shape().last().copied().unwrap_or(0);
-                ensure!(outputs.shape() == [labels.len(), width] && width > 1, Invalid, "{OTHER_DATA}");
-                let rows = ROW_VALUES.div_ceil(width);
-                let mut list = Vec::with_capacity(labels.len());
-                for labels in labels.chunks(rows) {
-                    let piece = outputs.narrow(0, list.len(), labels.len())?.to_vec()?;
-                    list.extend(piece.chunks(width).zip(labels).map(|(logits, &label)| Answer::new(logits, label)));
-                }
-                Ok(Answers { width, list: Arc::new(list) })
-            }),
-            (None, Some(answers)) => Evaluation::new(&self.model, data, |_, labels| {
-                let theirs = answers.list.iter().map(|answer| answer.label as u32);
-                ensure!(theirs.eq(labels.iter().copied()), Invalid, "{OTHER_DATA}");
-                Ok(answers.clone())
-            }),
-            (None, None) => return Ok(None),
-        };
+        let Some(answers) = &self.answers else { return Ok(None) };
+        let evaluation = Evaluation::new(&self.model, data, |_, labels| {
+            let is_same = answers.list.iter().map(|answer| answer.label as u32).eq(labels.iter().copied());
+            ensure!(is_same, Invalid, "this is not the data that the model was tested on");
+            Ok(answers.clone())
+        });
         evaluation.map(Some)
     }
 }

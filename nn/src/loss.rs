@@ -22,7 +22,7 @@ type Formula = dyn Fn(&Tensor, &Tensor) -> Result<WeightedMean> + Send + Sync;
 /// ```
 #[derive(Clone)]
 pub struct Loss {
-    formula: Arc<Formula>,
+    pub(crate) formula: Arc<Formula>,
     /// The label that counts for nothing, in the accuracy either.
     pub(crate) ignored: Option<u32>,
 }
@@ -80,19 +80,12 @@ impl Loss {
 
     /// The loss of one batch.
     pub fn compute(&self, output: &Tensor, target: &Tensor) -> Result<Tensor> {
-        self.weighted(output, target)?.value()
-    }
-
-    pub(crate) fn weighted(&self, output: &Tensor, target: &Tensor) -> Result<WeightedMean> {
-        (self.formula)(output, target)
-    }
-
-    pub(crate) fn usual_for(targets: DType) -> Self {
-        if targets == DType::U32 { Self::cross_entropy() } else { Self::mse() }
+        (self.formula)(output, target)?.value()
     }
 }
 
-/// Cross-entropy with PyTorch's options, for the targets that [`Tensor::cross_entropy`] takes. It converts to a [`Loss`].
+/// Cross-entropy with PyTorch's options, for the targets that [`Tensor::cross_entropy`] takes. It converts to a
+/// [`Loss`].
 ///
 /// ```
 /// # mod tare { pub use tare_core::*; pub use tare_nn::*; }
@@ -114,19 +107,16 @@ impl CrossEntropy {
         Self::default()
     }
 
-    /// The share of each target's weight that is spread over all classes.
-    pub fn label_smoothing(self, smoothing: f32) -> Self {
-        Self(ClassOptions { smoothing, ..self.0 })
+    setters! {
+        /// The share of each target's weight that is spread over all classes.
+        label_smoothing: f32 => 0.smoothing;
+        /// A label that counts for nothing, such as that of padding. A batch of nothing else has a loss of 0.
+        ignore_index: u32 => 0.ignored;
     }
 
     /// How much each class counts. With labels, the loss is divided by the sum of their weights.
     pub fn class_weights(self, weights: impl AsRef<[f32]>) -> Self {
         Self(ClassOptions { weights: Some(weights.as_ref().to_vec()), ..self.0 })
-    }
-
-    /// A label that counts for nothing, such as that of padding. A batch of nothing else has a loss of 0.
-    pub fn ignore_index(self, label: u32) -> Self {
-        Self(ClassOptions { ignored: Some(label), ..self.0 })
     }
 
     /// The loss of one batch.
@@ -137,10 +127,8 @@ impl CrossEntropy {
 
 impl From<CrossEntropy> for Loss {
     fn from(CrossEntropy(options): CrossEntropy) -> Self {
-        Self {
-            ignored: options.ignored,
-            formula: Arc::new(move |logits, targets| options.cross_entropy(logits, targets)),
-        }
+        let ignored = options.ignored;
+        Self { formula: Arc::new(move |logits, targets| options.cross_entropy(logits, targets)), ignored }
     }
 }
 

@@ -1,12 +1,15 @@
 //! A module with names, a seed and a mode.
 
 use std::any::Any;
+use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use tare_core::{DType, Device, Param, Result, Tensor, ensure, error, lock, no_grad, param, trace, with_training};
+use tare_core::{
+    DType, Device, Floats, Param, Result, Tensor, ensure, error, lock, no_grad, param, trace, with_training,
+};
 
 use crate::about::About;
 use crate::places::{self, Entry, Key, Owner, Places};
@@ -188,6 +191,11 @@ impl Model {
         distinct(&self.shared.values)
     }
 
+    /// Replaces [`values`](Self::values) with these, which are in the same order.
+    pub(crate) fn set_values(&self, saved: impl IntoIterator<Item = impl Borrow<(String, Floats)>>) -> Result<()> {
+        self.values().zip(saved).try_for_each(|((_, value), saved)| param::set_values(value, &saved.borrow().1))
+    }
+
     /// The module's `forward`, on an input that is already normalised.
     pub(crate) fn run(&self, x: &Tensor, training: bool) -> Result<Tensor> {
         let Shared { root, places, clash, .. } = &*self.shared;
@@ -252,7 +260,8 @@ impl fmt::Debug for Model {
     }
 }
 
-/// The shape of a module's output for one sample of floats, without the batch axis. It is recorded, so it takes no memory.
+/// The shape of a module's output for one sample of floats, without the batch axis. It is recorded, so it takes no
+/// memory.
 pub fn output_shape(module: &dyn Module, sample: &[usize]) -> Result<Vec<usize>> {
     let mut shape = Vec::new();
     trace::record(Device::cpu(), || {

@@ -88,7 +88,8 @@ macro_rules! pointers_are_modules {
 }
 pointers_are_modules!(Box, Arc);
 
-/// What [`parts!`](crate::parts) can list: a [`Module`], a [`Model`](crate::Model), a [`Param`], or a `Vec` or `Option` of parts.
+/// What [`parts!`](crate::parts) can list: a [`Module`], a [`Model`](crate::Model), a [`Param`], or a `Vec` or `Option`
+/// of parts.
 pub trait Part {
     /// Adds itself under `name`.
     fn add_to(&self, parts: &mut Parts, name: &str);

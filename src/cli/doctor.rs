@@ -1,24 +1,18 @@
-//! `tare doctor`, and what the other commands need to know of the machine.
+//! `tare doctor`.
 
 use serde_json::json;
 use tare::{Bytes, Device, Result};
-pub use tare_core::diagnosis::why_cpu;
-use tare_core::diagnosis::{self, CardFound, LibraryFound};
+use tare_core::diagnosis::{self, CardFound, LibraryFound, why_cpu};
 
 use super::Outcome;
 use super::output::say;
-
-pub fn cores() -> u16 {
-    diagnosis::cores().min(1024) as u16
-}
 
 pub fn run(json: bool) -> Outcome {
     let found = diagnosis::examine();
     let room = diagnosis::free_and_total(Device::cpu())?
         .map(|(free, all)| format!(", {} free of {}", Bytes(free), Bytes(all)));
-    let threads = cores();
-    let processor =
-        format!("{threads} threads, {} kernels{}", tare_kernels::cpu::simd_name(), room.unwrap_or_default());
+    let threads = diagnosis::cores().min(1024);
+    let processor = format!("{threads} threads, {} kernels", tare_kernels::cpu::simd_name());
     let card = |(number, CardFound { name, capability, total_bytes }): (usize, &CardFound)| {
         format!("cuda:{number} is {name}, capability {}.{}, {}", capability / 10, capability % 10, Bytes(*total_bytes))
     };
@@ -28,7 +22,7 @@ pub fn run(json: bool) -> Outcome {
     let choice = why_cpu().map_or_else(|| Device::auto().to_string(), |_| "cpu".into());
     let checks: [(&str, Result<String>); 10] = [
         ("tare", Ok(env!("CARGO_PKG_VERSION").into())),
-        ("CPU", Ok(processor)),
+        ("CPU", Ok(processor + &room.unwrap_or_default())),
         ("driver", found.driver.map(|version| format!("supports CUDA {version}"))),
         ("GPU", found.cards.map(|cards| cards.iter().enumerate().map(card).collect::<Vec<_>>().join("; "))),
         ("cuBLAS", found.cublas.map(library)),

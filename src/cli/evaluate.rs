@@ -5,11 +5,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
-use tare::{ClassScore, Evaluation, Loader};
+use tare::{ClassScore, Evaluation};
 
-use super::options::{Hardware, Reading, count};
-use super::output::{aligned, note, percent, say, telling_memory};
-use super::trained::Checkpoint;
+use super::output::{aligned, note, percent, say};
+use super::trained::Inference;
 use super::{Failure, Outcome};
 
 /// With more classes than this, the confusion matrix gives way to a list of the commonest mistakes.
@@ -18,8 +17,6 @@ pub const MATRIX_CLASSES: usize = 24;
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("samples").args(["path", "data"]).required(true))]
 pub struct Evaluate {
-    #[command(flatten)]
-    checkpoint: Checkpoint,
     /// Labelled samples, in any form that `tare train` reads. Of data with a test split, that is taken
     #[arg(value_name = "DATA")]
     path: Option<PathBuf>,
@@ -29,29 +26,20 @@ pub struct Evaluate {
     /// Take only the samples that the model's training held out
     #[arg(long)]
     held_out: bool,
-    /// The samples to work on at once
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = count)]
-    batch_size: usize,
     #[command(flatten)]
-    reading: Reading,
-    #[command(flatten)]
-    hardware: Hardware,
+    inference: Inference,
 }
 
 impl Evaluate {
     pub fn run(self, json: bool) -> Outcome {
-        let (model, _) = self.checkpoint.open()?;
-        let mut loader = self.reading.apply(Loader::for_model(&model)?);
+        let (model, predictor, mut loader) = self.inference.open()?;
         if self.held_out {
-            let unrecorded =
-                || Failure::WrongCall("--held-out: this model has no record of holding samples out".into());
-            loader = loader.hold_out(model.description().held_out().ok_or_else(unrecorded)?);
+            let unrecorded = Failure::WrongCall("--held-out: this model has no record of holding samples out".into());
+            loader = loader.hold_out(model.description().held_out().ok_or(unrecorded)?);
         }
-        let predictor = telling_memory(self.hardware.predictor(&model, self.batch_size)?);
         let data = loader.open(self.path.or(self.data).unwrap_or_default())?;
-        if self.held_out && data.test_len() == 0 {
-            return Err(Failure::Failed("none of these samples is among those that training held out".into()));
-        }
+        let has_samples = !self.held_out || data.test_len() > 0;
+        require!(has_samples, Failed, "none of these samples is among those that training held out");
         data.notes().iter().for_each(note);
         note(data.summary(&model)?);
 
@@ -59,21 +47,22 @@ impl Evaluate {
         one_answer(&evaluation).into_iter().for_each(note);
         let samples = evaluation.answers().len();
         if json {
-            let cell = |((label, guess), count): ((usize, usize), usize)| json!({ "class": evaluation.classes()[label], "answer": evaluation.classes()[guess], "samples": count });
+            let classes = evaluation.classes();
+            let cell = |((label, guess), count): ((usize, usize), usize)| {
+                let (class, answer) = (&classes[label], &classes[guess]);
+                json!({ "class": class, "answer": answer, "samples": count })
+            };
             say(json!({
                 "samples": samples,
                 "accuracy": evaluation.accuracy(),
                 "loss": evaluation.loss(),
-                "classes": evaluation.classes(),
+                "classes": classes,
                 "by_class": by_class_json(&evaluation),
                 "confusion": evaluation.confusion().into_iter().map(cell).collect::<Value>(),
             }))?;
         } else {
-            let total = format!(
-                "Accuracy {} on {samples} samples; loss {:.4}",
-                percent(evaluation.accuracy()),
-                evaluation.loss()
-            );
+            let accuracy = percent(evaluation.accuracy());
+            let total = format!("Accuracy {accuracy} on {samples} samples; loss {:.4}", evaluation.loss());
             say(format!("{}\n\n{}\n\n{total}", by_class(&evaluation, usize::MAX), confusion(&evaluation)))?;
         }
         Ok(())
@@ -82,10 +71,9 @@ impl Evaluate {
 
 /// A warning if every sample gets the same answer, though their classes differ.
 pub fn one_answer(evaluation: &Evaluation) -> Option<String> {
-    let scores = evaluation.by_class();
-    let only = scores.iter().find(|score| {
-        score.guessed == evaluation.answers().len() && score.samples < score.guessed && score.guessed > 1
-    })?;
+    let all = evaluation.answers().len();
+    let only =
+        evaluation.by_class().into_iter().find(|score| score.guessed == all && score.samples < all && all > 1)?;
     Some(format!("warning: the model answers '{}' for every sample", evaluation.classes()[only.class]))
 }
 
@@ -116,8 +104,7 @@ pub fn by_class(evaluation: &Evaluation, most: usize) -> String {
         let accuracy = score.accuracy().map(percent).unwrap_or_default();
         vec![evaluation.classes()[score.class].clone(), score.samples.to_string(), score.right.to_string(), accuracy]
     };
-    let headings = vec![heading, "samples".into(), "right".into(), "accuracy".into()];
-    aligned(std::iter::once(headings).chain(scores.iter().map(row)).collect())
+    aligned(&[&heading, "samples", "right", "accuracy"], scores.iter().map(row))
 }
 
 /// Rows of a true class, the answer and the count, for the commonest mistakes.
@@ -125,27 +112,23 @@ pub fn commonest_mistakes(evaluation: &Evaluation) -> impl Iterator<Item = Vec<S
     let mut pairs: Vec<_> = evaluation.confusion().into_iter().filter(|((label, guess), _)| label != guess).collect();
     pairs.sort_by_key(|&(_, count)| Reverse(count));
     let classes = evaluation.classes();
-    pairs
-        .into_iter()
-        .take(15)
-        .map(|((label, guess), count)| vec![classes[label].clone(), classes[guess].clone(), count.to_string()])
+    pairs.truncate(15);
+    pairs.into_iter().map(|((label, guess), n)| vec![classes[label].clone(), classes[guess].clone(), n.to_string()])
 }
 
 fn confusion(evaluation: &Evaluation) -> String {
     let scores = evaluation.by_class();
     if scores.len() > MATRIX_CLASSES {
-        let headings = ["true class", "answer", "samples"].map(String::from).to_vec();
-        let table = aligned(std::iter::once(headings).chain(commonest_mistakes(evaluation)).collect());
+        let table = aligned(&["true class", "answer", "samples"], commonest_mistakes(evaluation));
         return format!("The commonest mistakes; --json has the whole confusion matrix\n{table}");
     }
     let counts = evaluation.confusion();
-    let name = |score: &ClassScore| evaluation.classes()[score.class].clone();
+    let name = |score: &ClassScore| evaluation.classes()[score.class].as_str();
     let row = |truth: &ClassScore| {
         let count = |answer: &ClassScore| counts.get(&(truth.class, answer.class)).unwrap_or(&0).to_string();
-        std::iter::once(name(truth)).chain(scores.iter().map(count)).collect()
+        std::iter::once(name(truth).into()).chain(scores.iter().map(count)).collect()
     };
-    let headings = std::iter::once(String::new()).chain(scores.iter().map(name)).collect();
-    let table =
-        aligned(std::iter::once(headings).chain(scores.iter().filter(|score| score.samples > 0).map(row)).collect());
+    let headings: Vec<_> = std::iter::once("").chain(scores.iter().map(name)).collect();
+    let table = aligned(&headings, scores.iter().filter(|score| score.samples > 0).map(row));
     format!("Confusion matrix: a row is the true class, and a column the model's answer\n{table}")
 }

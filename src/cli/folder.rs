@@ -14,11 +14,10 @@ use serde_json::{Value, json};
 use tare::{Architecture, Dataset, Epoch, Error, Model, Result, TrainingState};
 use tare_core::{ensure, error};
 use tare_nn::data::fingerprint;
-pub use tare_nn::data::splitting_by_row;
-pub use tare_nn::files::write_atomically;
 use tare_nn::files::{Archive, Draft, checkpoint_archive, describe, read_state, rebuild, state_archive};
 
 use super::recipe::Recipe;
+use super::run::Run;
 use super::start::Origin;
 
 pub const MODEL: &str = "model.safetensors";
@@ -76,6 +75,12 @@ impl Folder {
         Ok(folder)
     }
 
+    /// A folder that holds a run to go on with, unless this process is not to write.
+    pub fn resumed(path: &Path, is_to_write: bool) -> Result<Option<Self>> {
+        ensure!(path.join(STATE).exists(), Io, "cannot resume: there is no {}", path.join(STATE).display());
+        is_to_write.then(|| Self::named(path, true)).transpose()
+    }
+
     fn lock(path: &Path, is_new: bool) -> Result<Self> {
         // Where nothing can be locked, the run goes on without.
         let lock = File::open(path)
@@ -107,7 +112,7 @@ impl Drop for Folder {
 /// The data's fingerprint and its classes.
 type Identity = (String, Vec<String>);
 
-fn identity(data: &Dataset) -> Identity {
+pub fn identity(data: &Dataset) -> Identity {
     (format!("{:016x}", fingerprint(data)), data.classes().to_vec())
 }
 
@@ -118,17 +123,14 @@ pub struct Stored {
     pub origin: Origin,
     pub state: TrainingState,
     pub ranks: usize,
-    data: Identity,
+    pub identity: Identity,
 }
 
 impl Stored {
-    /// Reads the run in the folder `out`, and takes that over if this process `is_to_write`.
-    pub fn read(out: &Path, is_to_write: bool) -> Result<(Option<Folder>, Self)> {
+    /// Reads the run in the folder `out`.
+    pub fn read(out: &Path) -> Result<Self> {
         let path = out.join(STATE);
-        ensure!(path.exists(), Io, "cannot resume: there is no {}", path.display());
-        let folder = is_to_write.then(|| Folder::named(out, true)).transpose()?;
-        let stored = Self::parse(Archive::read(&path)?).map_err(|error| error.context(path.display()))?;
-        Ok((folder, stored))
+        Self::parse(Archive::read(&path)?).map_err(|error| error.context(path.display()))
     }
 
     fn parse(archive: Archive) -> Result<Self> {
@@ -137,14 +139,10 @@ impl Stored {
             recipe: archive.get(OPTIONS_KEY)?.ok_or_else(foreign)?,
             architecture: rebuild(&archive)?.ok_or_else(foreign)?,
             origin: archive.get(ORIGIN_KEY)?.unwrap_or(Origin { splits_by_row: true, ..Origin::default() }),
-            data: archive.get(DATA_KEY)?.ok_or_else(foreign)?,
+            identity: archive.get(DATA_KEY)?.ok_or_else(foreign)?,
             ranks: archive.get(RANKS_KEY)?.unwrap_or(1),
             state: read_state(archive)?,
         })
-    }
-
-    pub fn began_with(&self, data: &Dataset) -> bool {
-        self.data == identity(data)
     }
 }
 
@@ -167,8 +165,8 @@ const TRAINING_PER_SAVE: u32 = 10;
 /// But whatever the disk, the saved run is never this many times shorter than the run so far.
 const MOST_AHEAD: usize = 4;
 
-/// Writes checkpoints straight from the run's memory. Only the wait for the disk is left to a thread, since that can take
-/// longer than a GPU does over an epoch. Epochs that end meanwhile, or very soon after, are not saved.
+/// Writes checkpoints straight from the run's memory. Only the wait for the disk is left to a thread, since that can
+/// take longer than a GPU does over an epoch. Epochs that end meanwhile, or very soon after, are not saved.
 pub struct Saver {
     folder: PathBuf,
     /// The metadata that every checkpoint of the run has.
@@ -179,21 +177,14 @@ pub struct Saver {
 }
 
 impl Saver {
-    pub fn start(
-        folder: &Folder,
-        recipe: &Recipe,
-        architecture: &Architecture,
-        origin: &Origin,
-        data: &Dataset,
-        ranks: usize,
-    ) -> Result<Self> {
+    pub fn start(folder: &Folder, run: &Run) -> Result<Self> {
         let mut constants = Archive::default();
-        describe(architecture, &mut constants)?;
-        constants.set(OPTIONS_KEY, recipe.clone().canonical());
-        constants.set(ORIGIN_KEY, origin);
-        constants.set(DATA_KEY, identity(data));
-        if ranks > 1 {
-            constants.set(RANKS_KEY, ranks);
+        describe(&run.architecture, &mut constants)?;
+        constants.set(OPTIONS_KEY, run.recipe.clone().canonical());
+        constants.set(ORIGIN_KEY, &run.origin);
+        constants.set(DATA_KEY, identity(&run.data));
+        if run.ranks.count() > 1 {
+            constants.set(RANKS_KEY, run.ranks.count());
         }
         Ok(Self { folder: folder.path.clone(), constants, last: None, syncing: None })
     }

@@ -1,5 +1,15 @@
 //! The commands, and what they return to the shell.
 
+/// Ends the command with this kind of [`Failure`] unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(crate::cli::Failure::$kind(format!($($message)+)));
+        }
+    };
+}
+
 mod chart;
 mod doctor;
 mod evaluate;
@@ -13,6 +23,8 @@ mod predict;
 mod progress;
 mod recipe;
 mod report;
+mod resume;
+mod run;
 mod setup;
 mod start;
 mod together;
@@ -82,8 +94,11 @@ pub fn run(started: Instant) -> ExitCode {
     let matches = Cli::command().get_matches();
     let Cli { command, json } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let given = matches.subcommand().map_or(&matches, |(_, given)| given);
-    let is_distributed = matches!(given.try_get_one("distributed"), Ok(Some(&true)));
-    let ranks = match if is_distributed { Ranks::join() } else { Ok(Ranks::default()) } {
+    let joined = match &command {
+        Command::Train(train::Train { together, .. }) | Command::Bench(plan::Bench { together, .. }) => together.join(),
+        _ => Ok(Ranks::default()),
+    };
+    let ranks = match joined {
         Ok(ranks) => ranks,
         Err(error) => return conclude(Err(error.into()), &Ranks::default()),
     };

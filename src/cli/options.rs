@@ -30,7 +30,8 @@ pub struct Hardware {
 #[derive(Args, Clone, Deserialize, Serialize)]
 #[command(next_help_heading = "Model and optimizer", allow_negative_numbers = true)]
 pub struct Learning {
-    /// mlp, lenet, cnn5, resnet18, dense, or the path of a model file [default: that of --init; dense for a table; lenet]
+    /// mlp, lenet, cnn5, resnet18, dense, or the path of a model file [default: that of --init; dense for a table;
+    /// lenet]
     #[arg(long)]
     pub model: Option<String>,
     /// [default: adam; sgd for bench, and for plan without data]
@@ -46,7 +47,8 @@ pub struct Learning {
     #[arg(long)]
     #[serde(default)]
     pub nesterov: bool,
-    /// An L2 penalty, or decoupled decay for adamw [default: 0; for dense, 3 over the number of training rows, at most 0.02]
+    /// An L2 penalty, or decoupled decay for adamw [default: 0; for dense, 3 over the number of training rows, at most
+    /// 0.02]
     #[arg(long, value_name = "W", value_parser = not_negative)]
     pub weight_decay: Option<f64>,
     /// Scale the gradients down to this norm when they exceed it
@@ -81,8 +83,8 @@ pub struct Course {
     #[serde(default)]
     pub keep_best: bool,
     /// How the learning rate changes. It spans --epochs, whatever --steps says
-    #[arg(long, default_value = "constant")]
-    pub schedule: Schedule,
+    #[arg(long, default_value = "constant", value_parser = ["constant", "cosine", "one-cycle"])]
+    pub schedule: String,
     /// Raise the learning rate evenly over this many steps at the start
     #[arg(long, value_name = "STEPS")]
     pub warmup: Option<usize>,
@@ -107,7 +109,8 @@ pub struct Course {
 #[derive(Args, Clone, Deserialize, Serialize)]
 #[command(next_help_heading = "Data", allow_negative_numbers = true)]
 pub struct Data {
-    /// An image folder, a .csv, an .npz, or a folder of IDX or CIFAR-10 files [default for train: the bundled MNIST sample]
+    /// An image folder, a .csv, an .npz, or a folder of IDX or CIFAR-10 files [default for train: the bundled MNIST
+    /// sample]
     #[arg(long, value_name = "PATH")]
     #[serde(serialize_with = "lossy")]
     pub data: Option<PathBuf>,
@@ -171,7 +174,6 @@ choices! {
     Precision { F32, Tf32, Bf16 }
     Conv { Auto, Im2col }
     Optimizer { Sgd, Adam, Adamw }
-    Schedule { Constant, Cosine, OneCycle }
     ClassWeights { Balanced }
     Augment { Flip, Crop }
     Channels { First, Last }

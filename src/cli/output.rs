@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write, stderr, stdout};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tare::{Bytes, Error, MemoryReport, Predictor, Result};
+use tare::{Bytes, Error, MemoryReport, Result};
 use tare_core::plan::side_by_side;
 
 static IS_SILENT: AtomicBool = AtomicBool::new(false);
@@ -61,11 +61,6 @@ pub fn memory_in_words(report: &MemoryReport) -> String {
     format!("{} of memory and {} more on the host", Bytes(report.peak_bytes), Bytes(host))
 }
 
-/// Has a predictor tell its memory before it takes that.
-pub fn telling_memory(predictor: Predictor) -> Predictor {
-    tare_nn::on_plan(predictor, |report| note(format!("Running in {}", memory_in_words(report))))
-}
-
 /// One report's full table; or only totals, for several reports or a terminal that would fold the full one.
 pub fn memory_table(reports: &[MemoryReport]) -> String {
     let columns = console::Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into());
@@ -75,15 +70,20 @@ pub fn memory_table(reports: &[MemoryReport]) -> String {
 }
 
 /// Rows as lines, with the first column set left and the others right.
-pub fn aligned(rows: Vec<Vec<String>>) -> String {
-    let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100);
-    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+pub fn aligned(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let headings = headings.iter().map(|&heading| heading.into()).collect();
+    let rows: Vec<Vec<String>> = std::iter::once(headings).chain(rows).collect();
+    let widths: Vec<usize> = (0..rows[0].len()).map(|column| widest(rows.iter().map(|row| &row[column]))).collect();
     let cell = |(column, (cell, width)): (usize, (&String, &usize))| {
-        if column == 0 { format!("{cell:width$}") } else { format!("  {cell:>width$}") }
+        if column == 0 { format!("{:width$}", printable(cell)) } else { format!("  {:>width$}", printable(cell)) }
     };
     let lines: Vec<String> = rows.iter().map(|row| row.iter().zip(&widths).enumerate().map(cell).collect()).collect();
     lines.join("\n")
+}
+
+/// The width of a column. A few very long cells may stick out, rather than pushing every row off the screen.
+pub fn widest(cells: impl Iterator<Item = impl AsRef<str>>) -> usize {
+    cells.map(|cell| printable(cell.as_ref()).chars().count()).max().unwrap_or(0).min(100)
 }
 
 pub fn percent(share: f64) -> String {

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use clap::Args;
 use serde_json::{Value, json};
-use tare::{MemoryReport, MemoryRow, Ranks};
+use tare::{Architecture, MemoryReport, MemoryRow, Model, Ranks};
 use tare_nn::Inspect;
 
-use super::options::{Course, Data, Hardware, Learning, count};
+use super::options::{Hardware, Learning, count};
 use super::output::{memory_table, note, say};
 use super::recipe::Recipe;
 use super::start::{self, Choice};
@@ -30,64 +30,40 @@ pub struct Plan {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
-    data: Data,
-    #[command(flatten)]
-    learning: Learning,
-    #[command(flatten)]
-    course: Course,
-    #[command(flatten)]
-    hardware: Hardware,
+    recipe: Recipe,
 }
 
 impl Plan {
     /// The plans of `tare train`.
     fn of_training(&self, ranks: &Ranks) -> Outcome<(Vec<MemoryReport>, Learning)> {
-        self.learning.clone().settle(false)?;
-        let choice = Choice::new(&self.learning, &self.course)?;
-        let device = self.hardware.choose()?;
+        let recipe = Recipe { batch_size: self.batch_size[0], ..self.recipe.clone() };
+        let choice = Choice::new(&recipe)?;
+        let device = recipe.hardware.choose()?;
         // Only decoding tells which images would be left out, what their mean is, and which a model has held out.
-        let lazy = !self.data.reading.skip_damaged && !self.data.standardize && self.course.init.is_none();
-        let data = self.data.open(choice.loader(), self.learning.seed, lazy)?;
+        let lazy = !recipe.data.reading.skip_damaged && !recipe.data.standardize && recipe.course.init.is_none();
+        let data = recipe.data.open(choice.loader(), recipe.learning.seed, lazy)?;
         data.notes().iter().for_each(note);
-        let mut recipe = Recipe {
-            batch_size: self.batch_size[0],
-            data: self.data.clone(),
-            learning: self.learning.clone(),
-            course: self.course.clone(),
-            hardware: self.hardware.clone(),
-        };
-        let (architecture, origin) = choice.fit(&data, &mut recipe)?;
-        let model = recipe.learning.build(&architecture)?.with_description(&origin.description);
-        let model = recipe.data.standardized(model, &data, &origin)?;
-        note(data.summary(&model)?);
-        let plan = |&batch_size: &usize| {
-            Recipe { batch_size, ..recipe.clone() }
-                .trainer(&model, architecture.outputs()?, device, &data)?
-                .distributed(ranks)
-                .lean()
-                .plan(&data)
-        };
-        Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, recipe.learning))
+        let run = choice.fit(recipe, data, device, ranks)?;
+        let model = run.model(false)?;
+        note(run.data.summary(&model)?);
+        let plan = |&size: &usize| run.trainer(&model)?.batch_size(size).plan(&run.data);
+        Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, run.recipe.learning))
     }
 
     /// The plans of `tare bench`.
     fn of_timing(&self, ranks: &Ranks) -> Outcome<(Vec<MemoryReport>, Learning)> {
-        let mut learning = self.learning.clone();
-        learning.settle(true)?;
-        let architecture = start::architecture(learning.name())?;
-        let device = self.hardware.choose()?;
-        let model = learning.build(&architecture)?;
-        let plan = |&batch_size: &usize| {
-            learning
-                .trainer(&model, &self.hardware, device, batch_size)
-                .distributed(ranks)
-                .plan_benchmark(architecture.input_shape(), architecture.outputs()?)
+        let Recipe { mut learning, hardware, .. } = self.recipe.clone();
+        let (architecture, model) = model_to_time(&mut learning)?;
+        let device = hardware.choose()?;
+        let plan = |&size: &usize| {
+            let trainer = learning.trainer(&model, &hardware, device, ranks).batch_size(size);
+            trainer.plan_benchmark(architecture.input_shape(), architecture.outputs()?)
         };
         Ok((self.batch_size.iter().map(plan).collect::<Result<_, _>>()?, learning))
     }
 
     pub fn run(self, json: bool) -> Outcome {
-        let has_data = self.sample || self.data.download || self.data.data.is_some();
+        let has_data = self.sample || self.recipe.data.download || self.recipe.data.data.is_some();
         let ranks = &Ranks::for_planning(self.ranks)?;
         let (reports, learning) = if has_data { self.of_training(ranks)? } else { self.of_timing(ranks)? };
         let reports: Vec<_> = reports.into_iter().map(|report| learning.label(report)).collect();
@@ -102,6 +78,13 @@ impl Plan {
         say(if json { lines() } else { memory_table(&reports) })?;
         Ok(())
     }
+}
+
+/// It also settles the options.
+fn model_to_time(learning: &mut Learning) -> Outcome<(Architecture, Model)> {
+    learning.settle(true)?;
+    let architecture = start::architecture(learning.name())?;
+    learning.build(&architecture).map(|model| (architecture, model))
 }
 
 fn rows(rows: &[MemoryRow]) -> Value {
@@ -159,7 +142,7 @@ pub struct Bench {
     #[arg(long, value_name = "N", value_parser = count)]
     steps: Option<usize>,
     #[command(flatten)]
-    together: Together,
+    pub together: Together,
     #[command(flatten)]
     learning: Learning,
     #[command(flatten)]
@@ -168,12 +151,10 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(mut self, started: Instant, ranks: &Ranks, json: bool) -> Outcome {
-        self.learning.settle(true)?;
-        let architecture = start::architecture(self.learning.name())?;
-        let model = self.learning.build(&architecture)?;
-        let device = self.together.device(&self.hardware, ranks)?;
-        let trainer = self.learning.trainer(&model, &self.hardware, device, self.batch_size);
-        let trainer = trainer.max_steps(self.steps.unwrap_or(usize::MAX)).distributed(ranks);
+        let (architecture, model) = model_to_time(&mut self.learning)?;
+        let device = self.hardware.choose_among(ranks)?;
+        let trainer = self.learning.trainer(&model, &self.hardware, device, ranks);
+        let trainer = trainer.batch_size(self.batch_size).max_steps(self.steps.unwrap_or(usize::MAX));
         let timed = trainer.benchmark(architecture.input_shape(), architecture.outputs()?)?;
         let step_ms = timed.step_ms;
         let first_step_s = (timed.first_step - started).as_secs_f64();
@@ -192,10 +173,8 @@ impl Bench {
             say(with_memory(line, &timed.report))?;
         } else {
             say(memory_table(&[self.learning.label(timed.report)]))?;
-            say(format!(
-                "\nMedian step: {step_ms:.3} ms, or {rate:.0} samples a second, on {}",
-                self.hardware.describe(device, ranks)
-            ))?;
+            let place = self.hardware.describe(device, ranks);
+            say(format!("\nMedian step: {step_ms:.3} ms, or {rate:.0} samples a second, on {place}"))?;
             say(format!("First step:  {first_step_s:.2} s after the program started"))?;
         }
         Ok(())

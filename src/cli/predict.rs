@@ -5,30 +5,23 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde::Serialize;
-use tare::{Error, Inputs, Loader, Result};
+use tare::{Architecture, Error, Result};
+use tare_core::ensure;
 
-use super::options::{Hardware, Reading, count};
-use super::output::{note, percent, printable, say, telling_memory};
-use super::trained::Checkpoint;
-use super::{Failure, Outcome};
+use super::Outcome;
+use super::output::{note, percent, printable, say, widest};
+use super::trained::Inference;
 
 #[derive(Args)]
 pub struct Predict {
-    #[command(flatten)]
-    checkpoint: Checkpoint,
     /// Images, folders of images, or IDX, CIFAR-10, .csv, .npy or .npz files
     #[arg(value_name = "INPUT", required = true)]
     inputs: Vec<PathBuf>,
-    /// The samples to work on at once
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = count)]
-    batch_size: usize,
     /// Print CSV: each sample's name, its class, and the probability of every class
     #[arg(long, help_heading = "Output")]
     csv: bool,
     #[command(flatten)]
-    reading: Reading,
-    #[command(flatten)]
-    hardware: Hardware,
+    inference: Inference,
 }
 
 #[derive(Serialize)]
@@ -48,28 +41,27 @@ enum Style {
 
 impl Predict {
     pub fn run(self, json: bool) -> Outcome {
-        if json && self.csv {
-            return Err(Failure::WrongCall("--csv and --json cannot be used together".into()));
-        }
-        let (model, architecture) = self.checkpoint.open()?;
-        let predictor = telling_memory(self.hardware.predictor(&model, self.batch_size)?);
-        let inputs = self.reading.apply(Loader::for_model(&model)?).inputs(&self.inputs)?;
+        require!(!json || !self.csv, WrongCall, "--csv and --json cannot be used together");
+        let (model, predictor, loader) = self.inference.open()?;
+        let inputs = loader.inputs(&self.inputs)?;
         inputs.notes().iter().for_each(note);
         // A model may have more outputs than its data had classes.
+        let outputs = model.architecture().map_or(Ok(0), Architecture::outputs)?;
         let mut classes = model.classes().to_vec();
-        classes.extend((classes.len()..architecture.outputs()?).map(|class| class.to_string()));
+        classes.extend((classes.len()..outputs).map(|class| class.to_string()));
 
-        let style = if json {
-            Style::Json
+        let (style, mut header) = if json {
+            (Style::Json, String::new())
         } else if self.csv {
-            Style::Csv
+            let each = classes.iter().map(|class| format!("p({class})"));
+            (Style::Csv, record(["input", "class", "probability"].map(String::from).into_iter().chain(each))? + "\n")
         } else {
-            Style::columns(&inputs, &classes)
+            let input = widest(inputs.names()).max("input".len());
+            let class = widest(classes.iter()).max("class".len());
+            (Style::Columns { input, class }, format!("{:input$}  {:class$}  probability  second\n", "input", "class"))
         };
-        let mut header = Some(style.header(&classes)?);
         predictor.predict_each(&inputs, |input, logits| {
-            let line = style.line(input, logits, &classes)?;
-            let is_read = say(header.take().unwrap_or_default() + &line)?;
+            let is_read = say(std::mem::take(&mut header) + &style.line(input, logits, &classes)?)?;
             Ok(if is_read { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
         Ok(())
@@ -77,57 +69,30 @@ impl Predict {
 }
 
 impl Style {
-    fn columns(inputs: &Inputs, classes: &[String]) -> Self {
-        Self::Columns {
-            input: widest(inputs.names().chain(["input".into()])),
-            class: widest(classes.iter().cloned().chain(["class".into()])),
-        }
-    }
-
-    fn header(&self, classes: &[String]) -> Result<String> {
-        Ok(match *self {
-            Self::Json => String::new(),
-            Self::Csv => {
-                let each = classes.iter().map(|class| format!("p({class})"));
-                record(["input", "class", "probability"].map(String::from).into_iter().chain(each))? + "\n"
-            }
-            Self::Columns { input, class } => format!("{:input$}  {:class$}  probability  second\n", "input", "class"),
-        })
-    }
-
     fn line(&self, input: &str, logits: &[f32], classes: &[String]) -> Result<String> {
-        if !logits.iter().all(|logit| logit.is_finite()) {
-            let problem = "the model's outputs are not finite; its values may be far beyond those of training";
-            return Err(Error::new(tare::ErrorKind::Data, format!("{input}: {problem}")));
-        }
+        let problem = "the model's outputs are not finite; its values may be far beyond those of training";
+        ensure!(logits.iter().all(|logit| logit.is_finite()), Data, "{input}: {problem}");
         let probabilities = softmax(logits);
         let highest = |except: Option<usize>| {
             let classes = (0..logits.len()).filter(|&class| Some(class) != except);
             classes.min_by(|&a, &b| logits[b].total_cmp(&logits[a]))
         };
         let best = highest(None).unwrap_or(0);
-        Ok(match *self {
-            Self::Json => {
-                serde_json::to_string(&Line { input, class: &classes[best], probabilities, logits }).unwrap_or_default()
-            }
+        let class = &classes[best];
+        match *self {
+            Self::Json => Ok(serde_json::to_string(&Line { input, class, probabilities, logits }).unwrap_or_default()),
             Self::Csv => {
-                let numbers =
-                    std::iter::once(&probabilities[best]).chain(&probabilities).map(|share| format!("{share:.6}"));
-                record([input.into(), classes[best].clone()].into_iter().chain(numbers))?
+                let shares = std::iter::once(&probabilities[best]).chain(&probabilities);
+                record([input.into(), class.clone()].into_iter().chain(shares.map(|share| format!("{share:.6}"))))
             }
             Self::Columns { input: left, class: middle } => {
                 let name = |class: usize| printable(&classes[class]);
                 let chance = |class: usize| percent(probabilities[class].into());
+                let first = format!("{:left$}  {:middle$}  {:>11}", printable(input), name(best), chance(best));
                 let second = highest(Some(best)).map(|class| format!("  {} ({})", name(class), chance(class)));
-                format!(
-                    "{:left$}  {:middle$}  {:>11}{}",
-                    printable(input),
-                    name(best),
-                    chance(best),
-                    second.unwrap_or_default()
-                )
+                Ok(first + &second.unwrap_or_default())
             }
-        })
+        }
     }
 }
 
@@ -143,11 +108,6 @@ fn record(cells: impl Iterator<Item = String>) -> Result<String> {
     writer.write_record(cells.map(inert)).map_err(|cause| Error::io("standard output", cause))?;
     drop(writer);
     Ok(String::from_utf8_lossy(&line).trim_end_matches('\n').into())
-}
-
-fn widest(names: impl Iterator<Item = String>) -> usize {
-    // A few very long names may stick out, rather than pushing every row off the screen.
-    names.map(|name| printable(&name).chars().count()).max().unwrap_or(0).min(100)
 }
 
 fn softmax(logits: &[f32]) -> Vec<f32> {

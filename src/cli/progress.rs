@@ -1,11 +1,12 @@
 //! A progress bar on a terminal, and an occasional plain line elsewhere.
 
 use std::io::{IsTerminal, stderr};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tare::{Bytes, LoadProgress};
+use tare_core::lock;
 
 use super::output::{is_silent, note};
 
@@ -25,7 +26,7 @@ impl Status {
     }
 
     pub fn show(&self, task: String, done: u64, total: u64, details: String) {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.0);
         if stderr().is_terminal() && !is_silent() && !ProgressDrawTarget::stderr().is_hidden() {
             // Two lines, so that it all fits in 80 columns.
             let style = || ProgressStyle::with_template("{prefix} {wide_bar:.cyan/dim} {percent:>3}%\n{wide_msg}");
@@ -47,7 +48,7 @@ impl Status {
 
     /// Takes the bar away, so that something else can be printed.
     pub fn clear(&self) {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.0);
         state.bar.take().inspect(|bar| bar.finish_and_clear());
         state.last_line = Instant::now();
     }

@@ -8,13 +8,14 @@ use image::codecs::png::PngEncoder;
 use image::{ExtendedColorType, ImageEncoder};
 use serde_json::json;
 use tare::{Answer, ClassScore, Dataset, Epoch, Evaluation, Metrics, Result, Tensor, Trained};
+use tare_nn::files::write_atomically;
 
 use super::chart::{curves, escape, figures, table};
 use super::evaluate::{MATRIX_CLASSES, commonest_mistakes, one_answer};
-use super::folder::write_atomically;
 use super::memory;
 use super::output::{duration, percent};
-use super::recipe::Recipe;
+use super::recipe::flag;
+use super::run::Run;
 
 const MISTAKES: usize = 24;
 
@@ -34,13 +35,8 @@ pub fn counts(data: &Dataset) -> String {
 }
 
 /// The body of a run's page.
-pub fn run(
-    trained: &Trained,
-    evaluation: Option<&Evaluation>,
-    data: &Dataset,
-    summary: &str,
-    recipe: &Recipe,
-) -> String {
+pub fn page(run: &Run, trained: &Trained, evaluation: Option<&Evaluation>, summary: &str) -> String {
+    let Run { data, recipe, .. } = run;
     let history = trained.history();
     let mut page = figures(&[
         ("test accuracy", trained.test.and_then(|test| test.accuracy).map(percent)),
@@ -57,17 +53,11 @@ pub fn run(
     }
     page.extend(evaluation.and_then(one_answer).map(|warning| format!("<p><b>{}</b></p>", escape(&warning))));
     page += &reading(data, summary);
-    page += &learning(history);
+    page.extend((!history.is_empty()).then(|| learning(history)));
     page += &evaluation.map(|evaluation| confusion(evaluation) + &mistakes(evaluation)).unwrap_or_default();
-    let options = json!(recipe);
-    let options = options
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|&(_, value)| ![json!(null), json!(false), json!([])].contains(value));
-    let options = options.map(|(name, value)| {
-        vec![format!("--{}", name.replace('_', "-")), value.to_string().replace(['"', '[', ']'], "")]
-    });
+    let mut options = recipe.by_name();
+    options.retain(|_, value| ![json!(null), json!(false), json!([])].contains(value));
+    let options = options.iter().map(|(name, value)| vec![flag(name), value.to_string().replace(['"', '[', ']'], "")]);
     page + &memory::section(&trained.report) + "<h2>Options</h2>" + &table("option,value", options)
 }
 
@@ -79,11 +69,7 @@ fn learning(history: &[Epoch]) -> String {
     };
     let loss = chart("Loss", "", |metrics| Some(metrics.loss));
     let accuracy = chart("Accuracy", "%", |metrics| metrics.accuracy.map(|share| 100.0 * share));
-    if history.is_empty() {
-        String::new()
-    } else {
-        format!("<h2>Learning</h2><div class=pair>{loss}{accuracy}</div>\n")
-    }
+    format!("<h2>Learning</h2><div class=pair>{loss}{accuracy}</div>\n")
 }
 
 /// What was understood of the data, and what was decided while reading it.

@@ -1,15 +1,15 @@
 //! From options to the library's devices, loaders, models and trainers.
 
 use tare::{
-    Adam, AdamW, Architecture, Bytes, CrossEntropy, Dataset, Device, Loader, MemoryReport, Model, Param, Predictor,
-    Ranks, Result, Sgd, Trainer,
+    Adam, AdamW, Architecture, Bytes, CrossEntropy, Device, Loader, MemoryReport, Model, Ranks, Result, Sgd, Trainer,
 };
+use tare_core::diagnosis::why_cpu;
 
 use super::options::*;
 use super::output::{note, printable};
-use super::recipe::Recipe;
-use super::start::USUAL_MODEL;
-use super::{Failure, Outcome, doctor, progress};
+use super::{Failure, Outcome, progress};
+
+const USUAL_MODEL: &str = "lenet";
 
 impl Hardware {
     /// The device, which is not opened yet.
@@ -18,25 +18,13 @@ impl Hardware {
         if device.is_cuda() {
             return Ok(device);
         }
-        if let Some(reason) = (self.device == "auto").then(doctor::why_cpu).flatten() {
+        if let Some(reason) = (self.device == "auto").then(why_cpu).flatten() {
             note(format!("Using the CPU: {reason}"));
         }
         if self.precision.is_some_and(|precision| precision != Precision::F32) {
             note(format!("The CPU works in f32: --precision {} applies only to a GPU", self.precision()));
         }
         self.threads.map_or(Ok(device), |threads| Device::cpu_with_threads(threads.into()))
-    }
-
-    /// A predictor on the device, which is opened here so that its absence is told before any data is read.
-    pub fn predictor(&self, model: &Model, batch_size: usize) -> Result<Predictor> {
-        let device = self.choose()?;
-        device.open()?;
-        let predictor = Predictor::new(model)
-            .device(device)
-            .precision(self.precision())
-            .im2col(self.conv == Conv::Im2col)
-            .batch_size(batch_size);
-        Ok(if let Some(budget) = self.memory_budget { predictor.memory_budget(Bytes(budget)) } else { predictor })
     }
 
     pub fn arithmetic(&self, device: Device) -> tare::Precision {
@@ -81,11 +69,13 @@ impl Learning {
         let is_sgd = *self.optimizer.get_or_insert(optimizer) == Optimizer::Sgd;
         self.weight_decay.get_or_insert(0.0);
         self.lr.get_or_insert(if timing { 0.01 } else { 0.001 });
-        if *self.momentum.get_or_insert(if is_sgd && timing { 0.9 } else { 0.0 }) != 0.0 && !is_sgd {
-            return Err(Failure::WrongCall("--momentum needs --optimizer sgd".into()));
-        } else if self.nesterov && self.momentum == Some(0.0) {
-            return Err(Failure::WrongCall("--nesterov needs --optimizer sgd and a --momentum above 0".into()));
-        }
+        let has_momentum = *self.momentum.get_or_insert(if is_sgd && timing { 0.9 } else { 0.0 }) != 0.0;
+        require!(is_sgd || !has_momentum, WrongCall, "--momentum needs --optimizer sgd");
+        require!(
+            has_momentum || !self.nesterov,
+            WrongCall,
+            "--nesterov needs --optimizer sgd and a --momentum above 0"
+        );
         Ok(())
     }
 
@@ -112,19 +102,16 @@ impl Learning {
                 model.freeze(name).and_then(|_| model.keep_in_eval(name)).map_err(wrong)?;
             }
         }
-        if model.parameters().is_empty() {
-            return Err(Failure::Failed(format!("{}: no layer has weights to train", self.name())));
-        } else if !model.parameters().iter().any(Param::is_trainable) {
-            return Err(Failure::WrongCall("--freeze leaves nothing to train".into()));
-        }
+        require!(!model.parameters().is_empty(), Failed, "{}: no layer has weights to train", self.name());
+        require!(model.parameters().iter().any(|it| it.is_trainable()), WrongCall, "--freeze leaves nothing to train");
         Ok(model)
     }
 
-    fn loss(&self) -> CrossEntropy {
+    pub fn loss(&self) -> CrossEntropy {
         CrossEntropy::new().label_smoothing(self.label_smoothing as f32)
     }
 
-    pub fn trainer<'a>(&self, model: &Model, hardware: &Hardware, device: Device, batch_size: usize) -> Trainer<'a> {
+    pub fn trainer<'a>(&self, model: &Model, hardware: &Hardware, device: Device, ranks: &Ranks) -> Trainer<'a> {
         macro_rules! tuned {
             ($optimizer:expr) => {{
                 let optimizer = $optimizer.weight_decay(self.weight_decay.unwrap_or_default());
@@ -144,43 +131,8 @@ impl Learning {
             .device(device)
             .precision(hardware.precision())
             .im2col(hardware.conv == Conv::Im2col)
-            .batch_size(batch_size)
+            .distributed(ranks)
             .seed(self.seed);
         if let Some(budget) = hardware.memory_budget { trainer.memory_budget(Bytes(budget)) } else { trainer }
-    }
-}
-
-impl Recipe {
-    /// The trainer of a run of a model with this many `outputs`.
-    pub fn trainer<'a>(&self, model: &Model, outputs: usize, device: Device, data: &Dataset) -> Result<Trainer<'a>> {
-        let mut trainer = self.learning.trainer(model, &self.hardware, device, self.batch_size);
-        if self.course.class_weights == Some(ClassWeights::Balanced) {
-            let mut weights = data.balanced_weights(model)?;
-            // A model file may have more outputs than there are classes.
-            weights.resize(outputs, 1.0);
-            trainer = trainer.loss(self.learning.loss().class_weights(weights));
-        }
-        Ok(self.course.apply(trainer, data.input_shape()))
-    }
-}
-
-impl Course {
-    fn apply<'a>(&self, trainer: Trainer<'a>, input: &[usize]) -> Trainer<'a> {
-        let schedule = match self.schedule {
-            Schedule::Constant => tare::Schedule::Constant,
-            Schedule::Cosine => tare::Schedule::Cosine,
-            Schedule::OneCycle => tare::Schedule::OneCycle,
-        };
-        // An eighth of the shorter side, as in the usual recipe of 4 pixels in 32.
-        let shift = (input.iter().skip(1).min().unwrap_or(&0) / 8).clamp(1, 127);
-        let trainer = if let Some(epochs) = self.patience { trainer.patience(epochs) } else { trainer };
-        trainer
-            .keep_best(self.keep_best)
-            .max_steps(self.steps.unwrap_or(usize::MAX))
-            .schedule(schedule)
-            .warmup(self.warmup.unwrap_or(0))
-            .shuffle(!self.no_shuffle)
-            .random_flip(self.augment.contains(&Augment::Flip))
-            .random_crop(if self.augment.contains(&Augment::Crop) { shift } else { 0 })
     }
 }

@@ -3,17 +3,18 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tare::{Architecture, Dataset, Description, Loader, Model, Result};
+use tare::{Architecture, Dataset, Description, Device, Loader, Ranks, Result};
+use tare_nn::data::splitting_by_row;
 
 use super::folder::weights_at;
-use super::options::{Course, Data, Learning};
+use super::options::Data;
 use super::output::note;
 use super::recipe::Recipe;
+use super::run::Run;
 use super::{Failure, Outcome};
 
 /// The name of the model that is made to fit a table.
 pub const DENSE: &str = "dense";
-pub const USUAL_MODEL: &str = "lenet";
 const USUAL_EPOCHS: usize = 5;
 /// A table's run takes about this many steps, within these epochs, at this rate.
 const TABLE_STEPS: usize = 2000;
@@ -37,9 +38,9 @@ pub struct Origin {
 impl Origin {
     /// The loader for a model of this shape.
     pub fn loader(&self, shape: &[usize]) -> Loader {
-        let loader =
-            if self.is_fitted { Loader::for_table() } else { Loader::new(shape) }.continuing(&self.description);
-        if self.splits_by_row { super::folder::splitting_by_row(loader) } else { loader }
+        let loader = if self.is_fitted { Loader::for_table() } else { Loader::new(shape) };
+        let loader = loader.continuing(&self.description);
+        if self.splits_by_row { splitting_by_row(loader) } else { loader }
     }
 }
 
@@ -48,11 +49,13 @@ pub fn architecture(model: &str) -> Outcome<Architecture> {
     if Path::new(model).is_file() && !is_built_in(model) || model.contains(['.', '/', '\\']) {
         return Ok(Architecture::open(model)?);
     }
-    if model == DENSE {
-        return Err(Failure::WrongCall("--model dense takes its size from a table, so it needs --data".into()));
-    }
-    Architecture::built_in(model)
-        .map_err(|error| Failure::WrongCall(format!("{error}; or give dense, or a model file's path")))
+    require!(
+        model != DENSE,
+        WrongCall,
+        "--model dense takes its size from a table, so it needs --data, in train or plan"
+    );
+    let unknown = |error| Failure::WrongCall(format!("{error}; or give dense, or a model file's path"));
+    Architecture::built_in(model).map_err(unknown)
 }
 
 pub fn is_built_in(model: &str) -> bool {
@@ -74,34 +77,21 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn new(learning: &Learning, course: &Course) -> Outcome<Self> {
+    pub fn new(Recipe { learning, course, .. }: &Recipe) -> Outcome<Self> {
+        // A wrong call is told before any data is read, though the defaults wait for the data.
+        learning.clone().settle(false)?;
         let weights = course.init.as_deref().map(weights_at);
         let description = weights.as_ref().map(Description::open).transpose()?.unwrap_or_default();
         let description = if course.new_head { description.without_classes() } else { description };
         let stored = weights.filter(|_| learning.model.is_none()).map(Architecture::stored_in).transpose()?.flatten();
-        let name = learning.model.as_deref().unwrap_or(USUAL_MODEL);
-        let is_fitted = name == DENSE && !Path::new(name).is_file();
+        let name = stored.as_ref().map_or(learning.name(), |stored| stored.name().unwrap_or("model")).to_owned();
+        let is_inherited = stored.is_some();
+        let is_fitted = !is_inherited && name == DENSE && !Path::new(&name).is_file();
+        let is_open = !is_inherited && (learning.model.is_none() || name == "mlp");
+        let is_widened = stored.as_ref().map_or(is_built_in(&name), |it| course.new_head || it.name().is_some());
+        let architecture = if is_inherited || is_fitted { stored } else { Some(architecture(&name)?) };
         let origin = Origin { description, is_fitted, splits_by_row: false };
-        if let Some(stored) = stored {
-            let is_widened = course.new_head || stored.name().is_some();
-            let name = stored.name().unwrap_or("model").into();
-            return Ok(Self {
-                name,
-                architecture: Some(stored),
-                is_open: false,
-                is_inherited: true,
-                is_widened,
-                origin,
-            });
-        }
-        Ok(Self {
-            name: name.into(),
-            architecture: (!is_fitted).then(|| architecture(name)).transpose()?,
-            is_open: learning.model.is_none() || name == "mlp",
-            is_inherited: false,
-            is_widened: is_built_in(name),
-            origin,
-        })
+        Ok(Self { name, architecture, is_open, is_inherited, is_widened, origin })
     }
 
     pub fn loader(&self) -> Loader {
@@ -109,21 +99,17 @@ impl Choice {
         self.origin.loader(shape).allow_table(self.is_open || self.origin.is_fitted)
     }
 
-    /// The model for `data`. It also settles the options whose defaults depend on what the data is.
-    pub fn fit(mut self, data: &Dataset, recipe: &mut Recipe) -> Outcome<(Architecture, Origin)> {
-        let Recipe { learning, course, data: options, batch_size, .. } = recipe;
+    /// The run on `data`. It also settles the options whose defaults depend on what the data is.
+    pub fn fit(mut self, mut recipe: Recipe, data: Dataset, device: Device, ranks: &Ranks) -> Outcome<Run> {
+        let Recipe { learning, course, data: options, batch_size, .. } = &mut recipe;
         let classes = data.classes().len();
         self.origin.is_fitted |= self.is_open && data.is_table();
         let architecture = match self.architecture.filter(|_| !self.origin.is_fitted) {
             Some(architecture) if self.is_widened => architecture.with_outputs(classes)?,
             Some(architecture) => architecture,
-            None if classes < 2 => {
-                return Err(Failure::Failed("every row has the same label, so there is nothing to learn".into()));
-            }
-            None if data.input_shape().len() != 1 => {
-                return Err(Failure::WrongCall("--model dense is for tables, and these are images".into()));
-            }
             None => {
+                require!(classes > 1, Failed, "every row has the same label, so there is nothing to learn");
+                require!(data.input_shape().len() == 1, WrongCall, "--model dense is for tables, and these are images");
                 self.name = DENSE.into();
                 // Weights that were trained on raw numbers must go on seeing them.
                 options.standardize |= course.init.is_none();
@@ -139,7 +125,7 @@ impl Choice {
         course.epochs.get_or_insert(USUAL_EPOCHS);
         learning.model = Some(self.name);
         learning.settle(false)?;
-        Ok((architecture, self.origin))
+        Ok(Run { recipe, architecture, origin: self.origin, device, data, ranks: ranks.clone() })
     }
 }
 
@@ -156,46 +142,24 @@ impl Data {
             _ if self.download => loader.download_mnist(),
             _ => loader.sample_mnist(),
         }?;
-        if self.classes.is_empty() {
-            Ok(data)
-        } else {
-            data.with_classes(&self.classes).map_err(|error| error.context("--classes"))
-        }
-    }
-
-    /// `model` with the mean and std of `data`, if that is asked for.
-    pub fn standardized(&self, model: Model, data: &Dataset, origin: &Origin) -> Result<Model> {
-        let has_statistics = model.description().statistics().is_some();
-        if !self.standardize {
-            if data.is_table() && !has_statistics {
-                note("The columns are not standardised. Most models learn a table better with --standardize");
-            }
-            return Ok(model);
-        }
-        if origin.description.statistics().is_some() {
-            note("The starting weights keep their own mean and std");
-            return Ok(model);
-        }
-        if has_statistics {
-            note("--standardize replaces the model's own mean and std");
-        }
-        model.standardize(data)
+        let are_named = !self.classes.is_empty();
+        if are_named { data.with_classes(&self.classes).map_err(|error| error.context("--classes")) } else { Ok(data) }
     }
 }
 
-impl Course {
-    pub fn initialize(&self, model: &Model) -> Outcome {
-        let Some(path) = &self.init.as_deref().map(weights_at) else { return Ok(()) };
-        let own = model.description().statistics();
-        let head = model.layer_names().pop().unwrap_or_default();
-        model.load_except(path, self.new_head.then_some(head.as_str()).as_slice()).map_err(|error| {
-            let only_the_head = !self.new_head && model.load_except(path, &[&head]).is_ok();
-            let advice = if only_the_head { "\nAdd --new-head to load all but the last layer" } else { "" };
-            Failure::Failed(format!("{error}{advice}"))
-        })?;
-        if own.is_some() && own != model.description().statistics() {
-            note("The mean and std that the starting weights were trained with replace the model's own");
-        }
-        Ok(())
+impl Recipe {
+    /// Opens the device and reads the data at the same time: on a GPU, each can take as long as the training.
+    pub fn open(&mut self, loader: Loader, ranks: &Ranks) -> Result<(Device, Dataset)> {
+        let source = self.data.clone();
+        let seed = self.learning.seed;
+        let reader = std::thread::spawn(move || source.open(loader, seed, false));
+        let device = self.hardware.choose_among(ranks)?;
+        // The same bits come only from the same device and thread count, so what was chosen is stored.
+        self.hardware.device = device.to_string();
+        self.hardware.threads.get_or_insert(tare_core::ranks::threads(ranks) as u16);
+        device.open()?;
+        let data = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        data.notes().iter().for_each(note);
+        Ok((device, data))
     }
 }

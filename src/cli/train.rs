@@ -2,22 +2,23 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::parser::ValueSource;
 use clap::{ArgMatches, Args};
 use serde_json::json;
-use tare::{Architecture, Dataset, Device, ErrorKind, Evaluation, Loader, Model, Ranks, Trained, TrainingState};
+use tare::{ErrorKind, Evaluation, Ranks, Trained, TrainingState};
 use tare_nn::Inspect;
 
 use super::evaluate::{by_class, by_class_json, one_answer};
-use super::folder::{Folder, MODEL, REPORT, Saver, Stored};
-use super::narrate::{Narrator, stop_on_signals};
+use super::folder::{Folder, MODEL, REPORT, Saver};
+use super::narrate::{follow, stop_on_signals};
+use super::options::count;
 use super::output::{memory_table, note, percent, printable, quoted, say};
 use super::plan::with_memory;
 use super::progress::Status;
 use super::recipe::Recipe;
-use super::start::{self, Choice, Origin};
+use super::run::Run;
+use super::start::Choice;
 use super::together::{self, Together};
-use super::{Failure, Outcome, report};
+use super::{Failure, Outcome, report, resume};
 
 /// The classes whose accuracy a run prints as it ends.
 const SHOWN_CLASSES: usize = 12;
@@ -34,162 +35,73 @@ pub struct Train {
     #[arg(long, requires = "out", conflicts_with = "resume")]
     overwrite: bool,
     #[command(flatten)]
-    together: Together,
+    pub together: Together,
+    /// The samples in a step
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = count)]
+    batch_size: usize,
     #[command(flatten)]
     recipe: Recipe,
 }
 
-/// A run that is about to start or to go on.
-struct Run {
-    /// Only the first rank has one.
-    folder: Option<Folder>,
-    recipe: Recipe,
-    architecture: Architecture,
-    origin: Origin,
-    device: Device,
-    data: Dataset,
-    earlier: Option<TrainingState>,
-}
-
 impl Train {
+    /// Only the first rank has a folder.
     pub fn run(self, given: &ArgMatches, ranks: &Ranks, json: bool) -> Outcome {
-        together::agree_on_options(ranks, &self.recipe, self.resume)?;
-        let Self { out, together, recipe, .. } = self;
-        let run = match out {
-            Some(out) if self.resume => Run::resume(out, recipe, given, together, ranks)?,
-            out => Run::start(out, self.overwrite, recipe, together, ranks)?,
-        };
-        run.train(ranks, json)
+        let mut recipe = Recipe { batch_size: self.batch_size, ..self.recipe };
+        together::agree_on_options(ranks, &recipe, self.resume)?;
+        if let Some(out) = self.out.as_ref().filter(|_| self.resume) {
+            let folder = Folder::resumed(out, ranks.is_first())?;
+            let (run, state) = resume::run(out, recipe, given, ranks)?;
+            return run.train(folder, Some(state), json);
+        }
+        let choice = Choice::new(&recipe)?;
+        let named = self.out.filter(|_| ranks.is_first()).map(|out| Folder::named(&out, self.overwrite)).transpose()?;
+        let (device, data) = recipe.open(choice.loader(), ranks)?;
+        let run = choice.fit(recipe, data, device, ranks)?;
+        let folder = || named.map_or_else(|| Folder::numbered(run.recipe.learning.name()), Ok);
+        run.train(ranks.is_first().then(folder).transpose()?, None, json)
     }
-}
-
-/// Opens the device and reads the data at the same time: on a GPU, each can take as long as the training.
-fn open(recipe: &mut Recipe, loader: Loader, together: Together, ranks: &Ranks) -> Outcome<(Device, Dataset)> {
-    let source = recipe.data.clone();
-    let seed = recipe.learning.seed;
-    let reader = std::thread::spawn(move || source.open(loader, seed, false));
-    let device = together.device(&recipe.hardware, ranks)?;
-    // The same bits come only from the same device and thread count, so what was chosen is stored.
-    recipe.hardware.device = device.to_string();
-    recipe.hardware.threads.get_or_insert(tare_core::ranks::threads(ranks) as u16);
-    device.open()?;
-    let data = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    data.notes().iter().for_each(note);
-    Ok((device, data))
 }
 
 impl Run {
-    fn start(
-        out: Option<PathBuf>,
-        overwrite: bool,
-        mut recipe: Recipe,
-        together: Together,
-        ranks: &Ranks,
-    ) -> Outcome<Self> {
-        // A wrong call is told before any data is read, though the defaults wait for the data.
-        recipe.learning.clone().settle(false)?;
-        let choice = Choice::new(&recipe.learning, &recipe.course)?;
-        let named = out.filter(|_| ranks.is_first()).map(|out| Folder::named(&out, overwrite)).transpose()?;
-        let (device, data) = open(&mut recipe, choice.loader(), together, ranks)?;
-        let (architecture, origin) = choice.fit(&data, &mut recipe)?;
-        let folder = || named.map_or_else(|| Folder::numbered(recipe.learning.name()), Ok);
-        let folder = ranks.is_first().then(folder).transpose()?;
-        Ok(Self { folder, recipe, architecture, origin, device, data, earlier: None })
-    }
-
-    fn resume(out: PathBuf, asked: Recipe, given: &ArgMatches, together: Together, ranks: &Ranks) -> Outcome<Self> {
-        let (folder, stored) = Stored::read(&out, ranks.is_first())?;
-        let is_given = |name: &str| given.value_source(name) == Some(ValueSource::CommandLine);
-        let other_model = asked.learning.model.clone();
-        let mut recipe = asked.resumed(given, stored.recipe.clone(), stored.ranks != ranks.count())?;
-        let loader = stored.origin.loader(stored.architecture.input_shape());
-        let (device, data) = open(&mut recipe, loader, together, ranks)?;
-        if !stored.began_with(&data) {
-            let failure = if is_given("data") || is_given("test_data") { Failure::WrongCall } else { Failure::Failed };
-            return Err(failure(
-                "cannot resume: the --data is not what the run began with; start a new run with --init".into(),
-            ));
-        }
-        let Stored { architecture, origin, state, .. } = stored;
-        if let Some(new) = other_model.filter(|name| !(origin.is_fitted && [start::DENSE, "mlp"].contains(&&**name))) {
-            let other = start::architecture(&new)?;
-            let other = if start::is_built_in(&new) { other.with_outputs(data.classes().len())? } else { other };
-            if other != architecture {
-                let old = recipe.learning.name();
-                return Err(Failure::WrongCall(format!(
-                    "cannot resume: --model {new} is not {old} as the run began with it"
-                )));
-            }
-        }
-        // A stored limit that was reached has done its job.
-        recipe.course.steps.take_if(|&mut limit| !is_given("steps") && limit <= state.steps());
-        note(format!("Resuming {} after step {}", out.display(), state.steps()));
-        Ok(Self { folder, recipe, architecture, origin, device, data, earlier: Some(state) })
-    }
-
-    /// The model with its starting weights, unless a checkpoint is to bring those.
-    fn model(&self) -> Outcome<Model> {
-        let model = self.recipe.learning.build(&self.architecture)?;
-        let model = match self.earlier {
-            Some(_) => model.with_description(&self.origin.description),
-            None => self.recipe.course.initialize(&model).map(|()| model)?,
-        };
-        Ok(self.recipe.data.standardized(model, &self.data, &self.origin)?)
-    }
-
-    fn train(mut self, ranks: &Ranks, json: bool) -> Outcome {
+    fn train(&self, folder: Option<Folder>, earlier: Option<TrainingState>, json: bool) -> Outcome {
         let source = match &self.recipe.data.data {
             Some(path) => path.display().to_string(),
             None => if self.recipe.data.download { "MNIST" } else { "the bundled MNIST sample" }.into(),
         };
         let title = format!("{} on {source}", self.recipe.learning.name());
-        let model = self.model()?;
+        let model = self.model(earlier.is_none())?;
         let status = Status::new();
-        let trainer = self.recipe.trainer(&model, self.architecture.outputs()?, self.device, &self.data)?;
-        let mut trainer = trainer.distributed(ranks).lean();
-        let resumed_at = self.earlier.as_ref().map(TrainingState::steps);
-        if let Some(state) = self.earlier.take() {
-            trainer = trainer.resume(state);
-        }
+        let resumed_at = earlier.as_ref().map(TrainingState::steps);
+        let trainer = self.trainer(&model)?;
+        let trainer = if let Some(state) = earlier { trainer.resume(state) } else { trainer };
         let epochs = self.recipe.course.epochs.unwrap_or_default();
-        let Some(folder) = &self.folder else {
+        let Some(folder) = &folder else {
             let trained = trainer.stop_flag(stop_on_signals()).fit(&self.data, epochs)?;
             return if trained.interrupted { Err(Failure::Interrupted) } else { Ok(()) };
         };
         let summary = self.data.summary(&model)?;
-        let mut saver =
-            Saver::start(folder, &self.recipe, &self.architecture, &self.origin, &self.data, ranks.count())?;
-        let narrator = Narrator {
-            opening: format!("Training {title}: {}\n{summary}", report::counts(&self.data)),
-            place: self.recipe.hardware.describe(self.device, ranks),
-            // A table's epochs are many and brief.
-            epochs_a_line: if self.data.is_table() { (epochs / 10).max(1) } else { 1 },
-            status: &status,
-            json,
-        };
-        let trainer = narrator.follow(trainer).stop_flag(stop_on_signals());
+        let mut saver = Saver::start(folder, self)?;
+        let opening = format!("Training {title}: {}\n{summary}", report::counts(&self.data));
+        let trainer = follow(trainer, self, opening, &status, json).stop_flag(stop_on_signals());
         let trained = trainer.on_save(|state, is_last| saver.save(&model, state, is_last)).fit(&self.data, epochs);
         status.clear();
         // The page is made while the last checkpoint is being written.
         let finished = trained.and_then(|mut trained| {
             trained.report = self.recipe.learning.label(trained.report);
             let evaluation = trained.evaluation(&self.data)?;
-            Ok((report::run(&trained, evaluation.as_ref(), &self.data, &summary, &self.recipe), trained, evaluation))
+            Ok((report::page(self, &trained, evaluation.as_ref(), &summary), trained, evaluation))
         });
-        let saved_at = saver.finish()?.or(resumed_at);
-        let (page, trained, evaluation) = finished.map_err(|error| match (error.kind(), saved_at) {
-            (ErrorKind::Diverged, Some(steps)) => Failure::Failed(format!(
-                "{error}\nThe last good checkpoint, of step {steps}, is kept in {}",
-                folder.path.display()
-            )),
-            (ErrorKind::Diverged, None) => {
-                Failure::Failed(format!("{error}\nNo epoch had ended, so no file was written"))
-            }
+        let kept = match saver.finish()?.or(resumed_at) {
+            Some(steps) => format!("The last good checkpoint, of step {steps}, is kept in {}", folder.path.display()),
+            None => "No epoch had ended, so no file was written".into(),
+        };
+        let (page, trained, evaluation) = finished.map_err(|error| match error.kind() {
+            ErrorKind::Diverged => Failure::Failed(format!("{error}\n{kept}")),
             _ => error.into(),
         })?;
         self.explain_ending(&trained, resumed_at);
         report::write_page(&folder.path.join(REPORT), &title, &page)?;
-        self.conclude(&trained, evaluation.as_ref(), &folder.path, ranks, json)
+        self.conclude(&trained, evaluation.as_ref(), &folder.path, json)
     }
 
     fn explain_ending(&self, trained: &Trained, resumed_at: Option<usize>) {
@@ -206,14 +118,7 @@ impl Run {
         }
     }
 
-    fn conclude(
-        &self,
-        trained: &Trained,
-        evaluation: Option<&Evaluation>,
-        folder: &Path,
-        ranks: &Ranks,
-        json: bool,
-    ) -> Outcome {
+    fn conclude(&self, trained: &Trained, evaluation: Option<&Evaluation>, folder: &Path, json: bool) -> Outcome {
         let steps = trained.steps();
         let accuracy = trained.test.and_then(|test| test.accuracy);
         evaluation.and_then(one_answer).into_iter().for_each(note);
@@ -228,7 +133,7 @@ impl Run {
                 "by_class": evaluation.map(by_class_json),
                 "best_epoch": trained.state.best_epoch().map(|epoch| epoch.number),
                 "device": self.device.to_string(),
-                "ranks": ranks.count(),
+                "ranks": self.ranks.count(),
                 "interrupted": trained.interrupted,
                 "out": folder.to_string_lossy(),
             });
@@ -238,12 +143,11 @@ impl Run {
             let [model, report] = [MODEL, REPORT].map(|name| printable(&folder.join(name).to_string_lossy()));
             let table = memory_table(std::slice::from_ref(&trained.report));
             let classes = evaluation.map(|evaluation| by_class(evaluation, SHOWN_CLASSES) + "\n\n").unwrap_or_default();
-            say(format!(
-                "\n{table}\n\n{classes}Test accuracy {tested} after {steps} steps\nModel:  {model}\nReport: {report}"
-            ))?;
+            say(format!("\n{table}\n\n{classes}Test accuracy {tested} after {steps} steps"))?;
+            say(format!("Model:  {model}\nReport: {report}"))?;
         }
         if trained.interrupted {
-            let command = match ranks.count() {
+            let command = match self.ranks.count() {
                 1 => "tare train".into(),
                 count => format!("mpirun -n {count} tare train --distributed"),
             };

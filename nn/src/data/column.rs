@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tare_core::{DType, Result, ensure};
 
-use super::{crc32, product, stable_hash};
+use super::{Values, crc32, product, stable_hash};
 use crate::limits::AXES;
 
 /// Writes one sample as [`Column::fill`] describes. The index is in range and the buffer has the sample's size.
@@ -55,39 +55,34 @@ impl Column {
         check_shape(shape)?;
         let shape = shape.to_vec();
         let read = Arc::new(read);
-        Ok(Self {
-            len,
-            shape,
-            dtype,
-            origin: Origin::Computed,
-            host_bytes: 0,
-            checksum: 0,
-            range: None,
-            key: None,
-            read,
-        })
+        let origin = Origin::Computed;
+        Ok(Self { len, shape, dtype, origin, host_bytes: 0, checksum: 0, range: None, key: None, read })
     }
 
-    /// Samples that lie back to back in `bytes`, each as [`Column::fill`] gives it.
-    pub(super) fn held(len: usize, shape: &[usize], dtype: DType, bytes: Vec<u8>) -> Result<Self> {
-        let checksum = crc32(&bytes).into();
+    /// Samples that lie back to back along the first axis of `values`, each as [`Column::fill`] gives it.
+    pub(super) fn held(values: Values) -> Result<Self> {
+        let checksum = crc32(&values.bytes).into();
         let widen = |[low, high]: [f32; 2], value: f32| [low.min(value), high.max(value)];
-        let range = (dtype == DType::F32).then(|| floats(&bytes).fold([f32::MAX, f32::MIN], widen));
-        Ok(Self { checksum, range, ..Self::unexamined(len, shape, dtype, bytes)? })
+        let range = (values.dtype == DType::F32).then(|| floats(&values.bytes).fold([f32::MAX, f32::MIN], widen));
+        Ok(Self { checksum, range, ..Self::unexamined(values)? })
     }
 
     /// The same with no checksum and no range, each of which takes a pass over the samples. Prediction needs neither.
-    pub(super) fn unexamined(len: usize, shape: &[usize], dtype: DType, bytes: Vec<u8>) -> Result<Self> {
+    pub(super) fn unexamined(Values { shape, dtype, bytes }: Values) -> Result<Self> {
         let host_bytes = bytes.len();
         let bytes = Arc::new(bytes);
         let contents = bytes.clone();
-        let column = Self::computed(len, shape, dtype, move |index, out| {
+        let column = Self::computed(shape[0], &shape[1..], dtype, move |index, out| {
             out.copy_from_slice(&bytes[index * out.len()..][..out.len()]);
             Ok(())
         })?;
         let size = column.sample_bytes();
         let column = column.keyed(move |index| Ok(crc32(&contents[index * size..][..size])));
         Ok(Self { origin: Origin::Memory, host_bytes, ..column })
+    }
+
+    pub(super) fn labels(labels: Vec<u32>) -> Result<Self> {
+        Self::held(labels.into())
     }
 
     pub(super) fn keyed(self, key: impl Fn(usize) -> Result<u32> + Send + Sync + 'static) -> Self {
@@ -97,10 +92,6 @@ impl Column {
     /// Each sample's key, if they have any.
     pub(super) fn keys(&self) -> Result<Option<Vec<u32>>> {
         self.key.as_ref().map(|key| numbered(self.len, &**key)).transpose()
-    }
-
-    pub(super) fn labels(labels: &[u32]) -> Result<Self> {
-        Self::held(labels.len(), &[], DType::U32, bytemuck::cast_slice(labels).to_vec())
     }
 
     /// These samples, each passed through `f` as it is read.
@@ -248,11 +239,28 @@ pub(crate) fn check_shape(shape: &[usize]) -> Result<()> {
 
 /// Writes `from`, a row-major matrix of `rows` rows and of elements `size` bytes wide, column by column.
 pub(super) fn transpose(from: &[u8], rows: usize, size: usize, out: &mut [u8]) {
-    for (row, values) in from.chunks_exact(from.len() / rows).enumerate() {
-        for (value, column) in values.chunks_exact(size).zip(out.chunks_exact_mut(rows * size)) {
-            column[row * size..][..size].copy_from_slice(value);
+    #[inline(always)]
+    fn of_size(from: &[u8], rows: usize, size: usize, out: &mut [u8]) {
+        for (row, values) in from.chunks_exact(from.len() / rows).enumerate() {
+            for (value, column) in values.chunks_exact(size).zip(out.chunks_exact_mut(rows * size)) {
+                column[row * size..][..size].copy_from_slice(value);
+            }
         }
     }
+    // With a constant size, an element's copy is a move rather than a call.
+    match size {
+        1 => of_size(from, rows, 1, out),
+        4 => of_size(from, rows, 4, out),
+        _ => of_size(from, rows, size, out),
+    }
+}
+
+/// [`transpose`]s in place each of the matrices of `len` bytes that `bytes` holds.
+pub(super) fn transpose_each(bytes: &mut [u8], len: usize, rows: usize, size: usize) {
+    bytes.par_chunks_exact_mut(len).for_each_init(Vec::new, |copy, matrix| {
+        matrix.clone_into(copy);
+        transpose(copy, rows, size, matrix);
+    });
 }
 
 /// The threads that read samples, if the caller can wait for them. The caller may hold a lock that the jobs of a user's

@@ -7,16 +7,6 @@ use super::formats::table::Rows;
 use super::{Column, Dataset, Description, Numbers, Split, Values};
 use crate::Model;
 
-impl Split {
-    /// These samples as the model of `known` must see them.
-    pub(super) fn read_as(mut self, known: &Description, notes: &mut Vec<String>) -> Result<Self> {
-        if let Some(scaling) = known.scaling {
-            scaling.apply(&mut self, notes)?;
-        }
-        Ok(self)
-    }
-}
-
 impl Dataset {
     /// This data as `model` is to be trained on it. Its notes are only those of what that took.
     pub(crate) fn for_training(&self, model: &Model) -> Result<Self> {
@@ -58,8 +48,8 @@ impl Dataset {
             return Ok(data);
         }
         data.clone().scaled_as(known.scaling).or_else(|error| {
-            data.notes
-                .push(format!("the data is scaled otherwise than the weights' was, so they must adapt ({error})"));
+            let note = "the data is scaled otherwise than the weights' was, so they must adapt";
+            data.notes.push(format!("{note} ({error})"));
             Ok(data)
         })
     }
@@ -68,32 +58,22 @@ impl Dataset {
     pub(super) fn with_columns_of(mut self, known: &Description) -> Result<Self> {
         let Some(layout) = known.features() else { return Ok(self) };
         match self.description.features() {
-            Some(own) if own.features == layout.features => Ok(self),
+            Some(own) if own.features == layout.features => {}
             Some(_) if self.train.rows.is_some() => {
                 let mut notes = Vec::new();
                 let shape = known.input.clone().unwrap_or_else(|| vec![layout.inputs()]);
-                Ok(self.encoded(layout.clone(), shape, &mut notes)?.with_notes(notes))
+                self = self.encoded(layout.clone(), shape, &mut notes)?.with_notes(notes);
             }
             Some(own) => {
-                let names = |layout: &Layout| {
-                    layout.features.iter().map(|feature| feature.place.name.clone()).collect::<Vec<_>>()
-                };
-                let agree = !own.has_names() || !layout.has_names() || names(own) == names(layout);
-                ensure!(
-                    agree,
-                    Data,
-                    "the pixels' columns differ from the model's; read the file with `Loader::for_model`"
-                );
-                Ok(self)
+                let agree = own.names().zip(layout.names()).is_none_or(|(ours, theirs)| ours == theirs);
+                let advice = "read the file with `Loader::for_model`";
+                ensure!(agree, Data, "the pixels' columns differ from the model's; {advice}");
             }
-            None => {
-                // Bare numbers for each input can only be meant in the model's order.
-                if self.input_shape() == [layout.inputs()] {
-                    self.description.table = Some(layout.clone());
-                }
-                Ok(self)
-            }
+            // Bare numbers for each input can only be meant in the model's order.
+            None if self.input_shape() == [layout.inputs()] => self.description.table = Some(layout.clone()),
+            None => {}
         }
+        Ok(self)
     }
 
     /// With a table's gaps filled from the rows that are now the training rows.
@@ -111,12 +91,11 @@ impl Dataset {
     }
 
     fn encoded(mut self, layout: Layout, shape: Vec<usize>, notes: &mut Vec<String>) -> Result<Self> {
-        let scaling = self.description.scaling;
-        for split in self.splits_mut() {
+        for split in std::iter::once(&mut self.train).chain(&mut self.test) {
             let Some(rows) = &split.rows else { continue };
             split.inputs[0] = rows.column(&layout, &shape, notes)?;
             split.numbers = Numbers::Written;
-            scaling.map_or(Ok(()), |scaling| scaling.apply(split, notes))?;
+            self.description.scale(split, notes)?;
         }
         self.description.table = Some(layout);
         self.description.input = Some(shape);
@@ -141,7 +120,7 @@ impl Dataset {
         let differs = self.split_is_default && known.split != self.description.split;
         let Some(rule) = known.split.clone().filter(|_| differs) else { return Ok(self) };
         if let Some(test) = self.test.take() {
-            self.train = self.train.joined(&test);
+            self.train = self.train.joined(test);
         }
         self.draw(rule)
     }
@@ -149,6 +128,7 @@ impl Dataset {
 
 /// Samples from memory for `model` to predict. The first axis counts them.
 pub(crate) fn unlabelled(inputs: Values, model: &Model) -> Result<Split> {
-    let inputs = inputs.into_column_by(Column::unexamined)?;
-    Split::new(inputs, |index| format!("sample {index}")).read_as(model.description(), &mut Vec::new())
+    let inputs = Column::unexamined(inputs.channels_last()?)?;
+    let mut split = Split::new(inputs, |index| format!("sample {index}"));
+    model.description().scale(&mut split, &mut Vec::new()).map(|()| split)
 }

@@ -58,51 +58,47 @@ impl Dataset {
         inputs: impl IntoIterator<Item = Values>,
         targets: impl IntoIterator<Item = Values>,
     ) -> Result<Self> {
-        Self::from_splits(Split::from_values(inputs, targets)?, None, None)
+        let inputs: Result<Vec<_>> = inputs.into_iter().map(Values::into_column).collect();
+        let inputs = inputs.map_err(|error| error.context("inputs"))?;
+        ensure!(!inputs.is_empty(), Invalid, "a dataset needs at least one input");
+        let lens: Vec<usize> = inputs.iter().map(|column| column.len).collect();
+        ensure!(lens.iter().all(|&len| len == lens[0]), Data, "the inputs differ in their counts of samples: {lens:?}");
+        let mut split = Split::new(inputs[0].clone(), |index| format!("sample {index}"));
+        for values in targets {
+            split = split.with_targets(values.into_column().map_err(|error| error.context("targets"))?)?;
+        }
+        Self::from_split(Split { inputs, ..split }, None)
     }
 
     /// Training data that is read as it is needed.
     pub fn from_source(source: impl Source) -> Result<Self> {
-        let data = Self::from_splits(source::split(Arc::new(source))?, None, None)?;
+        let data = Self::from_split(source::split(Arc::new(source))?, None)?;
         data.check_target_type().map(|()| data)
     }
 
     /// Without `names`, the classes are the numbers up to the largest label.
-    pub(super) fn from_splits(train: Split, test: Option<Split>, names: Option<Vec<String>>) -> Result<Self> {
+    pub(super) fn from_split(train: Split, names: Option<Vec<String>>) -> Result<Self> {
         let mut count = 0;
-        for split in std::iter::once(&train).chain(&test) {
-            if let Some((label, at)) = split.targets().map(Column::largest).transpose()?.flatten() {
-                let at = split.name(at);
-                ensure!(label < MAX_CLASSES, Data, "{at}: label {label} is out of range: the limit is {MAX_CLASSES}");
-                count = count.max(label as usize + 1);
-            }
+        if let Some((label, at)) = train.targets().map(Column::largest).transpose()?.flatten() {
+            let at = train.name(at);
+            ensure!(label < MAX_CLASSES, Data, "{at}: label {label} is out of range: the limit is {MAX_CLASSES}");
+            count = label as usize + 1;
         }
         let numbered = names.is_none();
-        let description = Description {
-            input: Some(train.inputs().shape.clone()),
-            scaling: Scaling::of(&train),
-            classes: names.map_or_else(|| Classes::numbered(count), Classes::named),
-            ..Description::default()
-        };
-        let data = Self {
-            train,
-            test: None,
-            description,
-            numbered,
-            is_table: false,
-            split_is_default: false,
-            notes: Vec::new(),
-        };
-        match test {
-            Some(test) => data.with_test_split(test),
-            None => Ok(data),
-        }
+        let classes = names.map_or_else(|| Classes::numbered(count), Classes::named);
+        let input = Some(train.inputs().shape.clone());
+        let description = Description { input, scaling: Scaling::of(&train), classes, ..Description::default() };
+        Ok(Self::described(train, description, numbered))
+    }
+
+    fn described(train: Split, description: Description, numbered: bool) -> Self {
+        Self { train, test: None, description, numbered, is_table: false, split_is_default: false, notes: Vec::new() }
     }
 
     /// Tests on `test`, whose labels are this data's already, and which is scaled as the training samples are.
     pub(super) fn with_test_split(mut self, mut test: Split) -> Result<Self> {
         if test.numbers != Numbers::Given || self.train.numbers != Numbers::Given {
-            test = test.read_as(&self.description, &mut self.notes)?;
+            self.description.scale(&mut test, &mut self.notes)?;
             self.train.share_type_with(&mut test);
         }
         let ours = self.train.form();
@@ -267,13 +263,5 @@ pub fn random(len: usize, shape: &[usize], classes: usize, seed: u64) -> Result<
     })?;
     let train = Split::new(inputs, |index| format!("sample {index}")).with_targets(targets)?;
     let description = Description { classes: Classes::numbered(classes), ..Description::default() };
-    Ok(Dataset {
-        train,
-        test: None,
-        description,
-        numbered: true,
-        is_table: false,
-        split_is_default: false,
-        notes: Vec::new(),
-    })
+    Ok(Dataset::described(train, description, true))
 }

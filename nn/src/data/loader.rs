@@ -26,15 +26,16 @@ pub struct LoadProgress<'a> {
 type Callback = Arc<dyn Fn(LoadProgress<'_>) + Send + Sync>;
 
 /// What samples are read for.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Purpose {
+    #[default]
     Training,
     /// Of data with a test split, only that is read.
     Testing,
     Prediction,
 }
 
-/// Reads data files for a model, with options.
+/// Reads data files for a model, with options. The default is [`for_table`](Self::for_table).
 ///
 /// ```no_run
 /// # use tare_nn::data as tare;
@@ -42,12 +43,13 @@ pub(super) enum Purpose {
 /// flowers.notes().iter().for_each(|note| eprintln!("{note}"));
 /// # Ok::<(), tare_core::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct Loader {
     /// Empty if only tables are read.
     pub(super) shape: Vec<usize>,
-    allows_table: bool,
+    /// Whether even a table must have that shape, rather than keeping its own width.
+    pub(super) must_fit: bool,
     pub(super) purpose: Purpose,
     /// What the model was trained with, as far as that is known.
     pub(super) known: Description,
@@ -68,39 +70,21 @@ pub struct Loader {
 impl Loader {
     /// For a model that takes samples of `shape`, to which images are converted as by [`Dataset::resized`].
     pub fn new(shape: impl AsRef<[usize]>) -> Self {
-        Self {
-            shape: shape.as_ref().to_vec(),
-            allows_table: false,
-            purpose: Purpose::Training,
-            known: Description::default(),
-            seed: 0,
-            hold_out: None,
-            splits_by_row: false,
-            ignored_columns: Vec::new(),
-            pixel_max: None,
-            skip_damaged: false,
-            lazy: false,
-            label_column: None,
-            channels_last: None,
-            mirrors: Vec::new(),
-            cache_dir: None,
-            progress: None,
-        }
+        Self { shape: shape.as_ref().to_vec(), must_fit: true, ..Self::default() }
     }
 
     /// For a table whose model is yet to be made. Its columns decide [`Dataset::input_shape`], its numbers stay as they
     /// are, and a fifth of it is held out unless it has a test split.
     pub fn for_table() -> Self {
-        Self::new([]).allow_table(true)
+        Self::default()
     }
 
     /// For samples that a trained `model` is to predict or to be tested on. They are read as its training data was, and
     /// nothing is held out unless [`hold_out`](Self::hold_out) says so.
     pub fn for_model(model: &Model) -> Result<Self> {
         let mut known = model.description().clone();
-        let unknown =
-            || error!(Invalid, "the model has not been trained or loaded, so the shape of its input is unknown");
-        let shape = known.input.clone().ok_or_else(unknown)?;
+        let unknown = "the model has not been trained or loaded, so the shape of its input is unknown";
+        let shape = known.input.clone().ok_or_else(|| error!(Invalid, "{unknown}"))?;
         if known.scaling.is_none() && !known.version_1 && !is_pictorial(&shape) {
             known.scaling = Some(Scaling::Plain);
         }
@@ -116,7 +100,7 @@ impl Loader {
     /// Whether rows that are not images are read as by [`for_table`](Self::for_table), rather than having to fit the
     /// shape. [`Dataset::is_table`] tells what was found.
     pub fn allow_table(self, allows_table: bool) -> Self {
-        Self { allows_table, ..self }
+        Self { must_fit: !allows_table, ..self }
     }
 
     /// The share of each class to test on, for data with no test split; 0 for none. By default it is what the model's
@@ -180,43 +164,42 @@ impl Loader {
 
     /// Reads an image folder, a `.csv`, an `.npz`, or a folder of IDX or CIFAR-10 files.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Dataset> {
-        self.finish(self.read(path.as_ref(), self.purpose == Purpose::Training)?)
+        self.finish(self.read(path.as_ref(), self.is_training())?)
     }
 
     /// Reads data to train on and data to test on from two places, such as a pair of CSV files.
     pub fn open_with_test(&self, train: impl AsRef<Path>, test: impl AsRef<Path>) -> Result<Dataset> {
         let data = self.read(train.as_ref(), false)?;
-        let known = data.description.clone();
-        let tester = Self {
-            shape: data.input_shape().to_vec(),
-            allows_table: false,
-            purpose: Purpose::Testing,
-            known,
-            ..self.clone()
-        };
+        let tester = self.testing(&data);
         self.finish(data.with_test(tester.read(test.as_ref(), false)?)?)
     }
 
     /// All of MNIST, fetched into the cache folder unless it is there already, and checked against its SHA-256 sums.
     pub fn download_mnist(&self) -> Result<Dataset> {
         #[cfg(feature = "download")]
-        return self.finish(formats::download::mnist(self)?);
+        return self.finish(self.noting(formats::download::mnist)?);
         #[cfg(not(feature = "download"))]
         Err(error!(Invalid, "downloading needs tare's `download` feature"))
     }
 
     /// [`Mnist::sample`](super::Mnist::sample), with these options.
     pub fn sample_mnist(&self) -> Result<Dataset> {
-        self.finish(formats::mnist::sample(self)?)
+        self.finish(self.noting(formats::mnist::sample)?)
     }
 
-    pub(super) fn purpose(self, purpose: Purpose) -> Self {
-        Self { purpose, ..self }
+    /// For the test samples that go with `train`.
+    pub(super) fn testing(&self, train: &Dataset) -> Self {
+        let shape = train.input_shape().to_vec();
+        Self { shape, must_fit: true, purpose: Purpose::Testing, known: train.description.clone(), ..self.clone() }
     }
 
-    /// Whether a table keeps its own width.
-    pub(super) fn is_free(&self) -> bool {
-        self.allows_table
+    /// For samples that need no labels.
+    pub(super) fn predicting(&self) -> Self {
+        Self { must_fit: true, purpose: Purpose::Prediction, ..self.clone() }
+    }
+
+    pub(super) fn is_training(&self) -> bool {
+        self.purpose == Purpose::Training
     }
 
     pub(super) fn cache(&self) -> PathBuf {

@@ -27,6 +27,7 @@ pub use dataset::{Dataset, fingerprint, host_bytes, random, test_split, train_sp
 pub use description::Description;
 pub use formats::mnist::Mnist;
 pub use loader::{LoadProgress, Loader, splitting_by_row};
+use opening::Reader;
 pub use predict::{Inputs, input_splits};
 pub use source::{Source, Values};
 use split::Numbers;

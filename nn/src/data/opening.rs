@@ -6,13 +6,47 @@ use tare_core::{DType, Result, ensure};
 
 use super::column::check_shape;
 use super::description::{HoldOut, Scaling};
-use super::loader::Purpose;
 use super::{Dataset, Loader, Numbers, Split, formats};
 
 /// The share of each class that is tested on when data that needs a test split has none.
 const HELD_OUT: f64 = 0.2;
 
+/// A loader at work, with what it has decided so far that the user should know.
+pub(super) struct Reader<'a> {
+    pub loader: &'a Loader,
+    pub notes: Vec<String>,
+}
+
+impl std::ops::Deref for Reader<'_> {
+    type Target = Loader;
+
+    fn deref(&self) -> &Loader {
+        self.loader
+    }
+}
+
+impl Reader<'_> {
+    /// Of a file's training part and its test part, or the only one that it has, those that are to be read.
+    pub fn wanted<T>(&mut self, mut parts: Vec<T>) -> Vec<T> {
+        if parts.len() == 2 && !self.is_training() {
+            self.notes.push("the data has a test split, so only that is read".into());
+            parts.remove(0);
+        }
+        parts
+    }
+}
+
 impl Loader {
+    pub(super) fn reader(&self) -> Reader<'_> {
+        Reader { loader: self, notes: Vec::new() }
+    }
+
+    /// The data that `read` gives, with the notes that it takes.
+    pub(super) fn noting(&self, read: impl FnOnce(&mut Reader) -> Result<Dataset>) -> Result<Dataset> {
+        let mut reader = self.reader();
+        Ok(read(&mut reader)?.with_notes(reader.notes))
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let white = self.pixel_max.unwrap_or(1.0);
         ensure!(white.is_finite() && white > 0.0, Invalid, "the number for white must be above 0, not {white}");
@@ -22,28 +56,22 @@ impl Loader {
     /// The data at `path` as it describes itself, except for the columns that the model knows.
     pub(super) fn read(&self, path: &Path, alone: bool) -> Result<Dataset> {
         self.check()?;
-        let mut data = formats::open(path, self, alone)?;
-        let is_training = self.purpose == Purpose::Training;
-        if is_training && data.description.table.is_none() {
-            let is_used = self.label_column.is_some() || !self.ignored_columns.is_empty();
-            data.notes
-                .extend(is_used.then(|| format!("{} is no table, so no column is chosen or left out", path.display())));
+        let mut data = self.noting(|reader| formats::open(path, reader, alone))?;
+        let path = path.display();
+        let names_columns = self.label_column.is_some() || !self.ignored_columns.is_empty();
+        if names_columns && self.is_training() && data.description.table.is_none() {
+            data.notes.push(format!("{path} is no table, so no column is chosen or left out"));
         }
         if let Some(white) = self.pixel_max {
-            ensure!(
-                !data.is_table,
-                Invalid,
-                "{} is read as a table, which has no pixels for --pixel-max",
-                path.display()
-            );
+            ensure!(!data.is_table, Invalid, "{path} is read as a table, which has no pixels for --pixel-max");
             data.splits_mut().for_each(|split| self.divide(split));
             match data.train.numbers {
                 Numbers::Divided => data.description.scaling = Some(Scaling::UpTo(white)),
-                _ => data.notes.push(format!("{} holds image files, whose white needs no --pixel-max", path.display())),
+                _ => data.notes.push(format!("{path} holds image files, whose white needs no --pixel-max")),
             }
         }
         data.description.channels_last = self.channels_last.or(self.known.channels_last);
-        data.split_is_default |= data.is_table && self.is_free();
+        data.split_is_default |= data.is_table && !self.must_fit;
         data.split_is_default &= data.test.is_none();
         Ok(data)
     }
@@ -55,16 +83,9 @@ impl Loader {
         }
     }
 
-    /// Those of a file's training and test parts that are to be read, if it has them.
-    pub(super) fn wanted<T>(&self, [train, test]: [Option<T>; 2], notes: &mut Vec<String>) -> std::vec::IntoIter<T> {
-        let skips_training = self.purpose != Purpose::Training && train.is_some() && test.is_some();
-        notes.extend(skips_training.then(|| "the data has a test split, so only that is read".into()));
-        Vec::from_iter(train.filter(|_| !skips_training).into_iter().chain(test)).into_iter()
-    }
-
     /// Brings `data` to the model's description, and draws its test split.
     pub(super) fn finish(&self, data: Dataset) -> Result<Dataset> {
-        let is_training = self.purpose == Purpose::Training;
+        let is_training = self.is_training();
         let mut data = if is_training { data.continuing(&self.known)? } else { data.matching(&self.known)? };
         if let Some(rule) = self.rule(&data)? {
             data = if self.splits_by_row { data.draw_by_row(&rule)? } else { data.draw(rule)? };
@@ -82,8 +103,8 @@ impl Loader {
         if is_training {
             data.note_class_sizes()?;
         } else if self.known.classes().is_empty() && !data.numbered {
-            data.notes
-                .push("the outputs have no names (--classes), so they are taken to be these classes in order".into());
+            let note = "the outputs have no names (--classes), so they are taken to be these classes in order";
+            data.notes.push(note.into());
         }
         Ok(data.with_notes(Vec::new()))
     }
@@ -92,13 +113,10 @@ impl Loader {
     fn rule(&self, data: &Dataset) -> Result<Option<HoldOut>> {
         let earlier = self.known.split.as_ref();
         let usual = earlier.map(|rule| rule.share).or(data.split_is_default.then_some(HELD_OUT));
-        let usual = usual.filter(|_| self.purpose == Purpose::Training && data.test.is_none());
+        let usual = usual.filter(|_| self.is_training() && data.test.is_none());
         let Some(share) = self.hold_out.or(usual).filter(|&share| share != 0.0) else { return Ok(None) };
-        ensure!(
-            data.test.is_none(),
-            Invalid,
-            "the data has a test split already, so none is held out; leave out --hold-out"
-        );
+        let advice = "leave out --hold-out";
+        ensure!(data.test.is_none(), Invalid, "the data has a test split already, so none is held out; {advice}");
         Ok(Some(match earlier {
             Some(rule) if rule.share == share => rule.clone(),
             _ => HoldOut::new(share, earlier.map_or(self.seed, |rule| rule.seed)),

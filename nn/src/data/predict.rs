@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use tare_core::{Result, ensure};
 
 use super::formats::images::folder::Walk;
-use super::formats::{Format, array, cifar, idx, images, npz, table};
-use super::loader::Purpose;
+use super::formats::{Format, cifar, idx, images, npz, table};
 use super::opening::scale_note;
-use super::{Loader, Split};
+use super::{Loader, Reader, Split};
 use crate::{Predictor, predict_batches};
 
 /// Samples from files that are to be predicted. [`Loader::inputs`] reads them.
@@ -32,27 +31,6 @@ impl Inputs {
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
-
-    fn add_images(&mut self, paths: Vec<PathBuf>, loader: &Loader) -> Result<()> {
-        let Some(first) = paths.first() else { return Ok(()) };
-        let is_for_table = loader
-            .known
-            .features()
-            .is_some_and(|layout| layout.features[0].fill.is_some() || !layout.features[0].words.is_empty());
-        ensure!(!is_for_table, Data, "{}: this is an image, and the model was trained on a table", first.display());
-        let (split, _) = images::split(paths, None, loader, &mut self.notes)?;
-        self.add(split, loader)
-    }
-
-    fn add(&mut self, mut split: Split, loader: &Loader) -> Result<()> {
-        loader.divide(&mut split);
-        if loader.known.scaling.is_none() {
-            self.notes.extend(scale_note(&split));
-        }
-        split.targets.clear();
-        self.splits.push(split.read_as(&loader.known, &mut self.notes)?);
-        Ok(())
-    }
 }
 
 impl std::fmt::Debug for Inputs {
@@ -72,28 +50,27 @@ impl Loader {
     /// [`for_model`](Self::for_model).
     pub fn inputs(&self, paths: &[impl AsRef<Path>]) -> Result<Inputs> {
         self.check()?;
-        let loader = &self.clone().purpose(Purpose::Prediction).allow_table(false);
-        let mut inputs = Inputs { splits: Vec::new(), notes: Vec::new() };
+        let loader = self.predicting();
+        let mut reader = loader.reader();
+        let mut splits = Vec::new();
         let mut walk = Walk::default();
-        for path in paths.iter().map(AsRef::as_ref) {
-            let mut notes = Vec::new();
-            if let Some(split) = read(path, loader, &mut walk, &mut notes)? {
-                inputs.add_images(take(&mut walk.images), loader)?;
-                inputs.notes.extend(notes);
-                inputs.add(split, loader)?;
+        for path in paths {
+            if let Some(split) = read(path.as_ref(), &mut reader, &mut walk)? {
+                splits.extend(read_images(take(&mut walk.images), &mut reader)?);
+                splits.push(scaled(split, &mut reader)?);
             }
         }
-        inputs.add_images(take(&mut walk.images), loader)?;
-        inputs.notes.extend(walk.note());
-        Ok(inputs)
+        splits.extend(read_images(take(&mut walk.images), &mut reader)?);
+        reader.notes.extend(walk.note());
+        Ok(Inputs { splits, notes: reader.notes })
     }
 }
 
 /// The samples of a data file or of a folder of them. Images join `walk` instead.
-fn read(path: &Path, loader: &Loader, walk: &mut Walk, notes: &mut Vec<String>) -> Result<Option<Split>> {
+fn read(path: &Path, reader: &mut Reader, walk: &mut Walk) -> Result<Option<Split>> {
     let array = match Format::of(path)? {
-        Format::Text => return table::inputs(path, loader, notes).map(Some),
-        Format::Cifar => return cifar::read(&[path.into()], loader, notes).map(Some),
+        Format::Text => return table::inputs(path, reader).map(Some),
+        Format::Cifar => return cifar::read(&[path.into()], reader).map(Some),
         Format::Idx => idx::read(path)?,
         Format::Npy => npz::read_npy(path)?,
         Format::Npz => npz::read_inputs(path)?,
@@ -102,8 +79,8 @@ fn read(path: &Path, loader: &Loader, walk: &mut Walk, notes: &mut Vec<String>) 
             return Ok(None);
         }
         Format::Folder => {
-            if let Some(files) = cifar::list(path)?.into_iter().rfind(|files| !files.is_empty()) {
-                return cifar::read(&files, loader, notes).map(Some);
+            if let Some(files) = cifar::list(path)?.pop() {
+                return cifar::read(&files, reader).map(Some);
             }
             let Some(file) = idx::find_images(path)? else {
                 let before = walk.images.len();
@@ -114,7 +91,24 @@ fn read(path: &Path, loader: &Loader, walk: &mut Walk, notes: &mut Vec<String>) 
             idx::read(&file)?
         }
     };
-    array::inputs(array, loader, notes).map(Some)
+    array.into_split(false, reader).map(Some)
+}
+
+fn read_images(paths: Vec<PathBuf>, reader: &mut Reader) -> Result<Option<Split>> {
+    let Some(first) = paths.first() else { return Ok(None) };
+    let is_for_table = reader.known.features().is_some_and(|layout| !layout.are_bare());
+    ensure!(!is_for_table, Data, "{}: this is an image, and the model was trained on a table", first.display());
+    scaled(images::split(paths, None, reader)?.0, reader).map(Some)
+}
+
+/// The inputs of `split` as the model must see them.
+fn scaled(mut split: Split, reader: &mut Reader) -> Result<Split> {
+    reader.divide(&mut split);
+    if reader.known.scaling.is_none() {
+        reader.notes.extend(scale_note(&split));
+    }
+    split.targets.clear();
+    reader.loader.known.scale(&mut split, &mut reader.notes).map(|()| split)
 }
 
 impl Predictor {
@@ -137,9 +131,9 @@ impl Predictor {
         mut each: impl FnMut(&str, &[f32]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let mut goes_on = true;
-        for split in &inputs.splits {
+        for mut split in inputs.splits.iter().cloned() {
             // A loader that did not know the model has left the scaling to do.
-            let split = split.clone().read_as(self.model.description(), &mut Vec::new())?;
+            self.model.description().scale(&mut split, &mut Vec::new())?;
             let mut done = 0;
             predict_batches(self, &split, |outputs, samples| {
                 for row in outputs.chunks((outputs.len() / samples).max(1)) {

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use rayon::prelude::*;
 use tare_core::{DType, Result, ensure};
 
-use super::column::{Column, Origin, transpose};
+use super::column::{Column, Origin, transpose, transpose_each};
 use super::{Split, crc32, product};
 
 /// Numbers on the host with their shape, in PyTorch's order: the last axis changes fastest.
@@ -58,26 +57,20 @@ impl Values {
 
     /// Takes the first axis to count samples.
     pub(super) fn into_column(self) -> Result<Column> {
-        self.into_column_by(Column::held)
+        Column::held(self.channels_last()?)
     }
 
-    pub(super) fn into_column_by(
-        mut self,
-        make: fn(usize, &[usize], DType, Vec<u8>) -> Result<Column>,
-    ) -> Result<Column> {
+    /// A list of samples, each in the order of [`Column::fill`].
+    pub(super) fn channels_last(mut self) -> Result<Self> {
         let count = self.bytes.len() / self.dtype.size();
         let shape = &self.shape;
         ensure!(product(shape) == Some(count), Shape, "{count} values do not make the shape {shape:?}");
         ensure!(!shape.is_empty(), Shape, "a single number is not a list of samples");
         if let [(1..), channels @ (2..), (1..), (1..)] = shape[..] {
             let sample = self.bytes.len() / shape[0];
-            let to_channels_last = |planes: &mut Vec<u8>, image: &mut [u8]| {
-                image.clone_into(planes);
-                transpose(planes, channels, self.dtype.size(), image);
-            };
-            self.bytes.par_chunks_exact_mut(sample).for_each_init(Vec::new, to_channels_last);
+            transpose_each(&mut self.bytes, sample, channels, self.dtype.size());
         }
-        make(shape[0], &shape[1..], self.dtype, self.bytes)
+        Ok(self)
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tare_core::{DType, Result, ensure};
 
+use super::Column;
 use super::formats::table::Rows;
-use super::{Column, Values};
 
 /// What is known of the numbers in a split's first input.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,23 +36,9 @@ impl Split {
         Self { inputs: vec![inputs], targets: Vec::new(), numbers: Numbers::Given, rows: None, names: Arc::new(names) }
     }
 
-    pub(super) fn from_values(
-        inputs: impl IntoIterator<Item = Values>,
-        targets: impl IntoIterator<Item = Values>,
-    ) -> Result<Self> {
-        let inputs: Result<Vec<_>> = inputs.into_iter().map(Values::into_column).collect();
-        let inputs = inputs.map_err(|error| error.context("inputs"))?;
-        ensure!(!inputs.is_empty(), Invalid, "a dataset needs at least one input");
-        let lens: Vec<usize> = inputs.iter().map(|column| column.len).collect();
-        ensure!(lens.iter().all(|&len| len == lens[0]), Data, "the inputs differ in their counts of samples: {lens:?}");
-        let split = Self::new(inputs[0].clone(), |index| format!("sample {index}"));
-        targets.into_iter().try_fold(Self { inputs, ..split }, |split, values| {
-            split.with_targets(values.into_column().map_err(|error| error.context("targets"))?)
-        })
-    }
-
-    pub(super) fn holding(self, numbers: Numbers) -> Self {
-        Self { numbers, ..self }
+    /// Samples whose numbers are as a file holds them.
+    pub(super) fn written(inputs: Column, names: impl Fn(usize) -> String + Send + Sync + 'static) -> Self {
+        Self { numbers: Numbers::Written, ..Self::new(inputs, names) }
     }
 
     /// Adds a column of targets.
@@ -65,47 +51,35 @@ impl Split {
     pub(super) fn subset(&self, rows: Vec<u32>) -> Self {
         let rows = Arc::<[u32]>::from(rows);
         let pick = |columns: &[Column]| columns.iter().map(|column| column.subset(rows.clone())).collect();
+        let places = |all: &Rows| rows.iter().map(|&row| all.places[row as usize]).collect();
         let names = self.names.clone();
         Self {
             inputs: pick(&self.inputs),
             targets: pick(&self.targets),
             numbers: self.numbers,
-            rows: self
-                .rows
-                .as_ref()
-                .map(|all| Rows { places: rows.iter().map(|&row| all.places[row as usize]).collect(), ..all.clone() }),
+            rows: self.rows.as_ref().map(|all| Rows { places: places(all), ..all.clone() }),
             names: Arc::new(move |index| names(rows[index] as usize)),
         }
     }
 
     /// Puts together again the two sides of what was one split.
-    pub(super) fn joined(&self, other: &Self) -> Self {
-        let join = |ours: &[Column], theirs: &[Column]| ours.iter().zip(theirs).map(|(a, b)| a.joined(b)).collect();
+    pub(super) fn joined(mut self, other: Self) -> Self {
         let boundary = self.len();
-        let first = self.names.clone();
-        let second = other.names.clone();
-        Self {
-            inputs: join(&self.inputs, &other.inputs),
-            targets: join(&self.targets, &other.targets),
-            numbers: self.numbers,
-            rows: self
-                .rows
-                .clone()
-                .zip(other.rows.as_ref())
-                .map(|(rows, more)| Rows { places: [&rows.places[..], &more.places].concat(), ..rows }),
-            names: Arc::new(move |index| if index < boundary { first(index) } else { second(index - boundary) }),
+        for (ours, theirs) in self.inputs.iter_mut().chain(&mut self.targets).zip(other.columns()) {
+            *ours = ours.joined(theirs);
         }
+        self.rows.iter_mut().zip(other.rows).for_each(|(rows, more)| rows.places.extend(more.places));
+        let name = move |index| if index < boundary { (self.names)(index) } else { (other.names)(index - boundary) };
+        Self { names: Arc::new(name), ..self }
     }
 
     /// Where one split has bytes and the other floats, turns the bytes into the floats that a model sees for them.
     pub(super) fn share_type_with(&mut self, other: &mut Self) {
-        let types = [self.inputs().dtype, other.inputs().dtype];
-        let bytes = match types {
-            [DType::U8, DType::F32] => self,
-            [DType::F32, DType::U8] => other,
-            _ => return,
-        };
-        bytes.divide(255.0);
+        match [self.inputs().dtype, other.inputs().dtype] {
+            [DType::U8, DType::F32] => self.divide(255.0),
+            [DType::F32, DType::U8] => other.divide(255.0),
+            _ => {}
+        }
     }
 
     pub(super) fn divide(&mut self, white: f32) {

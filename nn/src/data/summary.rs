@@ -13,49 +13,41 @@ impl Dataset {
     /// The label's column, the inputs, the classes with their counts, and the split, as `model` is to see them: a
     /// line for each.
     pub fn summary(&self, model: &Model) -> Result<String> {
-        self.clone().continuing(model.description())?.lines(model.description().statistics().is_some())
+        const SHOWN: usize = 100;
+        let data = self.clone().continuing(model.description())?;
+        let mut lines = Vec::new();
+        if let Some(place) = data.description.table.as_ref().and_then(|layout| layout.label.as_ref()) {
+            let name = place.name.as_ref().map(|name| format!(", '{name}'")).unwrap_or_default();
+            lines.push(format!("Label:   column {}{name}", place.column + 1));
+        }
+        let then = if model.description().statistics().is_some() { "; then standardised" } else { "" };
+        lines.push(format!("Inputs:  {:?}, {}{then}", data.input_shape(), data.description.inputs_in_words()));
+        if let Some(train) = data.class_sizes(&data.train)? {
+            let test = data.test.as_ref().map(|test| data.class_sizes(test)).transpose()?.flatten();
+            let classes = data.classes().iter().enumerate().map(|(class, name)| match &test {
+                Some(test) => format!("{name} ({} + {})", train[class], test[class]),
+                None => format!("{name} ({})", train[class]),
+            });
+            lines.push(format!("Classes: {}", listed(classes, SHOWN).replace('\n', " ")));
+        }
+        let how =
+            data.description.split.as_ref().map(|rule| format!(", held out from each class with seed {}", rule.seed));
+        lines.push(match data.test_len() {
+            0 => format!("Split:   none; {} samples", data.train_len()),
+            test => format!("Split:   {} training + {test} test samples{}", data.train_len(), how.unwrap_or_default()),
+        });
+        Ok(lines.join("\n"))
     }
 
-    /// Weights for [`CrossEntropy::class_weights`](crate::CrossEntropy::class_weights) that make every class count alike
-    /// in training, in the order of `model`'s outputs: the mean size of a class over its own. An empty class gets 1.
+    /// Weights for [`CrossEntropy::class_weights`](crate::CrossEntropy::class_weights) that make every class count
+    /// alike in training, in the order of `model`'s outputs: the mean size of a class over its own. An empty class gets
+    /// 1.
     pub fn balanced_weights(&self, model: &Model) -> Result<Vec<f32>> {
         let data = self.for_training(model)?;
         let sizes = data.class_sizes(&data.train)?;
         let sizes = sizes.ok_or_else(|| error!(Data, "balanced weights need one label for each sample"))?;
         let mean = data.train_len() as f64 / sizes.iter().filter(|&&size| size > 0).count() as f64;
         Ok(sizes.into_iter().map(|size| if size == 0 { 1.0 } else { (mean / size as f64) as f32 }).collect())
-    }
-
-    fn lines(&self, is_standardized: bool) -> Result<String> {
-        const SHOWN: usize = 100;
-        let description = &self.description;
-        let mut lines = Vec::new();
-        if let Some(place) = description.table.as_ref().and_then(|layout| layout.label.as_ref()) {
-            let name = place.name.as_ref().map(|name| format!(", '{name}'")).unwrap_or_default();
-            lines.push(format!("Label:   column {}{name}", place.column + 1));
-        }
-        let then = if is_standardized { "; then standardised" } else { "" };
-        lines.push(format!("Inputs:  {:?}, {}{then}", self.input_shape(), description.inputs_in_words()));
-        if let Some(train) = self.class_sizes(&self.train)? {
-            let test = self.test.as_ref().map(|test| self.class_sizes(test)).transpose()?.flatten();
-            let class = |(class, name): (usize, &String)| match &test {
-                Some(test) => format!("{name} ({} + {})", train[class], test[class]),
-                None => format!("{name} ({})", train[class]),
-            };
-            lines.push(format!(
-                "Classes: {}",
-                listed(self.classes().iter().enumerate().map(class), SHOWN).replace('\n', " ")
-            ));
-        }
-        let how = match (&description.split, &self.test) {
-            (Some(split), Some(_)) => format!(", held out from each class with seed {}", split.seed),
-            _ => String::new(),
-        };
-        lines.push(match self.test_len() {
-            0 => format!("Split:   none; {} samples", self.train_len()),
-            test => format!("Split:   {} training + {test} test samples{how}", self.train_len()),
-        });
-        Ok(lines.join("\n"))
     }
 
     /// How many samples of `split` each class has, if each sample has one.

@@ -8,7 +8,7 @@ use std::io::{self, Cursor, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use flate2::Crc;
+use flate2::CrcWriter;
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -55,6 +55,11 @@ impl Archive {
         Self::parse(file).map_err(|error| error.context(path.display()))
     }
 
+    /// What `take` makes of a file's contents. Its errors name the file too.
+    pub(super) fn read_as<T>(path: &Path, take: impl FnOnce(Self) -> Result<T>) -> Result<T> {
+        take(Self::read(path)?).map_err(|error| error.context(path.display()))
+    }
+
     fn parse(mut file: File) -> Result<Self> {
         let header = read_header(&mut file)?;
         let mut metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
@@ -82,34 +87,23 @@ impl Archive {
             Ok((name, Array { shape: info.shape.clone(), values }))
         });
         let archive = Self { arrays: arrays.collect::<Result<_>>()?, metadata };
-        if let Some(checksum) = checksum {
-            let advice = "If it was changed on purpose, take that out of its metadata";
-            ensure!(
-                checksum == archive.checksum()?,
-                Data,
-                "it is damaged: it does not match its {CHECKSUM_KEY}. {advice}"
-            );
-        }
+        let is_sound = checksum.is_none() || checksum == Some(archive.checksum().map_err(io_error)?);
+        let advice = "If it was changed on purpose, take that out of its metadata";
+        ensure!(is_sound, Data, "it is damaged: it does not match its {CHECKSUM_KEY}. {advice}");
         Ok(archive)
     }
 
     /// Of the tensors and of tare's metadata, however a file lays them out.
-    fn checksum(&self) -> Result<String> {
-        let mut crc = Crc::new();
+    fn checksum(&self) -> io::Result<String> {
+        let mut crc = CrcWriter::new(io::sink());
         for (key, text) in self.metadata.iter().filter(|(key, _)| key.starts_with("tare.") && *key != VERSION_KEY) {
-            crc.update(format!("{key}\0{text}\0").as_bytes());
+            write!(crc, "{key}\0{text}\0")?;
         }
         for (name, Array { shape, values }) in &self.arrays {
-            crc.update(format!("{name}\0{}\0", json!(shape)).as_bytes());
-            values.each_piece(|piece| {
-                match name.ends_with(BATCH_COUNT) {
-                    true => crc.update(&as_counts(piece)),
-                    false => crc.update(little_endian(piece)),
-                }
-                Ok(())
-            })?;
+            write!(crc, "{name}\0{}\0", json!(shape))?;
+            write_values(values, stored_type(name), &mut crc)?;
         }
-        Ok(format!("{:08x}", crc.sum()))
+        Ok(format!("{:08x}", crc.crc().sum()))
     }
 
     /// Writes the file atomically.
@@ -122,15 +116,13 @@ impl Archive {
     pub fn draft(&self, path: &Path) -> Result<Draft> {
         let mut header = json!({ "__metadata__": self.metadata });
         header["__metadata__"][VERSION_KEY] = json!(VERSION.to_string());
-        header["__metadata__"][CHECKSUM_KEY] = json!(self.checksum()?);
+        header["__metadata__"][CHECKSUM_KEY] = json!(self.checksum().map_err(io_error)?);
         header["__metadata__"]["format"] = json!("pt");
-        let mut arrays: Vec<_> =
-            self.arrays.iter().map(|(name, array)| (name.ends_with(BATCH_COUNT), name, array)).collect();
+        let mut arrays: Vec<_> = self.arrays.iter().map(|(name, array)| (stored_type(name), name, array)).collect();
         // The wider elements go first, so that every tensor is aligned.
-        arrays.sort_by_key(|&(is_count, ..)| !is_count);
+        arrays.sort_by_key(|&(dtype, ..)| dtype == Dtype::F32);
         let mut end = 0;
-        for &(is_count, name, Array { shape, values }) in &arrays {
-            let dtype = if is_count { Dtype::I64 } else { Dtype::F32 };
+        for &(dtype, name, Array { shape, values }) in &arrays {
             let start = end;
             end += values.count() * dtype.bitsize() / 8;
             header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] });
@@ -140,10 +132,7 @@ impl Archive {
         Draft::write(path, |file| {
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
-            arrays.iter().try_for_each(|(is_count, _, array)| match is_count {
-                true => file.write_all(&as_counts(&array.values.held().map_err(io::Error::other)?)),
-                false => write_floats(&array.values, file),
-            })
+            arrays.iter().try_for_each(|&(dtype, _, array)| write_values(&array.values, dtype, file))
         })
     }
 
@@ -164,18 +153,18 @@ impl Archive {
     }
 }
 
-/// As safetensors and ONNX store them.
-pub(super) fn write_floats(values: &Floats, file: &mut dyn Write) -> io::Result<()> {
-    values.each_piece(|piece| file.write_all(little_endian(piece)).map_err(io_error)).map_err(io::Error::other)
+fn stored_type(name: &str) -> Dtype {
+    if name.ends_with(BATCH_COUNT) { Dtype::I64 } else { Dtype::F32 }
 }
 
-fn little_endian(values: &[f32]) -> &[u8] {
+/// As safetensors and ONNX store `I64` or else `F32`.
+pub(super) fn write_values(values: &Floats, dtype: Dtype, file: &mut dyn Write) -> io::Result<()> {
     const { assert!(cfg!(target_endian = "little"), "safetensors and ONNX store numbers little-endian") };
-    bytemuck::cast_slice(values)
-}
-
-fn as_counts(values: &[f32]) -> Vec<u8> {
-    values.iter().flat_map(|&count| (count as i64).to_le_bytes()).collect()
+    let mut write = |piece: &[f32]| match dtype {
+        Dtype::I64 => piece.iter().try_for_each(|&count| file.write_all(&(count as i64).to_le_bytes())),
+        _ => file.write_all(bytemuck::cast_slice(piece)),
+    };
+    values.each_piece(|piece| write(piece).map_err(io_error)).map_err(io::Error::other)
 }
 
 const NOT_WHOLE: &str = "this is not a whole safetensors file";
@@ -191,26 +180,18 @@ fn read_up_to(file: &mut File, len: u64) -> Result<Vec<u8>> {
 
 /// Nine bytes tell a file of another kind, however large it is.
 fn read_header(file: &mut File) -> Result<Metadata> {
+    const PICKLE: &str = "this is a zip file or a pickle, as torch.save writes, which tare does not run; in Python, \
+        save its state dict with safetensors.torch.save_file";
     let start = read_up_to(file, 9)?;
-    let (len, first) = match start[..] {
+    let len = match start.split_first_chunk() {
         // The length of a sound header may start with the marks below too.
-        [a, b, c, d, e, f, g, h, first @ (b'{' | b' ')] => (u64::from_le_bytes([a, b, c, d, e, f, g, h]), first),
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            return Err(error!(
-                Data,
-                "this is a zip file or a pickle, as torch.save writes, which tare does not run; in Python, save its state \
-                 dict with safetensors.torch.save_file"
-            ));
-        }
+        Some((&len, b"{" | b" ")) => u64::from_le_bytes(len),
+        _ if matches!(start[..], [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..]) => return Err(error!(Data, "{PICKLE}")),
         _ => return Err(error!(Data, "{NOT_WHOLE}: it does not start with a header")),
     };
-    ensure!(
-        (2..=HEADER_BYTES).contains(&len),
-        Data,
-        "{NOT_WHOLE}: its header claims {len} bytes, not 2 to {HEADER_BYTES}"
-    );
-    let first = [first];
-    let text = io::BufReader::new(first.as_slice().chain(file.take(len - 1)));
+    let is_plausible = (2..=HEADER_BYTES).contains(&len);
+    ensure!(is_plausible, Data, "{NOT_WHOLE}: its header claims {len} bytes, not 2 to {HEADER_BYTES}");
+    let text = io::BufReader::new(start[8..].chain(file.take(len - 1)));
     serde_json::from_reader(text).map_err(|cause| error!(Data, "{NOT_WHOLE}: its header is damaged: {cause}"))
 }
 

@@ -15,7 +15,7 @@ const PREPROCESSING_KEY: &str = "tare.preprocessing";
 impl Description {
     /// The description in a file of weights. It is empty for those that tare did not write.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        read(&Archive::read(path.as_ref())?).map_err(|error| error.context(path.as_ref().display()))
+        Archive::read_as(path.as_ref(), |archive| read(&archive))
     }
 }
 
@@ -38,7 +38,7 @@ fn preprocessing(description: &Description) -> String {
 
 /// What an exported model carries besides its graph, as keys and JSON. The mean and std in it are those that the graph
 /// applies.
-pub(crate) fn export_metadata(model: &Model) -> Vec<(&'static str, String)> {
+pub(super) fn export_metadata(model: &Model) -> Vec<(&'static str, String)> {
     let description = model.description();
     let mut metadata = vec![("classes", json!(description.classes()).to_string())];
     metadata.extend(description.is_from_training().then(|| ("preprocessing", preprocessing(description))));

@@ -18,7 +18,6 @@ mod weights;
 pub use architecture::{Architecture, describe, rebuild};
 pub use archive::{Archive, Array};
 pub use atomic::{Draft, write_atomically};
-pub(crate) use description::export_metadata;
 pub use onnx::export_onnx;
 pub use state::{read_state, state_archive};
-pub use weights::{checkpoint_archive, model_archive};
+pub use weights::checkpoint_archive;

@@ -1,11 +1,15 @@
-//! Reading a model file's TOML, with errors that name the line.
+//! From a model file's TOML to layers, with errors that name the line.
 
-use tare_core::{ConvOptions, Error, Padding, PoolOptions, Result, error};
-use toml::Spanned;
+use std::collections::BTreeMap;
+use std::fmt::{Debug, Display};
+
+use tare_core::{Error, Padding, Result, ensure, error};
 use toml::de::{DeTable, DeValue};
 
-use super::architecture::{Architecture, Layer, Part};
+use super::architecture::Design;
+use super::residual::Residual;
 use crate::data::check_shape;
+use crate::{self as nn, Module, Sequential, output_shape};
 
 const TYPES: &str = "conv2d, linear, max_pool2d, avg_pool2d, global_avg_pool2d, batch_norm, layer_norm, group_norm, \
     dropout, flatten, relu, leaky_relu, gelu, silu, tanh, sigmoid, residual";
@@ -48,172 +52,190 @@ fn pair(value: &DeValue, read: fn(&DeValue) -> Option<usize>) -> Option<[usize; 
     read(value).map(|size| [size; 2]).or_else(|| list(value, read)?.try_into().ok())
 }
 
+/// An error in the line that holds the byte at `offset`.
+fn at(source: &str, offset: usize, message: impl Display) -> Error {
+    error!(Data, "{}: {message}", line(source, offset))
+}
+
+fn line(source: &str, offset: usize) -> String {
+    format!("line {}", 1 + source.bytes().take(offset).filter(|&byte| byte == b'\n').count())
+}
+
 /// A table that is being read. The keys asked for are the known ones.
 struct Fields<'a> {
-    text: &'a Text<'a>,
+    source: &'a str,
     table: &'a DeTable<'a>,
     start: usize,
     known: Vec<&'static str>,
     missing: Option<Error>,
+    /// What each key has come to, be it written or not.
+    settings: BTreeMap<&'static str, String>,
 }
 
 impl<'a> Fields<'a> {
-    fn new(text: &'a Text<'a>, table: &'a DeTable<'a>, start: usize) -> Self {
-        Self { text, table, start, known: Vec::new(), missing: None }
+    fn new(source: &'a str, table: &'a DeTable<'a>, start: usize) -> Self {
+        Self { source, table, start, known: Vec::new(), missing: None, settings: BTreeMap::new() }
     }
 
-    fn take(&mut self, key: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
-        self.known.push(key);
-        self.table.get(key)
+    /// An error where the value of `key` is, or else where the table begins.
+    fn fault(&self, key: &str, message: impl Display) -> Error {
+        at(self.source, self.table.get(key).map_or(self.start, |value| value.span().start), message)
+    }
+
+    fn settle<T: Debug>(&mut self, key: &'static str, value: T) -> T {
+        self.settings.insert(key, format!("{value:?}"));
+        value
     }
 
     fn optional<T>(&mut self, key: &'static str, (wanted, read): Kind<T>) -> Result<Option<T>> {
-        let Some(value) = self.take(key) else { return Ok(None) };
-        let refusal = || {
-            at(
-                self.text,
-                value.span().start,
-                format!("{key} must be {wanted}, not {:.80}", &self.text.source[value.span()]),
-            )
-        };
+        self.known.push(key);
+        let Some(value) = self.table.get(key) else { return Ok(None) };
+        let refusal = || self.fault(key, format!("{key} must be {wanted}, not {:.80}", &self.source[value.span()]));
         read(value.get_ref()).map(Some).ok_or_else(refusal)
     }
 
-    /// A missing key is reported by `finish`, after any unknown one, which is likely to be the same key misspelt.
-    fn required<T: Default>(&mut self, key: &'static str, kind: Kind<T>) -> Result<T> {
-        Ok(self.optional(key, kind)?.unwrap_or_else(|| {
-            self.missing.get_or_insert(at(self.text, self.start, format!("{key} is missing: give {}", kind.0)));
-            T::default()
-        }))
+    fn or<T: Debug>(&mut self, key: &'static str, kind: Kind<T>, default: T) -> Result<T> {
+        self.optional(key, kind).map(|value| self.settle(key, value.unwrap_or(default)))
     }
 
-    fn finish(self, owner: &str) -> Result<()> {
+    /// A missing key is reported by `check_keys`, after any unknown one, which is likely to be the same key misspelt.
+    fn required<T: Debug + Default>(&mut self, key: &'static str, kind: Kind<T>) -> Result<T> {
+        if self.missing.is_none() && !self.table.contains_key(key) {
+            self.missing = Some(self.fault(key, format!("{key} is missing: give {}", kind.0)));
+        }
+        self.or(key, kind, T::default())
+    }
+
+    fn check_keys(&self, owner: &str) -> Result<()> {
         if let Some(key) = self.table.keys().find(|key| !self.known.contains(&key.get_ref().as_ref())) {
             let message = format!("unknown key '{:.80}': {owner} takes {}", key.get_ref(), self.known.join(", "));
-            return Err(at(self.text, key.span().start, message));
+            return Err(at(self.source, key.span().start, message));
         }
-        self.missing.map_or(Ok(()), Err)
+        self.missing.clone().map_or(Ok(()), Err)
+    }
+
+    /// The layers that `key` lists, which turn samples of `shape` into what it is afterwards. If the last is linear, it
+    /// has `outputs`. Each takes its input's width from a trace of the one before, which also finds mistakes of shape.
+    fn chain(
+        &mut self,
+        key: &'static str,
+        shape: &mut Vec<usize>,
+        outputs: Option<usize>,
+        ends_model: bool,
+    ) -> Result<Sequential> {
+        let example = "[{ type = \"flatten\" }, { type = \"linear\", out_features = 10 }]";
+        let refusal = format!("{key} must be a list such as {example}");
+        let items = self.table.get(key).and_then(|list| list.get_ref().as_array()).filter(|items| !items.is_empty());
+        let items = items.ok_or_else(|| self.fault(key, &refusal))?;
+        let mut chain = Sequential::new();
+        for (place, item) in items.iter().enumerate() {
+            let start = item.span().start;
+            let table = item.get_ref().as_table().ok_or_else(|| at(self.source, start, &refusal))?;
+            let is_last = place + 1 == items.len();
+            let mut fields = Fields::new(self.source, table, start);
+            let layer = layer(&mut fields, shape, outputs.filter(|_| is_last))?;
+            let locate = |error: Error| error.context(format!("{}: layer {place}", line(self.source, start)));
+            *shape = output_shape(&*layer, shape).map_err(locate)?;
+            if is_last && ends_model {
+                check_flat(shape).map_err(locate)?;
+            }
+            chain = chain.push(layer);
+            let settings = fields.settings.iter().map(|(key, value)| format!("{key} = ({value}) "));
+            self.settings.entry(key).or_default().extend(settings.chain(["; ".into()]));
+        }
+        Ok(chain)
     }
 }
 
-/// A file's text, and where its lines end.
-struct Text<'a> {
-    source: &'a str,
-    ends: Vec<usize>,
+fn check_flat(output: &[usize]) -> Result<()> {
+    let lens: String = output.iter().map(|len| format!(", {len}")).collect();
+    let advice = "put a flatten or a global_avg_pool2d before the linear layers";
+    ensure!(output.len() == 1, Shape, "it gives [N{lens}], but a model must give [N, outputs]: {advice}");
+    Ok(())
 }
 
-fn line(text: &Text, offset: usize) -> usize {
-    1 + text.ends.partition_point(|&end| end < offset)
-}
-
-fn at(text: &Text, offset: usize, message: impl std::fmt::Display) -> Error {
-    error!(Data, "line {}: {message}", line(text, offset))
-}
-
-pub(super) fn parse(source: &str) -> Result<Architecture> {
-    let text = &Text { source, ends: source.match_indices('\n').map(|(end, _)| end).collect() };
-    let table =
-        DeTable::parse(source).map_err(|error| at(text, error.span().unwrap_or(0..0).start, error.message()))?;
-    let mut fields = Fields::new(text, table.get_ref(), 0);
+/// What a model file says, and its layers. If the last is linear, it has `outputs` in place of its own width.
+pub(super) fn assemble(source: &str, outputs: Option<usize>) -> Result<(Design, Sequential)> {
+    let table = DeTable::parse(source);
+    let table = table.map_err(|error| at(source, error.span().unwrap_or(0..0).start, error.message()))?;
+    let mut fields = Fields::new(source, table.get_ref(), 0);
     let input = fields.required("input", SHAPE)?;
     let mean = fields.optional("mean", MEANS)?;
     let std = fields.optional("std", SPREADS)?;
-    let layers = fields.take("layers");
-    fields.finish("a model file")?;
-    check_shape(&input).map_err(|error| at(text, table.get_ref()["input"].span().start, error))?;
-    let per_channel = |key: &str, values: Option<Vec<f32>>| match values {
-        Some(values) if values.len() != input[0] => {
-            let message = format!("{key} has {} values, but the input has {} channels", values.len(), input[0]);
-            Err(at(text, table.get_ref()[key].span().start, message))
-        }
-        values => Ok(values),
+    fields.known.push("layers");
+    fields.check_keys("a model file")?;
+    check_shape(&input).map_err(|error| fields.fault("input", error))?;
+    let channels = input[0];
+    let per_channel = |key: &str, values: Option<Vec<f32>>, default| {
+        let count = values.as_ref().map_or(channels, Vec::len);
+        let refusal = || fields.fault(key, format!("{key} has {count} values, but the input has {channels} channels"));
+        (count == channels).then(|| values.unwrap_or_else(|| vec![default; channels])).ok_or_else(refusal)
     };
-    let parts = parts(text, "layers", layers, 0)?;
-    let normalization = match [per_channel("mean", mean)?, per_channel("std", std)?] {
-        [None, None] => None,
-        [mean, std] => Some([mean.unwrap_or(vec![0.0; input[0]]), std.unwrap_or(vec![1.0; input[0]])]),
+    let normalization = match (mean, std) {
+        (None, None) => None,
+        (mean, std) => Some([per_channel("mean", mean, 0.0)?, per_channel("std", std, 1.0)?]),
     };
-    Ok(Architecture { source: source.into(), input, normalization, parts })
+    let mut shape = input.clone();
+    let layers = fields.chain("layers", &mut shape, outputs, true)?;
+    Ok((Design { input, normalization, settings: fields.settings.into_values().collect(), outputs: shape[0] }, layers))
 }
 
-/// The layers in the list at `key` of the table that begins at `start`.
-fn parts(text: &Text, key: &str, list: Option<&Spanned<DeValue>>, start: usize) -> Result<Vec<Part>> {
-    let example = "[{ type = \"flatten\" }, { type = \"linear\", out_features = 10 }]";
-    let refusal = |offset| at(text, offset, format!("{key} must be a list such as {example}"));
-    let items = list.and_then(|list| list.get_ref().as_array()).filter(|items| !items.is_empty());
-    let items = items.ok_or_else(|| refusal(list.map_or(start, |list| list.span().start)))?;
-    let parts = items.iter().enumerate().map(|(index, item)| {
-        let start = item.span().start;
-        let table = item.get_ref().as_table().ok_or_else(|| refusal(start))?;
-        let layer = layer(Fields::new(text, table, start))?;
-        Ok(Part { name: index.to_string(), layer, line: Some(line(text, start)) })
-    });
-    parts.collect()
-}
-
-fn residual(mut fields: Fields) -> Result<Layer> {
-    let [body, shortcut] = ["layers", "shortcut"].map(|key| fields.take(key));
-    let Fields { text, start, .. } = fields;
-    fields.finish("residual")?;
-    let group = |key: &str, list| -> Result<_> {
-        Ok(vec![Part { name: key.into(), layer: Layer::Group(parts(text, key, list, start)?), line: None }])
-    };
-    let shortcut = if shortcut.is_some() { group("shortcut", shortcut)? } else { Vec::new() };
-    Ok(Layer::Residual { body: group("layers", body)?, shortcut, relu: false })
-}
-
-fn layer(mut fields: Fields) -> Result<Layer> {
+/// The layer that `fields` describe, for samples of `shape`.
+fn layer(fields: &mut Fields, shape: &[usize], outputs: Option<usize>) -> Result<Box<dyn Module>> {
+    let channels = shape[0];
+    let width = shape[shape.len() - 1];
+    let eps = |fields: &mut Fields| fields.or("eps", POSITIVE, 1e-5);
     let kind = fields.optional("type", TEXT)?;
-    let kind = kind.ok_or_else(|| at(fields.text, fields.start, format!("a layer needs a type: one of {TYPES}")))?;
-    let pool = |fields: &mut Fields| -> Result<_> {
-        let size = fields.required("kernel_size", SIZE)?;
-        let stride = fields.optional("stride", SIZE)?.unwrap_or(size);
-        Ok(PoolOptions::new(size).stride(stride).padding(fields.optional("padding", MARGIN)?.unwrap_or([0; 2])))
-    };
-    let layer = match kind.as_str() {
-        "conv2d" => Layer::Conv2d {
-            outputs: fields.required("out_channels", COUNT)?,
-            kernel: fields.required("kernel_size", SIZE)?,
-            options: ConvOptions::default()
-                .stride(fields.optional("stride", SIZE)?.unwrap_or([1; 2]))
-                .padding(fields.optional("padding", PADDING)?.unwrap_or(0.into()))
-                .dilation(fields.optional("dilation", SIZE)?.unwrap_or([1; 2]))
-                .groups(fields.optional("groups", COUNT)?.unwrap_or(1)),
-            init: None,
-            bias: fields.optional("bias", FLAG)?.unwrap_or(true),
-        },
-        "linear" => Layer::Linear {
-            outputs: fields.required("out_features", COUNT)?,
-            bias: fields.optional("bias", FLAG)?.unwrap_or(true),
-        },
-        "max_pool2d" => Layer::MaxPool2d(pool(&mut fields)?),
-        "avg_pool2d" => Layer::AvgPool2d(pool(&mut fields)?),
-        "global_avg_pool2d" => Layer::GlobalAvgPool2d,
-        "batch_norm" => Layer::BatchNorm {
-            eps: fields.optional("eps", POSITIVE)?.unwrap_or(1e-5),
-            momentum: fields.optional("momentum", SHARE)?.unwrap_or(0.1),
-        },
-        "layer_norm" => Layer::LayerNorm { eps: fields.optional("eps", POSITIVE)?.unwrap_or(1e-5) },
-        "group_norm" => Layer::GroupNorm {
-            groups: fields.required("num_groups", COUNT)?,
-            eps: fields.optional("eps", POSITIVE)?.unwrap_or(1e-5),
-        },
-        "residual" => return residual(fields),
-        "dropout" => Layer::Dropout(fields.optional("p", SHARE)?.unwrap_or(0.5)),
-        "flatten" => Layer::Flatten,
-        "relu" => Layer::Relu,
-        "leaky_relu" => Layer::LeakyRelu(fields.optional("negative_slope", NUMBER)?.unwrap_or(0.01)),
-        "gelu" => Layer::Gelu,
-        "silu" => Layer::Silu,
-        "tanh" => Layer::Tanh,
-        "sigmoid" => Layer::Sigmoid,
-        _ => {
-            return Err(at(
-                fields.text,
-                fields.start,
-                format!("unknown layer type '{kind:.80}': the types are {TYPES}"),
-            ));
+    let kind = kind.ok_or_else(|| fields.fault("type", format!("a layer needs a type: one of {TYPES}")))?;
+    let layer: Box<dyn Module> = match fields.settle("type", kind.as_str()) {
+        "conv2d" => Box::new(
+            nn::Conv2d::new(channels, fields.required("out_channels", COUNT)?, fields.required("kernel_size", SIZE)?)
+                .stride(fields.or("stride", SIZE, [1; 2])?)
+                .padding(fields.or("padding", PADDING, 0.into())?)
+                .dilation(fields.or("dilation", SIZE, [1; 2])?)
+                .groups(fields.or("groups", COUNT, 1)?)
+                .bias(fields.or("bias", FLAG, true)?),
+        ),
+        "linear" => {
+            let written = fields.required("out_features", COUNT)?;
+            let outputs = fields.settle("out_features", outputs.unwrap_or(written));
+            Box::new(nn::Linear::new(width, outputs).bias(fields.or("bias", FLAG, true)?))
         }
+        "max_pool2d" | "avg_pool2d" => {
+            let size = fields.required("kernel_size", SIZE)?;
+            let stride = fields.or("stride", SIZE, size)?;
+            let padding = fields.or("padding", MARGIN, [0; 2])?;
+            match kind == "max_pool2d" {
+                true => Box::new(nn::MaxPool2d::new(size).stride(stride).padding(padding)),
+                false => Box::new(nn::AvgPool2d::new(size).stride(stride).padding(padding)),
+            }
+        }
+        "global_avg_pool2d" => Box::new(nn::GlobalAvgPool2d),
+        "batch_norm" => {
+            Box::new(nn::BatchNorm::new(channels).eps(eps(fields)?).momentum(fields.or("momentum", SHARE, 0.1)?))
+        }
+        "layer_norm" => Box::new(nn::LayerNorm::new([width]).eps(eps(fields)?)),
+        "group_norm" => Box::new(nn::GroupNorm::new(fields.required("num_groups", COUNT)?, channels).eps(eps(fields)?)),
+        "residual" => Box::new(residual(fields, shape)?),
+        "dropout" => Box::new(nn::Dropout::new(fields.or("p", SHARE, 0.5)?)),
+        "flatten" => Box::new(nn::Flatten),
+        "relu" => Box::new(nn::Relu),
+        "leaky_relu" => Box::new(nn::LeakyRelu::new(fields.or("negative_slope", NUMBER, 0.01)?)),
+        "gelu" => Box::new(nn::Gelu),
+        "silu" => Box::new(nn::Silu),
+        "tanh" => Box::new(nn::Tanh),
+        "sigmoid" => Box::new(nn::Sigmoid),
+        _ => return Err(fields.fault("type", format!("unknown layer type '{kind:.80}': the types are {TYPES}"))),
     };
-    fields.finish(&kind).map(|()| layer)
+    fields.check_keys(&kind).map(|()| layer)
+}
+
+fn residual(fields: &mut Fields, shape: &[usize]) -> Result<Residual> {
+    fields.known.extend(["layers", "shortcut"]);
+    fields.check_keys("residual")?;
+    let has_shortcut = fields.table.contains_key("shortcut");
+    let mut named =
+        |key| fields.chain(key, &mut shape.to_vec(), None, false).map(|chain| Sequential::new().push_named(key, chain));
+    let body = named("layers")?;
+    Ok(Residual { body, shortcut: if has_shortcut { named("shortcut")? } else { Sequential::new() }, relu: false })
 }

@@ -1,6 +1,7 @@
 //! Matching a file's tensors to a model's where PyTorch's tools have changed or dropped their names.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
+use std::mem::take;
 
 use tare_core::{Param, param};
 
@@ -17,10 +18,8 @@ pub(super) fn unwrap(archive: &mut Archive, model: &[(String, Param)]) {
     };
     while let Some(prefix) = WRAPPERS.into_iter().find(|prefix| is_extra(archive, prefix)) {
         let bare = |name: String| name.strip_prefix(prefix).map_or_else(|| name.clone(), String::from);
-        archive.arrays =
-            std::mem::take(&mut archive.arrays).into_iter().map(|(name, array)| (bare(name), array)).collect();
-        let metadata = std::mem::take(&mut archive.metadata).into_iter();
-        archive.metadata = metadata.map(|(key, value)| (bare(key), bare(value))).collect::<BTreeMap<_, _>>();
+        archive.arrays = take(&mut archive.arrays).into_iter().map(|(name, array)| (bare(name), array)).collect();
+        archive.metadata = take(&mut archive.metadata).into_iter().map(|(key, text)| (bare(key), bare(text))).collect();
     }
 }
 
@@ -33,19 +32,13 @@ pub(super) fn untie(archive: &mut Archive, model: &[(String, Param)]) -> Vec<Str
     let mut names = HashMap::<_, Vec<&String>>::new();
     model.iter().for_each(|(name, value)| names.entry(param::id(value)).or_default().push(name));
     for (name, value) in model {
-        let twins: Vec<&String> = names[&param::id(value)].iter().copied().filter(|&other| other != name).collect();
-        if let Some(array) = archive.arrays.get(name) {
-            let differs =
-                |twin: &&&String| **twin > name && archive.arrays.get(**twin).is_some_and(|other| other != array);
-            faults.extend(
-                twins
-                    .iter()
-                    .filter(differs)
-                    .map(|twin| format!("tied in the model, but different in the file: {name} and {twin}")),
-            );
-        } else if let Some(array) =
-            twins.into_iter().chain(archive.metadata.get(name)).find_map(|twin| archive.arrays.get(twin))
-        {
+        let twins = names[&param::id(value)].iter().copied();
+        let stored = |name: &String| archive.arrays.get(name);
+        if let Some(array) = stored(name) {
+            for twin in twins.filter(|&twin| twin > name && stored(twin).is_some_and(|other| other != array)) {
+                faults.push(format!("tied in the model, but different in the file: {name} and {twin}"));
+            }
+        } else if let Some(array) = twins.chain(archive.metadata.get(name)).find_map(stored) {
             archive.arrays.insert(name.clone(), array.clone());
         }
     }

@@ -2,21 +2,20 @@
 
 use tare_core::{Result, Tensor, ensure};
 
-use super::architecture::Modules;
-use crate::{Module, Parts};
+use crate::{Module, Parts, Sequential};
 
+/// The sum of two chains, whose layers are named as if they were one.
 pub(super) struct Residual {
-    pub body: Modules,
-    pub shortcut: Modules,
+    pub body: Sequential,
+    pub shortcut: Sequential,
     /// Whether the sum goes through a ReLU.
     pub relu: bool,
 }
 
 impl Module for Residual {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let through = |modules: &Modules| modules.iter().try_fold(x.clone(), |x, (_, module)| module.call(&x));
-        let body = through(&self.body)?;
-        let shortcut = through(&self.shortcut)?;
+        let body = self.body.forward(x)?;
+        let shortcut = self.shortcut.forward(x)?;
         // The sum would broadcast, which nobody means here.
         ensure!(
             body.shape() == shortcut.shape(),
@@ -30,7 +29,8 @@ impl Module for Residual {
     }
 
     fn parts(&self, parts: &mut Parts) {
-        self.body.iter().chain(&self.shortcut).for_each(|(name, module)| parts.add(name, module));
+        self.body.parts(parts);
+        self.shortcut.parts(parts);
     }
 
     fn kind(&self) -> &'static str {

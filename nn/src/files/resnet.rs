@@ -1,44 +1,47 @@
 //! ResNet-18 (He, Zhang, Ren and Sun, 2015), under the names that timm and torchvision give its weights.
 
-use tare_core::{ConvOptions, Init, PoolOptions};
+use tare_core::{Init, Param};
 
-use super::architecture::{Architecture, Layer, Part};
+use super::architecture::Design;
+use super::residual::Residual;
+use crate::{BatchNorm, Conv2d, GlobalAvgPool2d, Linear, MaxPool2d, Relu, Sequential};
 
-const NORM: Layer = Layer::BatchNorm { eps: 1e-5, momentum: 0.1 };
+pub(super) const NAME: &str = "resnet18";
 
-fn named<'a>(layers: impl IntoIterator<Item = (&'a str, Layer)>) -> Vec<Part> {
-    layers.into_iter().map(|(name, layer)| Part { name: name.into(), layer, line: None }).collect()
-}
-
-fn conv(outputs: usize, kernel: usize, stride: usize) -> Layer {
-    let options = ConvOptions::default().stride(stride).padding(kernel / 2);
+fn conv(inputs: usize, outputs: usize, kernel: usize, stride: usize) -> Conv2d {
+    let mut conv = Conv2d::new(inputs, outputs, kernel).stride(stride).padding(kernel / 2).bias(false);
     // Kaiming's normal distribution by fan-out, as in torchvision.
-    let init = Some(Init::Normal((2.0 / (outputs * kernel * kernel) as f32).sqrt()));
-    Layer::Conv2d { outputs, kernel: [kernel; 2], options, bias: false, init }
+    conv.weight = Param::new(conv.weight.shape(), Init::Normal((2.0 / (outputs * kernel * kernel) as f32).sqrt()));
+    conv
 }
 
-fn block(width: usize, stride: usize) -> Layer {
-    let first = conv(width, 3, stride);
-    let second = conv(width, 3, 1);
-    let body = named([("conv1", first), ("bn1", NORM), ("relu", Layer::Relu), ("conv2", second), ("bn2", NORM)]);
-    let downsample = Layer::Group(named([("0", conv(width, 1, stride)), ("1", NORM)]));
-    Layer::Residual { body, shortcut: named((stride > 1).then_some(("downsample", downsample))), relu: true }
+/// How the network and each of its blocks begin.
+fn opening(conv: Conv2d) -> Sequential {
+    let norm = BatchNorm::new(conv.weight.shape()[0]);
+    Sequential::new().push_named("conv1", conv).push_named("bn1", norm).push_named("relu", Relu)
 }
 
-pub(super) fn resnet18() -> Architecture {
-    let stage = |width, stride| Layer::Group(named([("0", block(width, stride)), ("1", block(width, 1))]));
-    let parts = named([
-        ("conv1", conv(64, 7, 2)),
-        ("bn1", NORM),
-        ("relu", Layer::Relu),
-        ("maxpool", Layer::MaxPool2d(PoolOptions::new(3).stride(2).padding(1))),
-        ("layer1", stage(64, 1)),
-        ("layer2", stage(128, 2)),
-        ("layer3", stage(256, 2)),
-        ("layer4", stage(512, 2)),
-        ("avgpool", Layer::GlobalAvgPool2d),
-        ("fc", Layer::Linear { outputs: 1000, bias: true }),
-    ]);
+/// A stride of 2 comes with twice the channels.
+fn block(width: usize, stride: usize) -> Residual {
+    let body = opening(conv(width / stride, width, 3, stride));
+    let body = body.push_named("conv2", conv(width, width, 3, 1)).push_named("bn2", BatchNorm::new(width));
+    let downsample = || Sequential::new().push(conv(width / stride, width, 1, stride)).push(BatchNorm::new(width));
+    let shortcut =
+        if stride > 1 { Sequential::new().push_named("downsample", downsample()) } else { Sequential::new() };
+    Residual { body, shortcut, relu: true }
+}
+
+pub(super) fn assemble(outputs: Option<usize>) -> (Design, Sequential) {
+    let outputs = outputs.unwrap_or(1000);
+    let stage = |width, stride| Sequential::new().push(block(width, stride)).push(block(width, 1));
+    let layers = opening(conv(3, 64, 7, 2))
+        .push_named("maxpool", MaxPool2d::new(3).stride(2).padding(1))
+        .push_named("layer1", stage(64, 1))
+        .push_named("layer2", stage(128, 2))
+        .push_named("layer3", stage(256, 2))
+        .push_named("layer4", stage(512, 2))
+        .push_named("avgpool", GlobalAvgPool2d)
+        .push_named("fc", Linear::new(512, outputs));
     let imagenet = [vec![0.485, 0.456, 0.406], vec![0.229, 0.224, 0.225]];
-    Architecture { source: "resnet18".into(), input: vec![3, 224, 224], normalization: Some(imagenet), parts }
+    (Design { input: vec![3, 224, 224], normalization: Some(imagenet), settings: NAME.into(), outputs }, layers)
 }

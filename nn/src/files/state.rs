@@ -49,8 +49,7 @@ impl TrainingState {
 
     /// Reads a file that [`save`](Self::save) wrote, or a run folder's `resume.safetensors`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let state = read_state(Archive::read(path.as_ref())?).and_then(Self::held);
-        state.map_err(|error| error.context(path.as_ref().display()))
+        Archive::read_as(path.as_ref(), |archive| read_state(archive)?.held())
     }
 }
 
@@ -59,7 +58,8 @@ fn slot_name(slot: impl std::fmt::Display, name: &str) -> String {
     format!("{slot}/{name}")
 }
 
-/// What [`TrainingState::save`] writes. It must not outlive the borrow of `state`, whose values may be a running plan's.
+/// What [`TrainingState::save`] writes. It must not outlive the borrow of `state`, whose values may be a running
+/// plan's.
 pub fn state_archive(state: &TrainingState) -> Archive {
     let mut archive = Archive::default();
     let mut tensors = Vec::new();
@@ -99,37 +99,24 @@ pub fn state_archive(state: &TrainingState) -> Archive {
 pub fn read_state(mut archive: Archive) -> Result<TrainingState> {
     let record = archive.get(KEY)?.ok_or_else(|| error!(Data, "it holds weights alone, and no state of training"))?;
     let Record { steps, totals, history, settings, tensors, has_best } = record;
+    let mut state = TrainingState { steps, totals: totals.map(f64::from_bits), settings, ..TrainingState::default() };
     let metrics = |(loss, accuracy, samples)| Metrics { loss, accuracy, samples };
-    let history =
-        history.into_iter().map(|EpochRecord { number, steps, complete, train, test, learning_rate, seconds }| Epoch {
-            number,
-            steps,
-            complete,
-            train: metrics(train),
-            test: test.map(metrics),
-            learning_rate,
-            seconds,
-        });
-    let mut weights = Vec::new();
-    let mut moments = Vec::new();
-    let mut best = Vec::new();
+    for EpochRecord { number, steps, complete, train, test, learning_rate, seconds } in history {
+        let test = test.map(metrics);
+        state.add_epoch(Epoch { number, steps, complete, train: metrics(train), test, learning_rate, seconds });
+    }
     for (name, count) in tensors {
         let mut take = |slot: &dyn std::fmt::Display| {
-            let array = archive.arrays.remove(&slot_name(slot, &name));
-            array
-                .map(|array| array.values)
-                .ok_or_else(|| error!(Data, "the tensor {} is missing", slot_name(slot, &name)))
+            let name = slot_name(slot, &name);
+            archive.arrays.remove(&name).map(|array| array.values).ok_or(error!(Data, "the tensor {name} is missing"))
         };
-        weights.push((name.clone(), take(&0)?));
+        state.weights.push((name.clone(), take(&0)?));
         if has_best {
-            best.push((name.clone(), take(&BEST)?));
+            state.best.push((name.clone(), take(&BEST)?));
         }
         if count > 0 {
-            moments.push((name.clone(), (1..=count).map(|slot| take(&slot)).collect::<Result<_>>()?));
+            state.moments.push((name.clone(), (1..=count).map(|slot| take(&slot)).collect::<Result<_>>()?));
         }
     }
-    let totals = totals.map(f64::from_bits);
-    let mut state = TrainingState { steps, totals, settings, weights, moments, best, ..TrainingState::default() };
-    history.for_each(|epoch| state.add_epoch(epoch));
     Ok(state)
 }

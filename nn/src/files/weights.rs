@@ -26,7 +26,7 @@ impl Model {
     /// # Ok::<(), tare_core::Error>(())
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        model_archive(self)?.write(path.as_ref())
+        archive_with(self, param::values)?.write(path.as_ref())
     }
 
     /// Takes its weights, by name, from a safetensors file of tare's or a PyTorch state dict in f32, f16 or bf16. A
@@ -40,24 +40,17 @@ impl Model {
     /// for them. That gives pretrained weights a new head: `model.load_except(path, &["fc"])`. The file's
     /// classes are left behind.
     pub fn load_except(&self, path: impl AsRef<Path>, kept: &[&str]) -> Result<()> {
-        fill(self, Archive::read(path.as_ref())?, kept).map_err(|error| error.context(path.as_ref().display()))
+        Archive::read_as(path.as_ref(), |archive| fill(self, archive, kept))
     }
 
     /// The model in a file that `tare train` wrote, or that was saved from a model with an [`Architecture`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let archive = Archive::read(path.as_ref())?;
-        let open = || {
+        Archive::read_as(path.as_ref(), |archive| {
             let undescribed = || error!(Data, "it holds weights, but does not describe their model");
             let model = rebuild(&archive)?.ok_or_else(undescribed)?.build()?;
             fill(&model, archive, &[]).map(|()| model)
-        };
-        open().map_err(|error: tare_core::Error| error.context(path.as_ref().display()))
+        })
     }
-}
-
-/// What [`Model::save`] writes.
-pub fn model_archive(model: &Model) -> Result<Archive> {
-    archive_with(model, param::values)
 }
 
 fn archive_with(model: &Model, values: impl Fn(&Param) -> Result<Floats>) -> Result<Archive> {
@@ -92,8 +85,7 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
         parameters.retain(|(name, _)| !is_under(name, part));
         archive.arrays.retain(|name, _| !is_under(name, part));
     }
-    let mut faults: String =
-        names::untie(&mut archive, &parameters).iter().map(|fault| format!("\n  {fault}")).collect();
+    let mut faults = names::untie(&mut archive, &parameters);
     let mut matched = Vec::new();
     for (name, parameter) in parameters {
         let shape = parameter.shape();
@@ -102,21 +94,19 @@ fn fill(model: &Model, mut archive: Archive, kept: &[&str]) -> Result<()> {
         match archive.arrays.remove(&name) {
             Some(mut array) if array.shape == shape => {
                 array.values.hold()?;
-                if array.values.held()?.iter().any(unusable) {
-                    faults += &format!("\n  not finite: {name}");
-                }
+                faults.extend(array.values.held()?.iter().any(unusable).then(|| format!("not finite: {name}")));
                 matched.push((parameter, array.values));
             }
             Some(array) => {
-                faults += &format!("\n  misshapen: {name} is {:?} in the file, {shape:?} in the model", array.shape)
+                faults.push(format!("misshapen: {name} is {:?} in the file, {shape:?} in the model", array.shape))
             }
             // Files from before PyTorch had this counter lack it, and PyTorch lets that pass too.
             None if name.ends_with(BATCH_COUNT) => {}
-            None => faults += &format!("\n  missing: {name} {shape:?}"),
+            None => faults.push(format!("missing: {name} {shape:?}")),
         }
     }
-    faults.extend(archive.arrays.iter().map(|(name, array)| format!("\n  extra: {name} {:?}", array.shape)));
-    ensure!(faults.is_empty(), Shape, "the weights do not fit the model:{faults}");
+    faults.extend(archive.arrays.iter().map(|(name, array)| format!("extra: {name} {:?}", array.shape)));
+    ensure!(faults.is_empty(), Shape, "the weights do not fit the model:\n  {}", faults.join("\n  "));
     matched.into_iter().try_for_each(|(parameter, values)| param::set_values(&parameter, &values))?;
     let built_for = model.architecture().map(Architecture::input_shape);
     let stored = if kept.is_empty() { stored } else { stored.without_classes() };

@@ -11,7 +11,6 @@ use crate::module::named;
 /// Attention with several heads, over sequences `[N, L, embed_dim]`: PyTorch's with `batch_first=True`. `forward` is
 /// self-attention; [`attend`](Self::attend) takes other keys and values, and masks.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct MultiheadAttention {
     /// `[3 * embed_dim, embed_dim]`: for the queries, the keys and the values, in that order.
     pub in_proj_weight: Param,
@@ -43,30 +42,26 @@ impl MultiheadAttention {
         self
     }
 
-    /// The probability of dropping an attention weight in training.
-    #[must_use]
-    pub fn dropout(self, dropout: f32) -> Self {
-        Self { dropout, ..self }
-    }
-
-    /// Whether position `i` sees only the keys up to `i`.
-    #[must_use]
-    pub fn causal(self, causal: bool) -> Self {
-        Self { causal, ..self }
+    setters! {
+        /// The probability of dropping an attention weight in training.
+        dropout: f32 => dropout;
+        /// Whether position `i` sees only the keys up to `i`.
+        causal: bool => causal;
     }
 
     /// The attention of queries `[N, L, embed_dim]` to keys and values `[N, S, embed_dim]`. The options' masks are
     /// `[L, S]`, or broadcast to `[N, heads, L, S]` from four axes. Dropout is the layer's own.
     pub fn attend(&self, query: &Tensor, key: &Tensor, value: &Tensor, options: AttentionOptions) -> Result<Tensor> {
-        named(self, || {
-            self.check([query, key, value], &options)?;
-            let causal = self.causal || options.causal;
-            let options = options.causal(causal).dropout(dropout_now(self.dropout)?);
-            let projected = self.project([query, key, value])?;
-            let heads = projected.iter().map(|part| self.split_heads(part)).collect::<Result<Vec<_>>>()?;
-            let mixed = heads[0].scaled_dot_product_attention(&heads[1], &heads[2], options)?;
-            self.out_proj.forward(&mixed.transpose(1, 2)?.flatten(2)?)
-        })
+        named(self, || self.mix([query, key, value], options))
+    }
+
+    fn mix(&self, inputs: [&Tensor; 3], options: AttentionOptions) -> Result<Tensor> {
+        self.check(inputs, &options)?;
+        let causal = self.causal || options.causal;
+        let options = options.causal(causal).dropout(dropout_now(self.dropout)?);
+        let heads = self.project(inputs)?.iter().map(|part| self.split_heads(part)).collect::<Result<Vec<_>>>()?;
+        let mixed = heads[0].scaled_dot_product_attention(&heads[1], &heads[2], options)?;
+        self.out_proj.forward(&mixed.transpose(1, 2)?.flatten(2)?)
     }
 
     fn check(&self, inputs: [&Tensor; 3], options: &AttentionOptions) -> Result<()> {
@@ -111,14 +106,6 @@ impl MultiheadAttention {
     }
 }
 
-impl Module for MultiheadAttention {
-    crate::parts!(in_proj_weight, in_proj_bias, out_proj);
-
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.attend(x, x, x, AttentionOptions::default())
-    }
-
-    fn kind(&self) -> &'static str {
-        "multihead_attention"
-    }
-}
+layer!(MultiheadAttention, "multihead_attention", [in_proj_weight, in_proj_bias, out_proj], |this, x| {
+    this.mix([x; 3], AttentionOptions::default())
+});

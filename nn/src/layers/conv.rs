@@ -1,60 +1,133 @@
-//! The convolutions beside [`Conv2d`](super::Conv2d), and pooling along one axis. A sequence is an image of height 1.
+//! Convolutions. A sequence is an image of height 1.
 
-use tare_core::{ConvOptions, Padding, Param, PoolOptions, Result, Size2d, Tensor, ensure};
+use tare_core::{ConvOptions, Padding, Param, Result, Size2d, Tensor, ensure};
 
-use super::weighted::{check_groups, filter_options, on_device_of, starting_values, weight_and_bias};
+use super::weighted::{bias_anew, bias_for, on_device_of, weight_of};
 
-/// What `work` makes of sequences `[N, C, L]`, given them as images.
-fn as_images(x: &Tensor, work: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    ensure!(x.shape().len() == 3, Shape, "it needs sequences [N, C, L], but got {:?}", x.shape());
-    let y = work(x.unsqueeze(2)?).map_err(|error| error.context(format!("on {:?}, as images of height 1", x.shape())));
-    y?.squeeze(2)
+/// What a convolution is besides its parameters.
+#[derive(Clone, Copy, Debug)]
+struct Filter {
+    /// The channels that the weight's second axis has one group of.
+    grouped_channels: usize,
+    out_channels: usize,
+    options: ConvOptions,
 }
+
+impl Filter {
+    fn new(grouped_channels: usize, out_channels: usize) -> Self {
+        Self { grouped_channels, out_channels, options: ConvOptions::default() }
+    }
+
+    /// `side` names the channels that are grouped.
+    fn checked_options(&self, side: &str) -> Result<ConvOptions> {
+        let Self { grouped_channels: count, options: ConvOptions { groups, .. }, .. } = *self;
+        ensure!(count.is_multiple_of(groups), Invalid, "{count} {side} channels do not divide into {groups} groups");
+        Ok(self.options)
+    }
+}
+
+/// The options of every convolution, given what it takes as a size and as a padding.
+macro_rules! filter_options {
+    ($size:ty, $padding:ty) => {
+        /// The distance between positions.
+        #[must_use]
+        pub fn stride(mut self, stride: $size) -> Self {
+            self.filter.options = self.filter.options.stride(stride);
+            self
+        }
+
+        /// The zeros on each side, or [`Padding::Same`]. A transposed convolution takes only sizes, which are cut
+        /// from each side of its output.
+        #[must_use]
+        pub fn padding(mut self, padding: $padding) -> Self {
+            self.filter.options = self.filter.options.padding(padding.into());
+            self
+        }
+
+        /// The distance between taps.
+        #[must_use]
+        pub fn dilation(mut self, dilation: $size) -> Self {
+            self.filter.options = self.filter.options.dilation(dilation);
+            self
+        }
+
+        /// The number of independent sets of channels.
+        #[must_use]
+        pub fn groups(mut self, groups: usize) -> Self {
+            let mut shape = self.weight.shape().to_vec();
+            shape[1] = self.filter.grouped_channels / groups.max(1);
+            self.filter.options.groups = groups;
+            let weight = weight_of(&shape);
+            Self { bias: self.bias.map(|_| bias_for(&weight, self.filter.out_channels)), weight, ..self }
+        }
+
+        /// Whether it has a bias.
+        #[must_use]
+        pub fn bias(self, bias: bool) -> Self {
+            Self { bias: bias_anew(&self.weight, self.filter.out_channels, bias), ..self }
+        }
+    };
+}
+
+/// A convolution over images `[N, C, H, W]`.
+///
+/// ```
+/// # mod tare { pub use tare_core::*; pub use tare_nn::*; }
+/// use tare::{Conv2d, Padding};
+///
+/// let halving = Conv2d::new(3, 16, [3, 5]).stride(2).padding([1, 2]);
+/// let depthwise = Conv2d::new(16, 16, 3).groups(16).padding(Padding::Same).bias(false);
+/// assert_eq!(depthwise.weight.shape(), [16, 1, 3, 3]);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Conv2d {
+    /// `[out_channels, in_channels / groups, height, width]`.
+    pub weight: Param,
+    /// `[out_channels]`.
+    pub bias: Option<Param>,
+    filter: Filter,
+}
+
+impl Conv2d {
+    /// With stride 1, no padding, and a bias. A size is one number or `[height, width]`.
+    pub fn new(in_channels: usize, out_channels: usize, kernel_size: impl Into<Size2d>) -> Self {
+        let [height, width] = kernel_size.into().0;
+        let weight = weight_of(&[out_channels, in_channels, height, width]);
+        Self { bias: Some(bias_for(&weight, out_channels)), weight, filter: Filter::new(in_channels, out_channels) }
+    }
+
+    filter_options!(impl Into<Size2d>, impl Into<Padding>);
+}
+
+layer!(Conv2d, "conv2d", [weight, bias], |Self { weight, bias, filter }, x| {
+    let options = filter.checked_options("input")?;
+    x.conv2d(&weight.on(x.device())?, on_device_of(x, bias)?.as_ref(), options)
+});
 
 /// A convolution over sequences `[N, C, L]`.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Conv1d {
     /// `[out_channels, in_channels / groups, kernel_size]`.
     pub weight: Param,
     /// `[out_channels]`.
     pub bias: Option<Param>,
-    in_channels: usize,
-    options: ConvOptions,
+    filter: Filter,
 }
 
 impl Conv1d {
     /// With stride 1, no padding, and a bias.
     pub fn new(in_channels: usize, out_channels: usize, kernel_size: usize) -> Self {
-        let (weight, bias) = weight_and_bias(&[out_channels, in_channels, kernel_size], true);
-        Self { weight, bias, in_channels, options: ConvOptions::default() }
+        let weight = weight_of(&[out_channels, in_channels, kernel_size]);
+        Self { bias: Some(bias_for(&weight, out_channels)), weight, filter: Filter::new(in_channels, out_channels) }
     }
 
-    /// The distance between positions.
-    #[must_use]
-    pub fn stride(self, stride: usize) -> Self {
-        Self { options: self.options.stride([1, stride]), ..self }
-    }
-
-    /// The number of zeros at each end, or [`Padding::Same`].
-    #[must_use]
-    pub fn padding(self, padding: impl Into<Padding>) -> Self {
-        Self { options: self.options.padding(padding), ..self }
-    }
-
-    /// The distance between taps.
-    #[must_use]
-    pub fn dilation(self, dilation: usize) -> Self {
-        Self { options: self.options.dilation([1, dilation]), ..self }
-    }
-
-    filter_options!();
+    filter_options!(usize, impl Into<Padding>);
 }
 
-layer!(Conv1d, "conv1d", [weight, bias], |Self { weight, bias, in_channels, options }, x| {
-    check_groups(*in_channels, "input", options)?;
-    let mut options = *options;
-    if let Padding::Each(pair) = options.padding {
+layer!(Conv1d, "conv1d", [weight, bias], |Self { weight, bias, filter }, x| {
+    let square = filter.checked_options("input")?;
+    let mut options = square.stride([1, square.stride[1]]).dilation([1, square.dilation[1]]);
+    if let Padding::Each(pair) = square.padding {
         ensure!(pair[0] == pair[1], Invalid, "its padding is one number, not {pair:?}; `Tensor::pad` takes two");
         options = options.padding([0, pair[1]]);
     }
@@ -62,50 +135,22 @@ layer!(Conv1d, "conv1d", [weight, bias], |Self { weight, bias, in_channels, opti
     as_images(x, |images| images.conv2d(&weight, on_device_of(x, bias)?.as_ref(), options))
 });
 
-macro_rules! pooling_layers {
-    ($($layer:ident, $kind:literal, $method:ident, $doc:literal;)+) => {$(
-        #[doc = $doc]
-        #[derive(Clone, Copy, Debug)]
-        pub struct $layer(PoolOptions);
-
-        impl $layer {
-            /// With a stride of the same size, and no padding.
-            pub fn new(kernel_size: usize) -> Self {
-                Self(PoolOptions::new([1, kernel_size]))
-            }
-
-            /// The distance between positions.
-            #[must_use]
-            pub fn stride(self, stride: usize) -> Self {
-                Self(self.0.stride([1, stride]))
-            }
-
-            /// The padding at each end: at most half the window.
-            #[must_use]
-            pub fn padding(self, padding: usize) -> Self {
-                Self(self.0.padding([0, padding]))
-            }
-        }
-
-        layer!($layer, $kind, [], |this, x| as_images(x, |images| images.$method(this.0)));
-    )+};
+/// What `work` makes of sequences `[N, C, L]`, given them as images.
+pub(super) fn as_images(x: &Tensor, work: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    ensure!(x.shape().len() == 3, Shape, "it needs sequences [N, C, L], but got {:?}", x.shape());
+    let y = work(x.unsqueeze(2)?).map_err(|error| error.context(format!("on {:?}, as images of height 1", x.shape())));
+    y?.squeeze(2)
 }
 
-pooling_layers! {
-    MaxPool1d, "max_pool1d", max_pool2d, "The largest value of each window over sequences `[N, C, L]`.";
-    AvgPool1d, "avg_pool1d", avg_pool2d, "The mean of each window over sequences `[N, C, L]`. Padding counts as zeros.";
-}
-
-/// A transposed convolution over images `[N, C, H, W]`, which a stride makes larger.
+/// A transposed convolution over images `[N, C, H, W]`. Its stride is the distance in the output between neighbouring
+/// pixels of the input, and so makes the image larger.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct ConvTranspose2d {
     /// `[in_channels, out_channels / groups, height, width]`.
     pub weight: Param,
     /// `[out_channels]`.
     pub bias: Option<Param>,
-    out_channels: usize,
-    options: ConvOptions,
+    filter: Filter,
     output_padding: Size2d,
 }
 
@@ -113,52 +158,20 @@ impl ConvTranspose2d {
     /// With stride 1, no padding, and a bias. A size is one number or `[height, width]`.
     pub fn new(in_channels: usize, out_channels: usize, kernel_size: impl Into<Size2d>) -> Self {
         let [height, width] = kernel_size.into().0;
-        let (weight, _) = weight_and_bias(&[in_channels, out_channels, height, width], false);
-        Self { weight, bias: None, out_channels, options: ConvOptions::default(), output_padding: 0.into() }.bias(true)
+        let weight = weight_of(&[in_channels, out_channels, height, width]);
+        let filter = Filter::new(out_channels, out_channels);
+        Self { bias: Some(bias_for(&weight, out_channels)), weight, filter, output_padding: 0.into() }
     }
 
-    /// The distance in the output between neighbouring pixels of the input.
-    #[must_use]
-    pub fn stride(self, stride: impl Into<Size2d>) -> Self {
-        Self { options: self.options.stride(stride), ..self }
-    }
+    filter_options!(impl Into<Size2d>, impl Into<Size2d>);
 
-    /// What is cut from each side of the output.
-    #[must_use]
-    pub fn padding(self, padding: impl Into<Size2d>) -> Self {
-        Self { options: self.options.padding(padding.into()), ..self }
-    }
-
-    /// What is added to the output below and to the right: less than the stride or the dilation.
-    #[must_use]
-    pub fn output_padding(self, output_padding: impl Into<Size2d>) -> Self {
-        Self { output_padding: output_padding.into(), ..self }
-    }
-
-    /// The distance between taps.
-    #[must_use]
-    pub fn dilation(self, dilation: impl Into<Size2d>) -> Self {
-        Self { options: self.options.dilation(dilation), ..self }
-    }
-
-    /// The number of independent sets of channels.
-    #[must_use]
-    pub fn groups(self, groups: usize) -> Self {
-        let mut shape = self.weight.shape().to_vec();
-        shape[1] = self.out_channels / groups.max(1);
-        let has_bias = self.bias.is_some();
-        Self { weight: weight_and_bias(&shape, false).0, options: self.options.groups(groups), ..self }.bias(has_bias)
-    }
-
-    /// Whether it has a bias.
-    #[must_use]
-    pub fn bias(self, bias: bool) -> Self {
-        Self { bias: bias.then(|| Param::new(&[self.out_channels], starting_values(self.weight.shape()))), ..self }
+    setters! {
+        /// What is added to the output below and to the right: less than the stride or the dilation.
+        output_padding: impl Into<Size2d> => output_padding;
     }
 }
 
-layer!(ConvTranspose2d, "conv_transpose2d", [weight, bias], |this, x| {
-    let Self { weight, bias, out_channels, options, output_padding } = this;
-    check_groups(*out_channels, "output", options)?;
-    x.conv_transpose2d(&weight.on(x.device())?, on_device_of(x, bias)?.as_ref(), *options, *output_padding)
+layer!(ConvTranspose2d, "conv_transpose2d", [weight, bias], |Self { weight, bias, filter, output_padding }, x| {
+    let options = filter.checked_options("output")?;
+    x.conv_transpose2d(&weight.on(x.device())?, on_device_of(x, bias)?.as_ref(), options, *output_padding)
 });

@@ -24,18 +24,18 @@ mod attention;
 mod conv;
 mod norm;
 mod plain;
+mod pool;
 mod recurrent;
 mod sequential;
 mod upsample;
 mod weighted;
 
 pub use attention::MultiheadAttention;
-pub use conv::{AvgPool1d, Conv1d, ConvTranspose2d, MaxPool1d};
+pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
-pub use plain::{
-    AvgPool2d, Dropout, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, LeakyRelu, MaxPool2d, Relu, Sigmoid, Silu, Tanh,
-};
+pub use plain::{Dropout, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, LeakyRelu, Relu, Sigmoid, Silu, Tanh};
+pub use pool::{AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d};
 pub use recurrent::{Gru, Lstm};
 pub use sequential::Sequential;
 pub use upsample::Upsample;
-pub use weighted::{Conv2d, Embedding, Linear};
+pub use weighted::{Embedding, Linear};

@@ -8,7 +8,6 @@ const EPS: f32 = 1e-5;
 
 /// Normalises each channel of `[N, C]` or `[N, C, ..]`: PyTorch's `BatchNorm1d` and `BatchNorm2d`.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct BatchNorm {
     /// The scale, which starts at 1.
     pub weight: Param,
@@ -38,16 +37,11 @@ impl BatchNorm {
         }
     }
 
-    /// What is added to the variance; 1e-5 by default.
-    #[must_use]
-    pub fn eps(self, eps: f32) -> Self {
-        Self { eps, ..self }
-    }
-
-    /// The share of each batch in the running statistics; 0.1 by default.
-    #[must_use]
-    pub fn momentum(self, momentum: f32) -> Self {
-        Self { momentum, ..self }
+    setters! {
+        /// What is added to the variance; 1e-5 by default.
+        eps: f32 => eps;
+        /// The share of each batch in the running statistics; 0.1 by default.
+        momentum: f32 => momentum;
     }
 }
 
@@ -65,7 +59,6 @@ layer!(BatchNorm, "batch_norm", [weight, bias, running_mean, running_var, num_ba
 
 /// Normalises over the last axes of each sample, then scales and shifts each element.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct LayerNorm {
     /// The scale, which starts at 1.
     pub weight: Param,
@@ -81,10 +74,9 @@ impl LayerNorm {
         Self { weight, bias, eps: EPS }
     }
 
-    /// What is added to the variance; 1e-5 by default.
-    #[must_use]
-    pub fn eps(self, eps: f32) -> Self {
-        Self { eps, ..self }
+    setters! {
+        /// What is added to the variance; 1e-5 by default.
+        eps: f32 => eps;
     }
 }
 
@@ -95,7 +87,6 @@ layer!(LayerNorm, "layer_norm", [weight, bias], |Self { weight, bias, eps }, x| 
 
 /// Divides by the root mean square over the last axes of each sample, then scales each element.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct RmsNorm {
     /// The scale, which starts at 1.
     pub weight: Param,
@@ -108,10 +99,9 @@ impl RmsNorm {
         Self { weight: Param::new(normalized_shape.as_ref(), Init::Constant(1.0)), eps: f32::EPSILON }
     }
 
-    /// What is added to the mean square; `f32::EPSILON` by default.
-    #[must_use]
-    pub fn eps(self, eps: f32) -> Self {
-        Self { eps, ..self }
+    setters! {
+        /// What is added to the mean square; `f32::EPSILON` by default.
+        eps: f32 => eps;
     }
 }
 
@@ -122,7 +112,6 @@ layer!(RmsNorm, "rms_norm", [weight], |Self { weight, eps }, x| {
 /// Normalises each group of channels within each sample of `[N, C, ..]`, then scales and shifts each channel. Unlike
 /// [`BatchNorm`], it lets a budget split the batch.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct GroupNorm {
     /// The scale, which starts at 1.
     pub weight: Param,
@@ -139,10 +128,9 @@ impl GroupNorm {
         Self { weight, bias, num_groups, eps: EPS }
     }
 
-    /// What is added to the variance; 1e-5 by default.
-    #[must_use]
-    pub fn eps(self, eps: f32) -> Self {
-        Self { eps, ..self }
+    setters! {
+        /// What is added to the variance; 1e-5 by default.
+        eps: f32 => eps;
     }
 }
 

@@ -1,6 +1,6 @@
 //! Layers without parameters.
 
-use tare_core::{PoolOptions, Result, Size2d, Tensor, ensure, is_training};
+use tare_core::{Result, Tensor, ensure, is_training};
 
 macro_rules! unit_layers {
     ($($layer:ident, $kind:literal, $doc:literal, |$x:ident| $forward:expr;)+) => {$(
@@ -62,38 +62,4 @@ layer!(Dropout, "dropout", [], |&Self(p), x| x.dropout(dropout_now(p)?));
 pub(super) fn dropout_now(p: f32) -> Result<f32> {
     ensure!((0.0..=1.0).contains(&p), Invalid, "the probability must be from 0 to 1, not {p}");
     Ok(if is_training() { p } else { 0.0 })
-}
-
-macro_rules! pooling_layers {
-    ($($layer:ident, $kind:literal, $method:ident, $doc:literal;)+) => {$(
-        #[doc = $doc]
-        #[derive(Clone, Copy, Debug)]
-        pub struct $layer(PoolOptions);
-
-        impl $layer {
-            /// With a stride of the same size, and no padding. A size is one number or `[height, width]`.
-            pub fn new(kernel_size: impl Into<Size2d>) -> Self {
-                Self(PoolOptions::new(kernel_size))
-            }
-
-            /// The distance between positions.
-            #[must_use]
-            pub fn stride(self, stride: impl Into<Size2d>) -> Self {
-                Self(self.0.stride(stride))
-            }
-
-            /// The padding on each side: at most half the window.
-            #[must_use]
-            pub fn padding(self, padding: impl Into<Size2d>) -> Self {
-                Self(self.0.padding(padding))
-            }
-        }
-
-        layer!($layer, $kind, [], |this, x| x.$method(this.0));
-    )+};
-}
-
-pooling_layers! {
-    MaxPool2d, "max_pool2d", max_pool2d, "The largest value of each window over images `[N, C, H, W]`.";
-    AvgPool2d, "avg_pool2d", avg_pool2d, "The mean of each window over images `[N, C, H, W]`. Padding counts as zeros.";
 }

@@ -14,8 +14,7 @@ const MOST_LAYERS: usize = 1024;
 /// The parameters of one layer in one direction. Each pair is for the input, then for the hidden state.
 #[derive(Clone, Debug)]
 struct Direction {
-    /// What PyTorch's names end in, such as `l0_reverse`.
-    suffix: String,
+    layer: usize,
     is_reverse: bool,
     weights: [Param; 2],
     biases: [Option<Param>; 2],
@@ -28,7 +27,8 @@ struct Stack {
     input_size: usize,
     hidden_size: usize,
     num_layers: usize,
-    bidirectional: bool,
+    /// 2 if each layer also reads backwards.
+    ways: usize,
     bias: bool,
     dropout: f32,
     /// In the order of a state's first axis.
@@ -38,21 +38,8 @@ struct Stack {
 impl Stack {
     fn new(gating: Gating, input_size: usize, hidden_size: usize) -> Self {
         let directions = Vec::new();
-        Self {
-            gating,
-            input_size,
-            hidden_size,
-            num_layers: 1,
-            bidirectional: false,
-            bias: true,
-            dropout: 0.0,
-            directions,
-        }
-        .with_parameters()
-    }
-
-    fn ways(&self) -> usize {
-        1 + usize::from(self.bidirectional)
+        Self { gating, input_size, hidden_size, num_layers: 1, ways: 1, bias: true, dropout: 0.0, directions }
+            .with_parameters()
     }
 
     /// With new parameters, to suit its settings.
@@ -60,21 +47,18 @@ impl Stack {
         let init = Init::Uniform((self.hidden_size as f64).sqrt().recip() as f32);
         let rows = self.hidden_size.saturating_mul(self.gating.gates());
         let direction = |place: usize| {
-            let layer = place / self.ways();
-            let is_reverse = place % self.ways() == 1;
-            let inputs = if layer == 0 { self.input_size } else { self.hidden_size.saturating_mul(self.ways()) };
-            Direction {
-                suffix: format!("l{layer}{}", if is_reverse { "_reverse" } else { "" }),
-                is_reverse,
-                weights: [inputs, self.hidden_size].map(|columns| Param::new(&[rows, columns], init)),
-                biases: std::array::from_fn(|_| self.bias.then(|| Param::new(&[rows], init))),
-            }
+            let layer = place / self.ways;
+            let inputs = if layer == 0 { self.input_size } else { self.hidden_size.saturating_mul(self.ways) };
+            let weights = [inputs, self.hidden_size].map(|columns| Param::new(&[rows, columns], init));
+            let biases = std::array::from_fn(|_| self.bias.then(|| Param::new(&[rows], init)));
+            Direction { layer, is_reverse: place % self.ways == 1, weights, biases }
         };
-        Self { directions: (0..self.num_layers.min(MOST_LAYERS) * self.ways()).map(direction).collect(), ..self }
+        Self { directions: (0..self.num_layers.min(MOST_LAYERS) * self.ways).map(direction).collect(), ..self }
     }
 
     fn list(&self, parts: &mut Parts) {
-        for Direction { suffix, weights, biases, .. } in &self.directions {
+        for Direction { layer, is_reverse, weights, biases } in &self.directions {
+            let suffix = format!("l{layer}{}", if *is_reverse { "_reverse" } else { "" });
             parts.add(&format!("weight_ih_{suffix}"), &weights[0]);
             parts.add(&format!("weight_hh_{suffix}"), &weights[1]);
             parts.add(&format!("bias_ih_{suffix}"), &biases[0]);
@@ -105,10 +89,10 @@ impl Stack {
             let len = x.shape()[1];
             let mut x = x.clone();
             let mut ends = vec![Vec::new(); last.len()];
-            for (depth, directions) in self.directions.chunks(self.ways()).enumerate() {
+            for (depth, directions) in self.directions.chunks(self.ways).enumerate() {
                 let input = if depth == 0 { x } else { x.dropout(dropout)? };
                 let mut outputs = Vec::new();
-                for (place, direction) in (depth * self.ways()..).zip(directions) {
+                for (place, direction) in (depth * self.ways..).zip(directions) {
                     let start = self.start(&input, state, place)?;
                     let y = self.sweep(direction, &input, &start, !last.is_empty())?;
                     // The last part is the carry, which follows the outputs.
@@ -165,7 +149,7 @@ macro_rules! recurrent_layer {
             /// Whether each layer also reads backwards, which doubles the width of its outputs.
             #[must_use]
             pub fn bidirectional(self, bidirectional: bool) -> Self {
-                Self(Stack { bidirectional, ..self.0 }.with_parameters())
+                Self(Stack { ways: 1 + usize::from(bidirectional), ..self.0 }.with_parameters())
             }
 
             /// Whether it has biases.
@@ -174,10 +158,9 @@ macro_rules! recurrent_layer {
                 Self(Stack { bias, ..self.0 }.with_parameters())
             }
 
-            /// The probability of dropping a value between two layers in training.
-            #[must_use]
-            pub fn dropout(self, dropout: f32) -> Self {
-                Self(Stack { dropout, ..self.0 })
+            setters! {
+                /// The probability of dropping a value between two layers in training.
+                dropout: f32 => 0.dropout;
             }
         }
 

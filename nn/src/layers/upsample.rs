@@ -46,11 +46,10 @@ impl Upsample {
         Self { bilinear: true, ..self }
     }
 
-    /// With [`bilinear`](Self::bilinear), whether the centres of the corner pixels stay in place, rather than their
-    /// outer edges.
-    #[must_use]
-    pub fn align_corners(self, align_corners: bool) -> Self {
-        Self { align_corners, ..self }
+    setters! {
+        /// With [`bilinear`](Self::bilinear), whether the centres of the corner pixels stay in place, rather than their
+        /// outer edges.
+        align_corners: bool => align_corners;
     }
 
     /// Resizes the height (0) or the width (1).

@@ -7,7 +7,7 @@ use tare_core::trace::number;
 use tare_core::{DType, Result, Tensor, ensure};
 
 use super::Optimizer;
-use super::rules::{Count, Rule};
+use super::rules::{Count, Kind};
 
 /// An optimizer whose rule is your own tensor code. It is planned and fused like the others, and has their options:
 /// groups, clipping, an average, and a weight decay that joins the gradient.
@@ -37,7 +37,7 @@ impl CustomOptimizer {
         states: usize,
         rule: impl Fn(&Update) -> Result<Vec<Tensor>> + Send + Sync + 'static,
     ) -> Self {
-        Self(Optimizer::new(Rule::Custom(Formula { states, rule: Arc::new(rule) }), learning_rate, 0.0))
+        Self(Optimizer::new(Kind::Custom(Formula { states, rule: Arc::new(rule) }), learning_rate))
     }
 }
 
@@ -56,17 +56,14 @@ pub struct Update<'a> {
 }
 
 impl Update<'_> {
-    /// One number that the host works out before each step from that step's number, counted from 1, as a bias correction
-    /// needs. Steps are counted with the state, so there must be some.
+    /// One number that the host works out before each step from that step's number, counted from 1, as a bias
+    /// correction needs. Steps are counted with the state, so there must be some.
     pub fn by_step(&self, work_out: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Result<Tensor> {
         ensure!(!self.state.is_empty(), Invalid, "an optimizer that keeps no state does not count its steps");
         let step = self.step.clone();
         number(self.weight.device(), move |timing| work_out(step(timing) as u64) as f32)
     }
 }
-
-/// Each state is as large as the model, so more than this is a mistake.
-const MOST_STATES: usize = 64;
 
 type Code = dyn Fn(&Update) -> Result<Vec<Tensor>> + Send + Sync;
 
@@ -77,12 +74,6 @@ pub(super) struct Formula {
 }
 
 impl Formula {
-    pub fn check(&self) -> Result<()> {
-        let states = self.states;
-        ensure!(states <= MOST_STATES, Invalid, "an optimizer keeps at most {MOST_STATES} states, not {states}");
-        Ok(())
-    }
-
     pub fn apply(&self, update: &Update) -> Result<Vec<Tensor>> {
         let new = (self.rule)(update).map_err(|error| error.context("the optimizer's rule"))?;
         let shape = update.weight.shape();

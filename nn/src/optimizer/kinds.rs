@@ -2,7 +2,7 @@
 
 use tare_core::{Param, Result, Tensor};
 
-use super::rules::Rule;
+use super::rules::Kind;
 use super::{CustomOptimizer, Optimizer, ParamGroup};
 use crate::Model;
 
@@ -34,44 +34,26 @@ pub struct AdamW(Optimizer);
 #[derive(Debug)]
 pub struct RmsProp(Optimizer);
 
-macro_rules! defaults {
-    ($($name:ident: $rule:expr, weight_decay $decay:literal;)+) => {$(
-        impl $name {
-            /// With this learning rate, and PyTorch's defaults for the rest.
-            pub fn new(learning_rate: f64) -> Self {
-                Self(Optimizer::new($rule, learning_rate, $decay))
-            }
-        }
-    )+};
-}
-
 /// The options and methods that all optimizers have.
 macro_rules! optimizers {
     ($($name:ident),+) => {$(
         impl $name {
-            /// The weight decay of all parameters but those whose group has its own.
-            #[must_use]
-            pub fn weight_decay(self, weight_decay: f64) -> Self {
-                Self(Optimizer { weight_decay, ..self.0 })
-            }
-
-            /// Before each step, scales the gradients down so that the norm of them all is at most `max_norm`.
-            #[must_use]
-            pub fn clip_grad_norm(self, max_norm: f64) -> Self {
-                Self(Optimizer { max_norm: Some(max_norm), ..self.0 })
+            setters! {
+                /// The weight decay of all parameters but those whose group has its own.
+                weight_decay: f64 => 0.weight_decay;
+                /// Before each step, scales the gradients down so that the norm of them all is at most this.
+                clip_grad_norm: f64 => 0.max_norm;
+                /// Also keeps a running average of the weights, of which each step keeps this share, such as 0.999. A
+                /// trainer evaluates that, and leaves it in the model; your own loop gets it from `copy_average`.
+                average_weights: f64 => 0.average;
             }
 
             /// Gives some parameters a rate or a weight decay of their own. Groups are numbered from 0.
             #[must_use]
-            pub fn group(self, group: ParamGroup) -> Self {
-                Self(self.0.with_group(group))
-            }
-
-            /// Also keeps a running average of the weights, of which each step keeps the share `decay`, such as 0.999. A
-            /// trainer evaluates that, and leaves it in the model; your own loop gets it from `copy_average`.
-            #[must_use]
-            pub fn average_weights(self, decay: f64) -> Self {
-                Self(Optimizer { average: Some(decay), ..self.0 })
+            pub fn group(mut self, group: ParamGroup) -> Self {
+                self.0.rates.add_group(group.learning_rate);
+                self.0.groups.push(group);
+                self
             }
 
             /// See [`Optimizer::copy_average`].
@@ -110,53 +92,60 @@ macro_rules! optimizers {
 
 optimizers!(Sgd, Adam, AdamW, RmsProp, CustomOptimizer);
 
-defaults! {
-    RmsProp: Rule::RmsProp { alpha: 0.99, eps: 1e-8, momentum: 0.0, centered: false }, weight_decay 0.0;
-    Sgd: Rule::Sgd { momentum: 0.0, nesterov: false }, weight_decay 0.0;
-    Adam: Rule::Adam { betas: [0.9, 0.999], eps: 1e-8, decoupled: false }, weight_decay 0.0;
-    AdamW: Rule::Adam { betas: [0.9, 0.999], eps: 1e-8, decoupled: true }, weight_decay 0.01;
+impl Sgd {
+    /// With this learning rate, and PyTorch's defaults for the rest.
+    pub fn new(learning_rate: f64) -> Self {
+        Self(Optimizer::new(Kind::Sgd, learning_rate))
+    }
+
+    setters! {
+        /// The share of its velocity that a step keeps; 0 by default.
+        momentum: f64 => 0.rule.momentum;
+        /// Whether each step looks ahead along the velocity, which takes a momentum.
+        nesterov: bool => 0.rule.nesterov;
+    }
 }
 
-/// A method that sets the field of its own name in an optimizer's rule.
-macro_rules! option {
-    ($rule:ident, $field:ident: $type:ty, $doc:literal) => {
-        #[doc = $doc]
-        #[must_use]
-        pub fn $field(mut self, $field: $type) -> Self {
-            if let Rule::$rule { $field: own, .. } = &mut self.0.rule {
-                *own = $field;
+impl RmsProp {
+    /// With this learning rate, and PyTorch's defaults for the rest.
+    pub fn new(learning_rate: f64) -> Self {
+        Self(Optimizer::new(Kind::RmsProp, learning_rate))
+    }
+
+    setters! {
+        /// The share of the running means that a step keeps; 0.99 by default.
+        alpha: f64 => 0.rule.alpha;
+        /// What is added to the root; 1e-8 by default.
+        eps: f64 => 0.rule.eps;
+        /// The share of its velocity that a step keeps; 0 by default.
+        momentum: f64 => 0.rule.momentum;
+        /// Whether to divide by the gradient's deviation instead.
+        centered: bool => 0.rule.centered;
+    }
+}
+
+macro_rules! adam {
+    ($name:ident, weight_decay = $decay:literal) => {
+        impl $name {
+            /// With this learning rate, and PyTorch's defaults for the rest.
+            pub fn new(learning_rate: f64) -> Self {
+                Self(Optimizer::new(Kind::$name, learning_rate)).weight_decay($decay)
             }
-            self
+
+            /// The shares of the two moments that a step keeps; 0.9 and 0.999 by default.
+            #[must_use]
+            pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
+                self.0.rule.betas = [beta1, beta2];
+                self
+            }
+
+            setters! {
+                /// What is added to the root of the second moment; 1e-8 by default.
+                eps: f64 => 0.rule.eps;
+            }
         }
     };
 }
 
-impl Sgd {
-    option!(Sgd, momentum: f64, "The share of its velocity that a step keeps; 0 by default.");
-    option!(Sgd, nesterov: bool, "Whether each step looks ahead along the velocity, which takes a momentum.");
-}
-
-impl RmsProp {
-    option!(RmsProp, alpha: f64, "The share of the running means that a step keeps; 0.99 by default.");
-    option!(RmsProp, eps: f64, "What is added to the root; 1e-8 by default.");
-    option!(RmsProp, momentum: f64, "The share of its velocity that a step keeps; 0 by default.");
-    option!(RmsProp, centered: bool, "Whether to divide by the gradient's deviation instead.");
-}
-
-macro_rules! adam_options {
-    ($($name:ident),+) => {$(
-        impl $name {
-            /// The shares of the two moments that a step keeps; 0.9 and 0.999 by default.
-            #[must_use]
-            pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
-                if let Rule::Adam { betas, .. } = &mut self.0.rule {
-                    *betas = [beta1, beta2];
-                }
-                self
-            }
-
-            option!(Adam, eps: f64, "What is added to the root of the second moment; 1e-8 by default.");
-        }
-    )+};
-}
-adam_options!(Adam, AdamW);
+adam!(Adam, weight_decay = 0.0);
+adam!(AdamW, weight_decay = 0.01);

@@ -6,14 +6,15 @@ mod rates;
 mod rules;
 mod schedule;
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use tare_core::{Param, Result, Tensor, backward_to, ensure, in_update, norm_of_all, param, trace};
 
 pub use custom::{CustomOptimizer, Update};
 pub use kinds::{Adam, AdamW, RmsProp, Sgd};
-use rates::{Rate, Rates};
-use rules::{Rule, Turn};
+use rates::Rates;
+use rules::{Kind, Rule, Turn};
 pub use schedule::Schedule;
 
 use crate::Model;
@@ -57,34 +58,19 @@ impl ParamGroup {
         Self { parameters: parameters.as_ref().to_vec(), learning_rate: None, weight_decay: None }
     }
 
-    /// Its rate. When a schedule or `set_learning_rate` changes the optimizer's, this changes in proportion.
-    pub fn learning_rate(self, learning_rate: f64) -> Self {
-        Self { learning_rate: Some(learning_rate), ..self }
-    }
-
-    /// Its weight decay.
-    pub fn weight_decay(self, weight_decay: f64) -> Self {
-        Self { weight_decay: Some(weight_decay), ..self }
+    setters! {
+        /// Its rate. When a schedule or `set_learning_rate` changes the optimizer's, this changes in proportion.
+        learning_rate: f64 => learning_rate;
+        /// Its weight decay.
+        weight_decay: f64 => weight_decay;
     }
 }
 
 impl Optimizer {
-    fn new(rule: Rule, rate: f64, weight_decay: f64) -> Self {
-        Self {
-            rule,
-            rates: Rates::new(rate),
-            weight_decay,
-            max_norm: None,
-            average: None,
-            groups: Vec::new(),
-            state: HashMap::new(),
-        }
-    }
-
-    fn with_group(mut self, group: ParamGroup) -> Self {
-        self.rates.set_group(self.groups.len(), group.learning_rate);
-        self.groups.push(group);
-        self
+    fn new(kind: Kind, rate: f64) -> Self {
+        let rule = Rule::new(kind);
+        let rates = Rates::new(rate);
+        Self { rule, rates, weight_decay: 0.0, max_norm: None, average: None, groups: vec![], state: HashMap::new() }
     }
 
     /// Changes the rate between steps, also between the runs of a planned [`Step`](crate::Step); see
@@ -99,7 +85,7 @@ impl Optimizer {
         ensure!(group < self.groups.len(), Invalid, "there is no group {group} among {}", self.groups.len());
         check_size("learning rate", learning_rate)?;
         trace::refuse("`set_group_learning_rate`");
-        self.rates.set_group(group, Some(learning_rate));
+        self.rates.set_group(group, learning_rate);
         Ok(())
     }
 
@@ -119,22 +105,13 @@ impl Optimizer {
             let mut rates_now = HashMap::new();
             for (weight, gradient) in trained.into_iter().zip(&gradients) {
                 let group = group_of.get(&param::id(weight)).copied();
-                let rate = Rate { rates: self.rates.clone(), group };
-                let key = (group, gradient.device());
-                if let std::collections::hash_map::Entry::Vacant(entry) = rates_now.entry(key) {
-                    let rate = rate.clone();
-                    entry.insert(trace::number(gradient.device(), move |timing| rate.at(timing) as f32)?);
-                }
+                let rate_at = self.rates.by_step(group);
+                let rate = match rates_now.entry((group, gradient.device())) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => new.insert(trace::number(gradient.device(), move |at| rate_at(at) as f32)?),
+                };
                 let parameters = [std::slice::from_ref(weight), self.state_for(weight)].concat();
-                self.rule.apply(&Turn {
-                    parameters: &parameters,
-                    average: self.average,
-                    gradient,
-                    scale: scale.as_ref(),
-                    rate: &rate,
-                    rate_now: &rates_now[&key],
-                    weight_decay: group.and_then(|group| self.groups[group].weight_decay).unwrap_or(self.weight_decay),
-                })?;
+                Turn { optimizer: self, group, gradient, scale: scale.as_ref(), rate }.apply(&parameters)?;
             }
             Ok(())
         })
@@ -189,13 +166,8 @@ impl Optimizer {
             let is_known = known.contains(&param::id(parameter));
             ensure!(is_known, Invalid, "{parameter:?} is in a group of the optimizer, but not in the model");
         }
-        Ok(Self {
-            rule: self.rule.clone(),
-            rates: self.rates.fork(),
-            groups: self.groups.clone(),
-            state: HashMap::new(),
-            ..*self
-        })
+        let rates = self.rates.fork();
+        Ok(Self { rule: self.rule.clone(), rates, groups: self.groups.clone(), state: HashMap::new(), ..*self })
     }
 
     /// What it keeps for a parameter, which starts as zeros.

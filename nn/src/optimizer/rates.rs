@@ -16,13 +16,6 @@ struct Values {
 #[derive(Clone, Debug)]
 pub(super) struct Rates(Arc<Mutex<Values>>);
 
-/// The rate of one group, or of the parameters that are in none.
-#[derive(Clone)]
-pub(super) struct Rate {
-    pub rates: Rates,
-    pub group: Option<usize>,
-}
-
 impl Rates {
     pub fn new(base: f64) -> Self {
         Self(Arc::new(Mutex::new(Values { base, groups: Vec::new() })))
@@ -37,11 +30,14 @@ impl Rates {
         lock(&self.0).base = rate;
     }
 
-    pub fn set_group(&self, group: usize, rate: Option<f64>) {
-        let mut values = lock(&self.0);
-        let len = values.groups.len().max(group + 1);
-        values.groups.resize(len, None);
-        values.groups[group] = rate.map(|rate| [rate, values.base]);
+    pub fn add_group(&self, rate: Option<f64>) {
+        let values = &mut *lock(&self.0);
+        values.groups.push(rate.map(|rate| [rate, values.base]));
+    }
+
+    pub fn set_group(&self, group: usize, rate: f64) {
+        let values = &mut *lock(&self.0);
+        values.groups[group] = Some([rate, values.base]);
     }
 
     /// A group keeps its ratio to the optimizer's rate, unless that was 0.
@@ -54,6 +50,12 @@ impl Rates {
         }
     }
 
+    /// The rate at a coming step, following any change meanwhile.
+    pub fn by_step(&self, group: Option<usize>) -> impl Fn(Timing) -> f64 + use<> {
+        let rates = self.clone();
+        move |timing| rates.of(group) * timing.rate_factor
+    }
+
     pub fn all(&self) -> Vec<f64> {
         let groups = lock(&self.0).groups.len();
         (0..groups).map(Some).chain([None]).map(|group| self.of(group)).collect()
@@ -61,11 +63,5 @@ impl Rates {
 
     pub fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
-    }
-}
-
-impl Rate {
-    pub fn at(&self, timing: Timing) -> f64 {
-        self.rates.of(self.group) * timing.rate_factor
     }
 }

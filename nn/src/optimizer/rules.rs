@@ -6,111 +6,113 @@ use tare_core::trace::{Timing, number};
 use tare_core::{Param, Result, Tensor, blend, ensure, flush, param};
 
 use super::custom::{Formula, Update};
-use super::rates::Rate;
-use super::{check_share, check_size};
+use super::{Optimizer, check_share, check_size};
 
 /// Optimizer state below this becomes zero. A moment that only decays would otherwise end among the subnormal numbers,
 /// on which arithmetic can be a hundred times slower; the margin keeps its products with the rates normal too.
 const NEGLIGIBLE: f32 = 1e-32;
 
+/// Each state is as large as the model, so more than this is a mistake.
+const MOST_STATES: usize = 64;
+
 #[derive(Clone, Debug)]
-pub(super) enum Rule {
-    Sgd {
-        momentum: f64,
-        nesterov: bool,
-    },
-    RmsProp {
-        alpha: f64,
-        eps: f64,
-        momentum: f64,
-        centered: bool,
-    },
+pub(super) enum Kind {
+    Sgd,
+    RmsProp,
+    Adam,
+    /// Weight decay shrinks the weight rather than joining the gradient.
+    AdamW,
     Custom(Formula),
-    Adam {
-        betas: [f64; 2],
-        eps: f64,
-        /// Whether weight decay shrinks the weight (AdamW) rather than joining the gradient.
-        decoupled: bool,
-    },
 }
 
-/// One parameter's part in a step.
-pub(super) struct Turn<'a> {
-    /// The weight, its rule's state, and last its running average if there is one.
-    pub parameters: &'a [Param],
-    /// The share of that average which a step keeps.
-    pub average: Option<f64>,
-    pub gradient: &'a Tensor,
-    /// What clipping multiplies the gradient by.
-    pub scale: Option<&'a Tensor>,
-    pub rate: &'a Rate,
-    /// The rate as the device sees it, which a whole group shares.
-    pub rate_now: &'a Tensor,
-    pub weight_decay: f64,
+/// A kind and its settings. Those that it has no use for stay at their defaults.
+#[derive(Clone, Debug)]
+pub(super) struct Rule {
+    kind: Kind,
+    pub momentum: f64,
+    pub nesterov: bool,
+    pub alpha: f64,
+    pub centered: bool,
+    pub betas: [f64; 2],
+    pub eps: f64,
 }
 
 impl Rule {
-    /// The number of tensors that it keeps for each parameter.
+    /// With PyTorch's defaults.
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, momentum: 0.0, nesterov: false, alpha: 0.99, centered: false, betas: [0.9, 0.999], eps: 1e-8 }
+    }
+
+    /// The number of tensors that it keeps for each parameter. Any velocity is the first.
     pub fn states(&self) -> usize {
-        match self {
-            Self::Sgd { momentum, .. } => usize::from(*momentum != 0.0),
-            Self::Adam { .. } => 2,
-            Self::RmsProp { momentum, centered, .. } => 1 + usize::from(*momentum != 0.0) + usize::from(*centered),
-            Self::Custom(formula) => formula.states,
-        }
+        let means = match &self.kind {
+            Kind::Sgd => 0,
+            Kind::RmsProp => 1 + usize::from(self.centered),
+            Kind::Adam | Kind::AdamW => 2,
+            Kind::Custom(formula) => formula.states,
+        };
+        usize::from(self.momentum != 0.0) + means
     }
 
     /// What its state and memory depend on.
     pub fn name(&self) -> String {
-        let with_momentum =
-            |name: &str, momentum: f64| name.to_owned() + if momentum == 0.0 { "" } else { " with momentum" };
-        match *self {
-            Self::Sgd { momentum, .. } => with_momentum("sgd", momentum),
-            Self::Adam { decoupled, .. } => if decoupled { "adamw" } else { "adam" }.into(),
-            Self::RmsProp { momentum, centered, .. } => {
-                with_momentum(if centered { "centered rmsprop" } else { "rmsprop" }, momentum)
-            }
-            Self::Custom(ref formula) => format!("custom with {} states", formula.states),
-        }
+        let kind = match &self.kind {
+            Kind::Custom(formula) => format!("custom with {} states", formula.states),
+            Kind::RmsProp if self.centered => "centered rmsprop".into(),
+            Kind::RmsProp => "rmsprop".into(),
+            Kind::Sgd => "sgd".into(),
+            Kind::Adam => "adam".into(),
+            Kind::AdamW => "adamw".into(),
+        };
+        kind + if self.momentum == 0.0 { "" } else { " with momentum" }
     }
 
     pub fn check(&self) -> Result<()> {
-        match *self {
-            Self::Sgd { momentum, nesterov } => {
-                ensure!(momentum != 0.0 || !nesterov, Invalid, "Nesterov's method needs a momentum above 0");
-                check_share("the momentum", momentum)
-            }
-            Self::Adam { betas, eps, .. } => {
-                check_size("eps", eps)?;
-                betas.into_iter().try_for_each(|beta| check_share("each beta", beta))
-            }
-            Self::RmsProp { alpha, eps, momentum, .. } => {
-                check_size("eps", eps).and(check_share("alpha", alpha)).and(check_share("the momentum", momentum))
-            }
-            Self::Custom(ref formula) => formula.check(),
-        }
+        let states = self.states();
+        ensure!(states <= MOST_STATES, Invalid, "an optimizer keeps at most {MOST_STATES} states, not {states}");
+        ensure!(self.momentum != 0.0 || !self.nesterov, Invalid, "Nesterov's method needs a momentum above 0");
+        check_size("eps", self.eps)?;
+        self.betas.into_iter().try_for_each(|beta| check_share("each beta", beta))?;
+        check_share("alpha", self.alpha)?;
+        check_share("the momentum", self.momentum)
     }
+}
 
-    pub fn apply(&self, turn: &Turn) -> Result<()> {
-        let device = turn.gradient.device();
-        let counts_steps = matches!(self, Self::Adam { .. } | Self::Custom(_)) || turn.average.is_some();
-        let step = turn.parameters.get(1).filter(|_| counts_steps).map(param::take_step).transpose()?;
+/// The number of a step, counted from 1.
+pub(super) type Count = Arc<dyn Fn(Timing) -> f64 + Send + Sync>;
+
+/// One parameter's part in a step.
+pub(super) struct Turn<'a> {
+    pub optimizer: &'a Optimizer,
+    pub group: Option<usize>,
+    pub gradient: &'a Tensor,
+    /// What clipping multiplies the gradient by.
+    pub scale: Option<&'a Tensor>,
+    /// The rate as the device sees it, which a whole group shares.
+    pub rate: &'a Tensor,
+}
+
+impl Turn<'_> {
+    /// Updates the weight, its rule's state, and last its running average if there is one.
+    pub fn apply(&self, parameters: &[Param]) -> Result<()> {
+        let Optimizer { rule, average, .. } = self.optimizer;
+        let device = self.gradient.device();
+        let counts_steps = !matches!(rule.kind, Kind::Sgd | Kind::RmsProp) || average.is_some();
+        let step = parameters.get(1).filter(|_| counts_steps).map(param::take_step).transpose()?;
         let step: Count = Arc::new(move |timing| step.as_ref().map_or(0, |step| step(timing)) as f64);
-        param::update(turn.parameters, device, |values| {
+        param::update(parameters, device, |values| {
             let weight = &values[0];
-            let state = &values[1..][..self.states()];
-            let mut new = match *self {
-                Self::Sgd { momentum, nesterov } => turn.sgd(weight, state, momentum as f32, nesterov)?,
-                Self::Adam { betas, eps, decoupled } => turn.adam(values, &step, betas, eps as f32, decoupled)?,
-                Self::RmsProp { alpha, eps, momentum, centered } => {
-                    turn.rms_prop(values, alpha, eps as f32, momentum as f32, centered)?
-                }
-                Self::Custom(ref formula) => {
-                    let gradient = &turn.gradient(weight, turn.weight_decay)?;
-                    formula.apply(&Update { weight, gradient, state, learning_rate: turn.rate_now, step: &step })?
+            let state = &values[1..][..rule.states()];
+            let mut new = match &rule.kind {
+                Kind::Sgd => self.descend(weight, &self.slope(weight)?, state.first())?,
+                Kind::RmsProp => self.rms_prop(weight, state)?,
+                Kind::Adam | Kind::AdamW => self.adam(weight, state, &step)?,
+                Kind::Custom(formula) => {
+                    let gradient = &self.slope(weight)?;
+                    formula.apply(&Update { weight, gradient, state, learning_rate: self.rate, step: &step })?
                 }
             };
-            if let Some(decay) = turn.average {
+            if let Some(decay) = *average {
                 // The first step's weights are the whole average.
                 let step = step.clone();
                 let share = number(device, move |timing| if step(timing) == 1.0 { 1.0 } else { (1.0 - decay) as f32 })?;
@@ -120,10 +122,62 @@ impl Rule {
             Ok(new)
         })
     }
-}
 
-/// The number of a step, counted from 1.
-pub(super) type Count = Arc<dyn Fn(Timing) -> f64 + Send + Sync>;
+    /// The weight decay unless it is 0, if it is of the sort that is asked for.
+    fn decay(&self, is_decoupled: bool) -> Option<f32> {
+        let Optimizer { rule, groups, weight_decay, .. } = self.optimizer;
+        let decay = self.group.and_then(|group| groups[group].weight_decay).unwrap_or(*weight_decay);
+        (decay != 0.0 && is_decoupled == matches!(rule.kind, Kind::AdamW)).then_some(decay as f32)
+    }
+
+    /// The gradient, clipped, and with any weight decay that joins it.
+    fn slope(&self, weight: &Tensor) -> Result<Tensor> {
+        let clipped = self.scale.map_or(Ok(self.gradient.clone()), |scale| self.gradient * scale)?;
+        if let Some(decay) = self.decay(false) { blend(&clipped, weight, [1.0, decay]) } else { Ok(clipped) }
+    }
+
+    /// This and the rules below give the new weight, then the new state.
+    fn descend(&self, weight: &Tensor, slope: &Tensor, velocity: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let Rule { momentum, nesterov, .. } = self.optimizer.rule;
+        let Some(velocity) = velocity else { return Ok(vec![(weight - (self.rate * slope)?)?]) };
+        let velocity = flush(&blend(velocity, slope, [momentum as f32, 1.0])?, NEGLIGIBLE)?;
+        let direction = if nesterov { blend(&velocity, slope, [momentum as f32, 1.0])? } else { velocity.clone() };
+        Ok(vec![(weight - (self.rate * direction)?)?, velocity])
+    }
+
+    fn adam(&self, weight: &Tensor, state: &[Tensor], step: &Count) -> Result<Vec<Tensor>> {
+        let Rule { betas, eps, .. } = self.optimizer.rule;
+        let rate_at = self.optimizer.rates.by_step(self.group);
+        let [first, second] = betas.map(|beta| {
+            let step = step.clone();
+            move |timing| 1.0 - beta.powf(step(timing))
+        });
+        let step_size = number(self.gradient.device(), move |timing| (rate_at(timing) / first(timing)) as f32)?;
+        let stretch = number(self.gradient.device(), move |timing| second(timing).sqrt().recip() as f32)?;
+
+        let gradient = self.slope(weight)?;
+        let mean = towards(&state[0], &gradient, betas[0], NEGLIGIBLE)?;
+        let square = towards(&state[1], &gradient.square()?, betas[1], least_square(eps as f32))?;
+        let direction = (&mean / ((square.sqrt()? * stretch)? + eps as f32)?)?;
+        let weight = self.decay(true).map_or(Ok(weight.clone()), |decay| weight * (1.0 - (self.rate * decay)?)?)?;
+        Ok(vec![(weight - (step_size * direction)?)?, mean, square])
+    }
+
+    /// Its state is any velocity, the mean square, and any mean.
+    fn rms_prop(&self, weight: &Tensor, state: &[Tensor]) -> Result<Vec<Tensor>> {
+        let Rule { alpha, eps, momentum, centered, .. } = self.optimizer.rule;
+        let (velocity, means) = state.split_at(usize::from(momentum != 0.0));
+        let gradient = self.slope(weight)?;
+        let square = towards(&means[0], &gradient.square()?, alpha, least_square(eps as f32))?;
+        let mean = centered.then(|| towards(&means[1], &gradient, alpha, NEGLIGIBLE)).transpose()?;
+        // Rounding can take a variance below 0.
+        let variance = mean.as_ref().map_or(Ok(square.clone()), |mean| (&square - mean.square()?)?.relu())?;
+        let slope = (gradient / (variance.sqrt()? + eps as f32)?)?;
+        let mut new = self.descend(weight, &slope, velocity.first())?;
+        new.extend([square].into_iter().chain(mean));
+        Ok(new)
+    }
+}
 
 /// A running mean, moved by `1 - keep` of the way to `new`. That loses less to rounding than `keep` itself would.
 fn towards(old: &Tensor, new: &Tensor, keep: f64, least: f32) -> Result<Tensor> {
@@ -133,66 +187,4 @@ fn towards(old: &Tensor, new: &Tensor, keep: f64, least: f32) -> Result<Tensor> 
 /// Without an epsilon to hide behind, even the least mean square matters.
 fn least_square(eps: f32) -> f32 {
     NEGLIGIBLE.min(eps * eps)
-}
-
-/// Each gives the new weight, then the new state.
-impl Turn<'_> {
-    /// The gradient, clipped, with this much of the weight added.
-    fn gradient(&self, weight: &Tensor, decay: f64) -> Result<Tensor> {
-        let clipped = self.scale.map_or(Ok(self.gradient.clone()), |scale| self.gradient * scale)?;
-        if decay == 0.0 { Ok(clipped) } else { blend(&clipped, weight, [1.0, decay as f32]) }
-    }
-
-    fn sgd(&self, weight: &Tensor, state: &[Tensor], momentum: f32, nesterov: bool) -> Result<Vec<Tensor>> {
-        self.descend(weight, &self.gradient(weight, self.weight_decay)?, state.first(), momentum, nesterov)
-    }
-
-    fn descend(
-        &self,
-        weight: &Tensor,
-        slope: &Tensor,
-        velocity: Option<&Tensor>,
-        momentum: f32,
-        nesterov: bool,
-    ) -> Result<Vec<Tensor>> {
-        let Some(velocity) = velocity else { return Ok(vec![(weight - (self.rate_now * slope)?)?]) };
-        let velocity = flush(&blend(velocity, slope, [momentum, 1.0])?, NEGLIGIBLE)?;
-        let direction = if nesterov { blend(&velocity, slope, [momentum, 1.0])? } else { velocity.clone() };
-        Ok(vec![(weight - (self.rate_now * direction)?)?, velocity])
-    }
-
-    fn adam(&self, values: &[Tensor], step: &Count, betas: [f64; 2], eps: f32, decoupled: bool) -> Result<Vec<Tensor>> {
-        let device = self.gradient.device();
-        let rate = self.rate.clone();
-        let [first, second] = betas.map(|beta| {
-            let step = step.clone();
-            move |timing| 1.0 - beta.powf(step(timing))
-        });
-        let step_size = number(device, move |timing| (rate.at(timing) / first(timing)) as f32)?;
-        let stretch = number(device, move |timing| second(timing).sqrt().recip() as f32)?;
-
-        let gradient = self.gradient(&values[0], if decoupled { 0.0 } else { self.weight_decay })?;
-        let mean = towards(&values[1], &gradient, betas[0], NEGLIGIBLE)?;
-        let square = towards(&values[2], &gradient.square()?, betas[1], least_square(eps))?;
-        let direction = (&mean / ((square.sqrt()? * stretch)? + eps)?)?;
-        let weight = match decoupled && self.weight_decay != 0.0 {
-            true => (&values[0] * (1.0 - (self.rate_now * self.weight_decay as f32)?)?)?,
-            false => values[0].clone(),
-        };
-        Ok(vec![(weight - (step_size * direction)?)?, mean, square])
-    }
-
-    /// Its state is any velocity, the mean square, and any mean.
-    fn rms_prop(&self, values: &[Tensor], alpha: f64, eps: f32, momentum: f32, centered: bool) -> Result<Vec<Tensor>> {
-        let (velocity, means) = values[1..].split_at(usize::from(momentum != 0.0));
-        let gradient = self.gradient(&values[0], self.weight_decay)?;
-        let square = towards(&means[0], &gradient.square()?, alpha, least_square(eps))?;
-        let mean = centered.then(|| towards(&means[1], &gradient, alpha, NEGLIGIBLE)).transpose()?;
-        // Rounding can take a variance below 0.
-        let variance = mean.as_ref().map_or(Ok(square.clone()), |mean| (&square - mean.square()?)?.relu())?;
-        let slope = (gradient / (variance.sqrt()? + eps)?)?;
-        let mut new = self.descend(&values[0], &slope, velocity.first(), momentum, false)?;
-        new.extend([square].into_iter().chain(mean));
-        Ok(new)
-    }
 }

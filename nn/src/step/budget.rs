@@ -4,7 +4,7 @@ use tare_core::plan::{Plan, Strategy};
 use tare_core::{Bytes, ErrorKind, Result};
 
 use super::describe::{no_room, refusal};
-use super::work::{Choice, Planned, Work};
+use super::work::{Body, Choice, Planned, Residence, Work};
 
 /// Tiles below this are slow, so they come after micro-batches and recomputation.
 const SMALL_TILE: usize = 4 << 20;
@@ -12,33 +12,28 @@ pub(crate) const SMALLEST_TILE: usize = 1 << 20;
 /// A plan this large is a mistake.
 const ABSURD: usize = 1 << 40;
 
-/// What follows from a [`Work`]: the ladder of ways to save memory, and the largest batch that fits.
-pub(crate) trait Budgeted: Work {
+impl<B: Body> Work<'_, B> {
     /// The fastest plan within the budget.
-    fn plan(&self) -> Result<Planned<Self::Ports>> {
+    pub fn plan(&self) -> Result<Planned<B::Ports>> {
         let fastest = self.place(self.fastest())?;
-        match self.options().budget {
-            Some(Bytes(budget)) if fastest.plan.peak_bytes() > budget => self.shrink(fastest, budget),
-            _ if fastest.plan.peak_bytes() >= ABSURD => Err(refusal(
-                ErrorKind::OutOfMemory,
-                "no device has room for this plan",
-                &fastest.plan,
-                self.batch(),
-                "",
-            )),
+        let peak = fastest.plan.peak_bytes();
+        let absurd = "no device has room for this plan";
+        match self.options.budget {
+            Some(Bytes(budget)) if peak > budget => self.shrink(fastest, budget),
+            _ if peak >= ABSURD => Err(refusal(ErrorKind::OutOfMemory, absurd, &fastest.plan, self.batch, "")),
             _ => Ok(fastest),
         }
     }
 
     /// Refuses a plan that the device has no room for.
-    fn check_room(&self, plan: &Plan) -> Result<()> {
+    pub fn check_room(&self, plan: &Plan) -> Result<()> {
         let advice = |room| self.verdict(self.largest_batch(|work| work.fits(work.fastest(), room)));
-        no_room(plan, self.device(), self.batch(), advice)
+        no_room(plan, self.device, self.batch, advice)
     }
 
     /// Climbs down from the fastest plan, giving up the cheapest things first.
-    fn shrink(&self, mut least: Planned<Self::Ports>, budget: usize) -> Result<Planned<Self::Ports>> {
-        let mut attempt = |choice: Choice| -> Result<Option<Planned<Self::Ports>>> {
+    fn shrink(&self, mut least: Planned<B::Ports>, budget: usize) -> Result<Planned<B::Ports>> {
+        let mut attempt = |choice: Choice| -> Result<Option<Planned<B::Ports>>> {
             let planned = self.place(choice)?;
             if planned.plan.peak_bytes() <= budget {
                 return Ok(Some(planned));
@@ -70,14 +65,13 @@ pub(crate) trait Budgeted: Work {
             }
         }
         let unsplit = coupling.map(|reason| format!(" The batch cannot be split: {reason}."));
-        let largest = self.largest_whole_batch(budget, coupling.is_some());
-        let advice = format!("{}{}", unsplit.unwrap_or_default(), self.verdict(largest));
+        let advice = format!("{}{}", unsplit.unwrap_or_default(), self.verdict(self.largest_whole_batch(budget)));
         let problem = format!("no plan meets the memory budget of {}", Bytes(budget));
-        Err(refusal(ErrorKind::Budget, &problem, &least.plan, self.batch(), &advice))
+        Err(refusal(ErrorKind::Budget, &problem, &least.plan, self.batch, &advice))
     }
 
     /// Takes back as much of the tiles, and then of the parallel branches, as still fits.
-    fn spend_the_rest(&self, planned: Planned<Self::Ports>, budget: usize) -> Planned<Self::Ports> {
+    fn spend_the_rest(&self, planned: Planned<B::Ports>, budget: usize) -> Planned<B::Ports> {
         let within = |choice| self.place(choice).ok().filter(|planned| planned.plan.peak_bytes() <= budget);
         let halvings = std::iter::successors(Some(self.fastest().tile_bytes), |bytes| Some(bytes / 2));
         let mut larger = halvings.take_while(|&bytes| bytes > planned.choice.tile_bytes);
@@ -87,20 +81,21 @@ pub(crate) trait Budgeted: Work {
     }
 
     /// The least that the whole batch takes without recomputation.
-    fn lean(&self, tile_bytes: usize) -> Choice {
-        Choice { strategy: Strategy::Tight, tile_bytes, resident: self.must_stay_resident(), micro_batch: self.part() }
+    pub fn lean(&self, tile_bytes: usize) -> Choice {
+        let resident = self.body.residence() == Residence::Device;
+        Choice { strategy: Strategy::Tight, tile_bytes, resident, micro_batch: self.part() }
     }
 
-    fn fits(&self, choice: Choice, limit: usize) -> bool {
+    pub fn fits(&self, choice: Choice, limit: usize) -> bool {
         self.place(choice).is_ok_and(|planned| planned.plan.peak_bytes() <= limit)
     }
 
     /// The largest batch that [`Self::plan`] would not split or refuse.
-    fn largest_whole_batch(&self, budget: usize, coupled: bool) -> Option<usize> {
+    pub fn largest_whole_batch(&self, budget: usize) -> Option<usize> {
         let fitting = |tile_bytes, strategy| {
             self.largest_batch(|work| work.fits(Choice { strategy, ..work.lean(tile_bytes) }, budget))
         };
-        match coupled {
+        match self.splittable().is_err() {
             true => fitting(SMALLEST_TILE, Strategy::Recompute(budget)),
             false => fitting(SMALL_TILE, Strategy::Tight).or_else(|| fitting(SMALLEST_TILE, Strategy::Tight)),
         }
@@ -108,7 +103,7 @@ pub(crate) trait Budgeted: Work {
 
     fn largest_batch(&self, fits: impl Fn(&Self) -> bool) -> Option<usize> {
         let fits = |batch| fits(&self.with_batch(batch));
-        let most = self.largest_useful_batch();
+        let most = self.body.largest_useful_batch();
         // From 2, because batch norm may not take a batch of 1.
         let mut low = [2.min(most), 1].into_iter().find(|&batch| fits(batch))?;
         while low < most && fits(2 * low) {
@@ -121,13 +116,11 @@ pub(crate) trait Budgeted: Work {
     fn verdict(&self, largest: Option<usize>) -> String {
         match largest {
             Some(batch) => format!(" The largest batch that fits is {batch}."),
-            None if self.batch() > 1 && self.record_one(2).is_err() => String::new(),
+            None if self.batch > 1 && self.record_one(2).is_err() => String::new(),
             None => " No batch size fits.".into(),
         }
     }
 }
-
-impl<W: Work> Budgeted for W {}
 
 /// The last number for which `holds`, given that it does for `low` and does not for `high`.
 fn last_true(mut low: usize, mut high: usize, holds: impl Fn(usize) -> bool) -> usize {

@@ -1,29 +1,30 @@
 //! The options of a planned step.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 
-use tare_core::{Device, Ranks, Result, Tensor, ensure};
+use tare_core::{Device, Ranks, Result, Tensor, ensure, param};
 
-use super::budget::Budgeted;
 use super::closure::Closure;
 use super::shapes::list;
-use super::work::{PlanOptions, Splitting};
+use super::work::{PlanOptions, Work};
 use super::{InputShapes, Step, describe};
+
+const OWN_VALUES: &str = "the weights and any optimizer's state, once they are read or the step ends";
 
 /// Plans a [`Step`] with options.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct StepBuilder {
-    options: PlanOptions,
-    seed: u64,
+    pub(super) options: PlanOptions,
+    pub(super) seed: u64,
 }
 
 impl StepBuilder {
     plan_options!();
 
-    /// The seed of the random tensors and of dropout; 0 by default. Each run draws from this and its own number.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+    setters! {
+        /// The seed of the random tensors and of dropout; 0 by default. Each run draws from this and its own number.
+        seed: u64 => seed;
     }
 
     /// Shares each batch among these ranks. Each gives [`Step::run`] the same, whole batch, works on its own part, and
@@ -44,33 +45,13 @@ impl StepBuilder {
         let can_deal = self.options.ranks.count() == 1 || shapes.has_rows(0);
         ensure!(can_deal, Invalid, "ranks cannot share this step: its first input must have a row for each sample");
         let device = self.options.device_or(|| shapes.device.unwrap_or_else(Device::auto))?;
-        let body = RefCell::new(|inputs: &[Tensor]| Ok(step(inputs)?.into_iter().collect()));
-        let work = Closure {
-            options: &self.options,
-            device,
-            shapes,
-            body: &body,
-            splitting: Splitting::new(),
-            sharing: OnceCell::new(),
-        };
+        let code = RefCell::new(|inputs: &[Tensor]| Ok(step(inputs)?.into_iter().collect()));
+        let work = Work::new(Closure { shapes: &shapes, code: &code }, &self.options, device, shapes.batch());
         let planned = work.plan()?;
-        let mut report = describe::report(&work, &planned, &[("a step on", list(&work.shapes.forms))]);
-        let values = tare_core::param::bytes(planned.ports.used.iter().map(|used| &used.parameter));
-        report.host.extend(describe::rows([(
-            "the weights and any optimizer's state, once they are read or the step ends",
-            values,
-        )]));
-        Ok(Step {
-            planned,
-            shapes: work.shapes,
-            device,
-            report,
-            seed: self.seed,
-            steps: 0,
-            open: None,
-            last: None,
-            options: self.options.clone(),
-        })
+        let mut report = describe::report(&work, &planned, &[("a step on", list(&shapes.forms))]);
+        let values = param::bytes(planned.ports.used.iter().map(|used| &used.parameter));
+        report.host.extend(describe::rows([(OWN_VALUES, values)]));
+        Ok(Step { settings: self, planned, shapes, device, report, steps: 0, open: None, last: None })
     }
 
     pub(crate) fn plan_options(&mut self) -> &mut PlanOptions {

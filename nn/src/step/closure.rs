@@ -1,26 +1,23 @@
 //! A user's closure as work to plan.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use tare_core::graph::{CellId, Form};
 use tare_core::param::{self, Used};
 use tare_core::trace::{self, Recorded};
-use tare_core::{Device, Result, Tensor, ensure};
+use tare_core::{Result, Tensor, ensure};
 
+use super::programs::Programs;
 use super::shapes::{InputShapes, form};
-use super::sharing::Sharing;
-use super::work::{Choice, PlanOptions, Programs, Splitting, Work, record};
+use super::work::{Body, Choice, Residence, Work};
 
-pub(super) type Body<'a> = dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + 'a;
+type Code<'a> = dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + 'a;
 
+#[derive(Clone, Copy)]
 pub(super) struct Closure<'a> {
-    pub options: &'a PlanOptions,
-    pub device: Device,
-    pub shapes: InputShapes,
-    pub body: &'a RefCell<Body<'a>>,
-    pub splitting: Splitting,
-    pub sharing: OnceCell<Sharing>,
+    pub shapes: &'a InputShapes,
+    pub code: &'a RefCell<Code<'a>>,
 }
 
 #[derive(Default)]
@@ -36,18 +33,18 @@ pub(super) struct Ports {
 }
 
 impl Closure<'_> {
-    fn declare(&self, micro_batch: usize, sizes: &[usize]) -> Result<Ports> {
+    fn declare(&self, batch: usize, micro_batch: usize, sizes: &[usize]) -> Result<Ports> {
         let cell = |form: &Form| trace::cell("inputs", &form.shape, form.dtype);
         let inputs = self.shapes.at(micro_batch).iter().map(cell).collect::<Result<_>>()?;
         let mut ports = Ports { inputs, ..Ports::default() };
-        let programs = Programs::record(self.batch(), micro_batch, sizes, |size| self.call(&mut ports, size))?;
+        let programs = Programs::record(batch, micro_batch, sizes, |size| self.call(&mut ports, size))?;
         Ok(Ports { programs, ..ports })
     }
 
     fn call(&self, ports: &mut Ports, size: usize) -> Result<()> {
         let forms = self.shapes.at(size);
         let inputs = ports.inputs.iter().zip(&forms).map(|(&cell, form)| trace::input(cell, &form.shape));
-        let results = self.body.borrow_mut()(&inputs.collect::<Result<Vec<_>>>()?)?;
+        let results = self.code.borrow_mut()(&inputs.collect::<Result<Vec<_>>>()?)?;
         let forms: Vec<_> = results.iter().map(|result| form(result.shape(), result.dtype())).collect();
         if ports.result_forms.is_empty() {
             let cell = |form: &Form| trace::cell("results", &form.shape, form.dtype);
@@ -60,61 +57,40 @@ impl Closure<'_> {
     }
 }
 
-impl Work for Closure<'_> {
+impl Body for Closure<'_> {
     type Ports = Ports;
 
-    fn options(&self) -> &PlanOptions {
-        self.options
-    }
+    const QUEUE_ROWS: usize = 1;
 
-    fn device(&self) -> Device {
-        self.device
-    }
-
-    fn batch(&self) -> usize {
+    fn largest_useful_batch(&self) -> usize {
         self.shapes.batch()
     }
 
-    fn with_batch(&self, batch: usize) -> Self {
-        let shapes = InputShapes { forms: self.shapes.at(batch), ..InputShapes::new() };
-        Self { shapes, splitting: Splitting::new(), sharing: OnceCell::new(), ..*self }
+    fn residence(&self) -> Residence {
+        Residence::Host
     }
 
-    fn largest_useful_batch(&self) -> usize {
-        self.batch()
+    fn lens(work: &Work<Self>) -> Vec<usize> {
+        if work.batch == work.body.shapes.batch() { work.body.shapes.sizes() } else { vec![work.batch] }
     }
 
-    fn splitting(&self) -> &Splitting {
-        &self.splitting
-    }
-
-    fn sharing(&self) -> Option<&Sharing> {
-        let ranks = &self.options.ranks;
-        let look = || Sharing::new(ranks, self.batch(), |size| self.record_one(size));
-        (ranks.count() > 1).then(|| self.sharing.get_or_init(look))
-    }
-
-    fn lens(&self) -> Vec<usize> {
-        self.shapes.sizes()
-    }
-
-    fn record(&self, choice: Choice) -> Result<(Recorded, Ports)> {
-        let sizes = self.dealing().parts(&self.lens());
-        let (mut recorded, mut ports) = record(self.device, || self.declare(choice.micro_batch, &sizes))?;
+    fn record(work: &Work<Self>, choice: Choice) -> Result<(Recorded, Ports)> {
+        let sizes = work.parts();
+        let (mut recorded, mut ports) = work.record(|| work.body.declare(work.batch, choice.micro_batch, &sizes))?;
         ports.used = param::used_by(&recorded).collect();
         let does_something = !ports.results.is_empty() || ports.used.iter().any(|used| used.is_written);
         ensure!(does_something, Invalid, "the step does nothing: it returns no result and changes no parameter");
-        self.divide(&mut ports.programs, choice, &mut recorded)?;
+        work.divide(&mut ports.programs, choice, &mut recorded)?;
         // The results are a program's first writes.
-        let by_sample = |result| match choice.micro_batch < self.part() {
-            true => self.splittable().as_ref().is_ok_and(|step| step.writes_by_sample(result)),
-            false => self.sharing().and_then(|it| it.step.as_ref().ok()).is_some_and(|it| it.writes_by_sample(result)),
+        let by_sample = |result| match ports.programs.is_split() {
+            true => work.splittable().as_ref().is_ok_and(|step| step.writes_by_sample(result)),
+            false => work.is_shared() && work.shareable().as_ref().is_ok_and(|step| step.writes_by_sample(result)),
         };
         ports.in_pieces = (0..ports.results.len()).map(by_sample).collect();
         Ok((recorded, ports))
     }
 
-    fn record_one(&self, batch: usize) -> Result<Recorded> {
-        Ok(record(self.device, || self.declare(batch, &[batch]))?.0)
+    fn declare_one(&self, size: usize) -> Result<()> {
+        self.declare(self.shapes.batch(), size, &[size]).map(drop)
     }
 }

@@ -4,12 +4,16 @@ use tare_core::diagnosis::free_and_total;
 use tare_core::plan::{LayerMemory, MemoryReport, MemoryRow, Plan, Strategy};
 use tare_core::{Bytes, Device, Error, ErrorKind, Precision, Result, Session};
 
-use super::work::{Choice, Planned, Work};
+use super::work::{Body, Choice, Planned, Work};
 
 pub(crate) const PINNED: &str = "pinned upload buffers";
+/// What the notes on a budget begin with.
+pub(crate) const SAVING: &str = "To meet the budget";
 
 /// What a layer's graphs, tasks and rows of the report take on the host, as measured on deep stacks of small layers.
 const LAYER_BYTES: usize = 32 << 10;
+/// The same for an operation, as measured on an unrolled loop, whose few layers run many times.
+const OPERATION_BYTES: usize = 3 << 10;
 /// The best so far, the one that is tried, and what the search for recomputations holds.
 const PLANS_IN_A_SEARCH: usize = 3;
 /// With fewer layers, that is lost in the program's own size.
@@ -20,32 +24,34 @@ pub(crate) fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, usize)>) -> Vec<
     rows.into_iter().filter(|&(_, bytes)| bytes > 0).map(MemoryRow::from).collect()
 }
 
-/// The plan's report, with what it was made for, after the work's own `arguments`, and what was done to keep the budget.
-pub(crate) fn report<W: Work>(work: &W, planned: &Planned<W::Ports>, arguments: &[(&str, String)]) -> MemoryReport {
-    let options = work.options();
-    let on_gpu = work.device().is_cuda();
+/// The plan's report, with what it was made for, after the work's own `arguments`, and what was done to keep the
+/// budget.
+pub(crate) fn report<B: Body>(
+    work: &Work<B>,
+    planned: &Planned<B::Ports>,
+    arguments: &[(&str, String)],
+) -> MemoryReport {
+    let options = work.options;
+    let on_gpu = work.device.is_cuda();
     let shared = [
-        ("device", if on_gpu { "cuda".into() } else { format!("{:?}", work.device()) }),
+        ("device", if on_gpu { "cuda".into() } else { format!("{:?}", work.device) }),
         ("precision", if on_gpu { options.precision } else { Precision::F32 }.to_string()),
         ("conv", if options.im2col { "im2col" } else { "auto" }.into()),
         ("budget", options.budget.map_or("none".into(), |budget| budget.to_string())),
     ];
     let mut report = planned.plan.report();
-    let layers = Some(report.layers.len()).filter(|&layers| layers >= MANY_LAYERS);
+    let tables = (report.layers.len() * LAYER_BYTES).max(planned.plan.operations * OPERATION_BYTES);
+    let is_large = tables >= MANY_LAYERS * LAYER_BYTES;
     let plans = if options.budget.is_some() { PLANS_IN_A_SEARCH } else { 1 };
-    report.host = rows(layers.map(|layers| ("the plan's own tables, roughly", layers * plans * LAYER_BYTES)));
-    report.batch_size = work.batch();
+    report.host = rows(is_large.then(|| ("the plan's own tables, roughly", tables * plans)));
+    report.batch_size = work.batch;
     report.micro_batch_size = planned.choice.micro_batch;
     report.arguments = arguments.iter().chain(&shared).map(|(name, value)| (name.to_string(), value.clone())).collect();
-    report.notes =
-        savings(work, planned.choice).iter().map(|saving| format!("To meet the budget, {saving}.")).collect();
-    if let Some(sharing) = work.sharing() {
-        let ranks = sharing.dealing.ranks;
+    report.notes.extend(savings(work, planned.choice).iter().map(|saving| format!("{SAVING}, {saving}.")));
+    if let ranks @ 2.. = options.ranks.count() {
         report.arguments.push(("ranks".into(), ranks.to_string()));
-        let part = work.part();
-        report
-            .notes
-            .push(format!("This memory is that of each of {ranks} ranks, which take up to {part} samples of a batch."));
+        let parts = format!("which take up to {} samples of a batch", work.part());
+        report.notes.push(format!("This memory is that of each of {ranks} ranks, {parts}."));
     }
     report
 }
@@ -58,11 +64,11 @@ pub(crate) fn measure(session: &Session, report: &mut MemoryReport) {
 }
 
 /// What a choice gives up.
-fn savings(work: &impl Work, choice: Choice) -> Vec<String> {
+fn savings(work: &Work<impl Body>, choice: Choice) -> Vec<String> {
     let fastest = work.fastest();
     let Choice { strategy, tile_bytes, resident, micro_batch } = choice;
     let mut savings = Vec::new();
-    if work.device().is_cuda() && strategy != fastest.strategy {
+    if work.device.is_cuda() && strategy != fastest.strategy {
         savings.push("space is reused as soon as it is free, so fewer kernels run side by side".into());
     }
     if tile_bytes < fastest.tile_bytes {
@@ -72,7 +78,7 @@ fn savings(work: &impl Work, choice: Choice) -> Vec<String> {
         savings.push("the data is streamed rather than kept on the device".into());
     }
     if let parts @ 2.. = work.part().div_ceil(micro_batch) {
-        let whose = if work.sharing().is_some() { "rank's part of a " } else { "" };
+        let whose = if work.is_shared() { "rank's part of a " } else { "" };
         savings.push(format!("each {whose}batch runs as {parts} micro-batches of up to {micro_batch} samples"));
     }
     if let Strategy::Recompute(_) = strategy {

@@ -26,9 +26,8 @@ impl Guard {
         }
         let indices = tensor.to_indices()?;
         let run_len = rows.map_or(indices.len(), |rows| indices.len() / tensor.shape()[0] * rows);
-        if let Some((index, reason)) =
-            indices.chunks(run_len).find_map(|run| self.limits.breach(bytemuck::cast_slice(run)))
-        {
+        let breach = indices.chunks(run_len).find_map(|run| self.limits.breach(bytemuck::cast_slice(run)));
+        if let Some((index, reason)) = breach {
             return Err(error!(Data, "the label or index {index} is out of range: {reason}"));
         }
         self.passed = identity;

@@ -1,4 +1,5 @@
-//! The planned step. `work` is what any loop gives the planner, `budget` chooses a plan, and [`Step`] is the public form.
+//! The planned step. `work` is what any loop gives the planner, `budget` chooses a plan, and [`Step`] is the public
+//! form.
 
 /// The options of every plan, as methods on a type with a `plan_options` method.
 macro_rules! plan_options {
@@ -37,6 +38,7 @@ mod builder;
 mod closure;
 pub(crate) mod describe;
 mod guard;
+pub(crate) mod programs;
 mod scalar;
 mod shapes;
 pub(crate) mod sharing;
@@ -52,9 +54,10 @@ use tare_core::{Augment, DType, Device, Result, Session, Tensor, ensure, error, 
 pub use builder::StepBuilder;
 use closure::Ports;
 use guard::Guard;
+use programs::{Stage, Stream};
 pub use scalar::Scalar;
 pub use shapes::InputShapes;
-use work::{PlanOptions, Planned, Stage, Stream};
+use work::Planned;
 
 /// Any loop body, planned: its memory is known beforehand and taken once, and on a GPU it is one CUDA graph.
 ///
@@ -83,12 +86,11 @@ use work::{PlanOptions, Planned, Stage, Stream};
 /// # Ok::<(), tare::Error>(())
 /// ```
 pub struct Step {
+    settings: StepBuilder,
     planned: Planned<Ports>,
     shapes: InputShapes,
     device: Device,
     report: MemoryReport,
-    seed: u64,
-    options: PlanOptions,
     steps: usize,
     /// From the first run on: the memory, and the guards.
     open: Option<(Session, Guards)>,
@@ -133,8 +135,9 @@ impl Step {
 
     /// Runs it on inputs from any device. On a GPU this does not wait for the work.
     ///
-    /// It starts from the parameters, learning rates and [`Scalar`]s as they are now, and its models hold the new weights
-    /// afterwards. If a parameter has been frozen or a model's mode changed since it was recorded, that is an error.
+    /// It starts from the parameters, learning rates and [`Scalar`]s as they are now, and its models hold the new
+    /// weights afterwards. If a parameter has been frozen or a model's mode changed since it was recorded, that is an
+    /// error.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<()> {
         ensure!(!trace::is_recording(), Invalid, "a step cannot run inside another that is being recorded");
         let batch = self.shapes.size_of(inputs)?;
@@ -146,7 +149,7 @@ impl Step {
         let (session, guards) = self.open.insert(open);
         let ports = &self.planned.ports;
         let samples: Vec<_> = (0..batch as u32).collect();
-        let runs = ports.programs.runs(&samples, Stream::Draws.key(self.seed, self.steps), 1.0);
+        let runs = ports.programs.runs(&samples, Stream::Draws.key(self.settings.seed, self.steps), 1.0);
         let parts =
             runs.iter().map(|(row, _)| part_of(inputs, &self.shapes, row.samples)).collect::<Result<Vec<_>>>()?;
         for (input, (tensor, guard)) in inputs.iter().zip(guards.get_mut(&batch).into_iter().flatten()).enumerate() {
@@ -173,7 +176,7 @@ impl Step {
         }
         // Now rather than in `results`, which one rank may call alone.
         for (bits, _) in gathered.iter_mut().zip(&ports.in_pieces).filter(|(_, in_pieces)| **in_pieces) {
-            *bits = ranks::gather(&self.options.ranks, std::mem::take(bits))?.concat();
+            *bits = ranks::gather(&self.settings.options.ranks, std::mem::take(bits))?.concat();
         }
         self.last = Some(LastRun { batch, gathered });
         self.steps += 1;
@@ -205,18 +208,18 @@ impl Step {
 
     /// Refuses ranks that are not about to do the same. What is slow to compare is compared at the first run alone.
     fn agree_on_run(&self, inputs: &[Tensor], batch: usize) -> Result<()> {
-        if self.options.ranks.count() == 1 {
+        if self.settings.options.ranks.count() == 1 {
             return Ok(());
         }
         let Planned { plan, ports, .. } = &self.planned;
         let mut facts = vec![
             ("the batch size", batch.to_string()),
-            ("the seed", self.seed.to_string()),
+            ("the seed", self.settings.seed.to_string()),
             ("the number of runs", self.steps.to_string()),
             ("a learning rate or a `Scalar`", sharing::checksum([Ok(plan.numbers().into())])?),
         ];
         if self.last.is_none() {
-            self.options.agree_on(self.device, plan)?;
+            self.settings.options.agree_on(self.device, plan)?;
             let numbers = |input: &Tensor| match input.dtype() {
                 DType::U32 => input.to_indices().map(bytemuck::cast_vec),
                 _ => input.to_vec(),
@@ -226,7 +229,7 @@ impl Step {
             let inputs = inputs.iter().map(|input| numbers(input).map(Into::into));
             facts.push(("the inputs, which must be the whole batch", sharing::checksum(inputs)?));
         }
-        ranks::agree(&self.options.ranks, &facts)
+        ranks::agree(&self.settings.options.ranks, &facts)
     }
 
     fn take_memory(&self) -> Result<(Session, Guards)> {
@@ -240,7 +243,7 @@ impl Step {
             let limits = plan.index_limits(|program| runs.iter().any(|(row, _)| row.program == program))?;
             guards.insert(batch, ports.inputs.iter().map(|&cell| Guard::new(limits[cell].clone())).collect());
         }
-        Ok((Session::open(plan.clone(), self.options.checking)?, guards))
+        Ok((Session::open(plan.clone(), self.settings.options.checking)?, guards))
     }
 }
 

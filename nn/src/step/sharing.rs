@@ -3,8 +3,6 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use tare_core::split::Shareable;
-use tare_core::trace::Recorded;
 use tare_core::{Floats, Ranks, Result};
 
 /// Which of a batch's samples each rank takes.
@@ -23,8 +21,8 @@ impl Default for Dealing {
 }
 
 impl Dealing {
-    pub fn of(ranks: &Ranks) -> Self {
-        Self { rank: ranks.rank(), ranks: ranks.count(), least: 1 }
+    pub fn new(ranks: &Ranks, least: usize) -> Self {
+        Self { rank: ranks.rank(), ranks: ranks.count(), least }
     }
 
     /// This rank's stretch of `len` samples. The first ranks take what does not divide.
@@ -46,29 +44,6 @@ impl Dealing {
 
     fn busy(self, len: usize) -> usize {
         (len / self.least).clamp(1, self.ranks)
-    }
-}
-
-/// What has been found out about sharing a step.
-pub(crate) struct Sharing {
-    pub dealing: Dealing,
-    /// The error is why it cannot be shared.
-    pub step: Result<Shareable, String>,
-}
-
-impl Sharing {
-    /// Looks at the step that `record` gives for each number of samples.
-    pub fn new(ranks: &Ranks, batch: usize, record: impl Fn(usize) -> Result<Recorded>) -> Self {
-        // Batch norm may not take a single sample.
-        let least = if record(1).is_ok() { 1 } else { 2 };
-        let batch = batch.max(4);
-        let look = || {
-            let [whole, half] = [batch, batch / 2].map(|size| {
-                record(size).map_err(|error| format!("it must take the batch size from its inputs, but {error}"))
-            });
-            Shareable::new(&whole?, batch, &half?, batch / 2)
-        };
-        Self { dealing: Dealing { least, ..Dealing::of(ranks) }, step: look() }
     }
 }
 

@@ -14,7 +14,7 @@ impl Step {
         let values = changed.iter().map(|(name, parameter)| Ok((name.clone(), param::values(parameter)?)));
         let mut state = TrainingState {
             steps: self.steps,
-            settings: vec![("seed".into(), self.seed.to_string())],
+            settings: vec![("seed".into(), self.settings.seed.to_string())],
             weights: values.collect::<Result<_>>()?,
             ..TrainingState::default()
         };
@@ -34,7 +34,8 @@ impl Step {
             ensure!(ours == theirs, Invalid, "cannot resume: the state is of another step, with {theirs} for {ours}");
         }
         let then = state.setting("seed").unwrap_or_default();
-        ensure!(then == self.seed.to_string(), Invalid, "cannot resume: the seed was {then}, but is now {}", self.seed);
+        let now = self.settings.seed.to_string();
+        ensure!(then == now, Invalid, "cannot resume: the seed was {then}, but is now {now}");
         let ages = state.ages(changed.len())?;
         for (((_, parameter), (_, values)), age) in changed.iter().zip(&state.weights).zip(ages) {
             param::set_values(parameter, values)?;

@@ -4,11 +4,12 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use tare_core::plan::{Plan, Settings, Strategy};
-use tare_core::split::Splittable;
-use tare_core::trace::{self, Program, Recorded, Timing};
-use tare_core::{Bytes, Control, Device, Precision, Ranks, Result, Row, error, random_bits, ranks};
+use tare_core::split::{Shareable, Splittable};
+use tare_core::trace::{self, Recorded};
+use tare_core::{Bytes, Device, Error, Precision, Ranks, Result, error, ranks};
 
-use super::sharing::{Dealing, Sharing, digest};
+use super::programs::Programs;
+use super::sharing::{Dealing, digest};
 use crate::places::numbering_models;
 
 #[derive(Clone, Debug, Default)]
@@ -58,224 +59,153 @@ pub(crate) struct Planned<Ports> {
     pub plan: Arc<Plan>,
     pub ports: Ports,
     pub choice: Choice,
+    /// The runs that are prepared at once.
+    pub queue_rows: usize,
 }
 
-/// A step that can be split into micro-batches, or why it cannot; it is found out when first asked.
-pub(crate) type Splitting = OnceCell<Result<Splittable, String>>;
+/// Where the samples are between steps.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Residence {
+    Host,
+    /// On the device, unless a budget needs the room.
+    DeviceIfRoom,
+    Device,
+}
 
-/// Something that can be recorded for any [`Choice`].
-pub(crate) trait Work: Sized {
+/// The body of a loop, which can be recorded for any batch size and any [`Choice`].
+pub(crate) trait Body: Clone {
     /// The cells and programs by which a run is fed.
     type Ports;
 
-    fn options(&self) -> &PlanOptions;
-
-    fn device(&self) -> Device;
-
-    /// The samples in a step, on all ranks together.
-    fn batch(&self) -> usize;
-
-    /// The same work with batches of this size, or as near as it allows.
-    fn with_batch(&self, batch: usize) -> Self;
+    /// The most runs that are prepared at once.
+    const QUEUE_ROWS: usize;
 
     fn largest_useful_batch(&self) -> usize;
 
-    fn splitting(&self) -> &Splitting;
-
-    /// Nothing, for a process that is alone.
-    fn sharing(&self) -> Option<&Sharing>;
+    fn residence(&self) -> Residence;
 
     /// The samples in each size of step. A 0 counts for nothing.
-    fn lens(&self) -> Vec<usize>;
+    fn lens(work: &Work<Self>) -> Vec<usize>;
 
     /// All the programs of a run.
-    fn record(&self, choice: Choice) -> Result<(Recorded, Self::Ports)>;
+    fn record(work: &Work<Self>, choice: Choice) -> Result<(Recorded, Self::Ports)>;
 
-    /// The step alone, for this many samples.
-    fn record_one(&self, batch: usize) -> Result<Recorded>;
+    /// Declares the step alone, for this many samples.
+    fn declare_one(&self, size: usize) -> Result<()>;
+}
 
-    /// Whether the data stays on the device when memory is no object, and whether it does whatever the budget.
-    fn is_resident(&self) -> bool {
-        false
+/// The most samples in the runs that are prepared at once, unless one run has more.
+const QUEUE_SAMPLES: usize = 32 << 10;
+
+/// A body at one batch size, and all else that a plan depends on.
+pub(crate) struct Work<'a, B> {
+    pub body: B,
+    pub options: &'a PlanOptions,
+    pub device: Device,
+    /// The samples in a step, on all ranks together.
+    pub batch: usize,
+    pub found: Findings,
+}
+
+/// What takes recordings to find out, and so is found when first asked. Each error says why it cannot be done.
+#[derive(Default)]
+pub(crate) struct Findings {
+    single_sample: OnceCell<Result<()>>,
+    sharing: OnceCell<Result<Shareable, String>>,
+    splitting: OnceCell<Result<Splittable, String>>,
+    /// For a body that also evaluates.
+    pub test_splitting: OnceCell<Result<Splittable, String>>,
+}
+
+impl<'a, B: Body> Work<'a, B> {
+    /// With batches of this size, or as near as the body allows.
+    pub fn new(body: B, options: &'a PlanOptions, device: Device, batch: usize) -> Self {
+        Self { batch: batch.min(body.largest_useful_batch()), body, options, device, found: Findings::default() }
     }
 
-    fn must_stay_resident(&self) -> bool {
-        false
+    pub fn with_batch(&self, batch: usize) -> Self {
+        Self::new(self.body.clone(), self.options, self.device, batch)
     }
 
-    /// The runs that are prepared at once.
-    fn queue_rows(&self, _choice: Choice) -> usize {
-        1
+    /// Records the cells and programs that `declare` asks for.
+    pub fn record<T>(&self, declare: impl FnOnce() -> Result<T>) -> Result<(Recorded, T)> {
+        numbering_models(|| trace::record(self.device, declare))
+    }
+
+    pub fn record_one(&self, size: usize) -> Result<Recorded> {
+        Ok(self.record(|| self.body.declare_one(size))?.0)
+    }
+
+    /// Why the step cannot run on a single sample, as batch norm may not.
+    pub fn single_sample_error(&self) -> Option<&Error> {
+        self.found.single_sample.get_or_init(|| self.record_one(1).map(drop)).as_ref().err()
+    }
+
+    pub fn splittable(&self) -> &Result<Splittable, String> {
+        self.found.splitting.get_or_init(|| self.try_splitting(|size| self.body.declare_one(size)))
+    }
+
+    /// Looks at the step that `declare` gives for each number of samples.
+    pub fn try_splitting(&self, declare: impl Fn(usize) -> Result<()>) -> Result<Splittable, String> {
+        let record = |size| self.record(|| declare(size)).ok().map(|(recorded, ())| recorded);
+        let batch = self.batch.max(2);
+        let whole = record(batch).ok_or("the model or the loss depends on the batch size")?;
+        Splittable::new(&whole, batch, &[batch / 2, 1].map(|size| (size, record(size))))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.options.ranks.count() > 1
+    }
+
+    pub fn shareable(&self) -> &Result<Shareable, String> {
+        let batch = self.batch.max(4);
+        let is_fixed = |error| format!("it must take the batch size from its inputs, but {error}");
+        let record = |size| self.record_one(size).map_err(is_fixed);
+        self.found.sharing.get_or_init(|| Shareable::new(&record(batch)?, batch, &record(batch / 2)?, batch / 2))
     }
 
     fn dealing(&self) -> Dealing {
-        self.sharing().map_or_else(Dealing::default, |sharing| sharing.dealing)
+        let least = if self.is_shared() && self.single_sample_error().is_some() { 2 } else { 1 };
+        Dealing::new(&self.options.ranks, least)
     }
 
-    /// The most samples that one rank has in a step.
-    fn part(&self) -> usize {
-        self.sharing().and_then(|it| it.dealing.parts(&self.lens()).into_iter().max()).unwrap_or(self.batch())
+    /// The samples that a rank can have in a step.
+    pub fn parts(&self) -> Vec<usize> {
+        self.dealing().parts(&B::lens(self))
+    }
+
+    /// The most of those.
+    pub fn part(&self) -> usize {
+        self.parts().into_iter().max().unwrap_or(self.batch)
     }
 
     /// Makes micro-batches of the step's programs if `choice` has them, and a rank's part if there are ranks.
-    fn divide(&self, programs: &mut Programs, choice: Choice, recorded: &mut Recorded) -> Result<()> {
+    pub fn divide(&self, programs: &mut Programs, choice: Choice, recorded: &mut Recorded) -> Result<()> {
         programs.dealing = self.dealing();
         if choice.micro_batch < self.part() {
-            return programs.split(self.splittable(), recorded);
-        }
-        if let Some(Sharing { dealing, step }) = self.sharing() {
-            let step = step.as_ref().map_err(|why| error!(Invalid, "ranks cannot share this step: {why}"))?;
-            programs.idle = step.share(recorded, &programs.by_size, dealing.leaves_idle(&self.lens()))?;
+            programs.split(self.splittable(), recorded)?;
+        } else if self.is_shared() {
+            let step =
+                self.shareable().as_ref().map_err(|why| error!(Invalid, "ranks cannot share this step: {why}"))?;
+            programs.idle = step.share(recorded, &programs.by_size, programs.dealing.leaves_idle(&B::lens(self)))?;
         }
         Ok(())
     }
 
     /// The choice when memory is no object.
-    fn fastest(&self) -> Choice {
+    pub fn fastest(&self) -> Choice {
         // Products through cuBLAS take turns with its workspace, so keeping their tiles apart would gain nothing.
-        let strategy = if self.options().im2col { Strategy::Tight } else { Strategy::Fastest };
+        let strategy = if self.options.im2col { Strategy::Tight } else { Strategy::Fastest };
         let tile_bytes = Settings::default().tile_bytes;
-        Choice { strategy, tile_bytes, resident: self.is_resident(), micro_batch: self.part() }
+        Choice { strategy, tile_bytes, resident: self.body.residence() != Residence::Host, micro_batch: self.part() }
     }
 
-    fn place(&self, choice: Choice) -> Result<Planned<Self::Ports>> {
-        let (recorded, ports) = self.record(choice)?;
-        let options = self.options();
-        let settings = Settings {
-            precision: options.precision,
-            fast: !options.im2col,
-            rewrites: !options.plain,
-            tile_bytes: choice.tile_bytes,
-            queue_rows: self.queue_rows(choice),
-            strategy: choice.strategy,
-        };
-        Ok(Planned { plan: Arc::new(Plan::new(&recorded, settings)?), ports, choice })
-    }
-
-    fn splittable(&self) -> &Result<Splittable, String> {
-        self.splitting().get_or_init(|| try_splitting(self.batch(), |size| self.record_one(size)))
-    }
-}
-
-/// Looks at the step that `record` gives for each number of samples.
-pub(crate) fn try_splitting(batch: usize, record: impl Fn(usize) -> Result<Recorded>) -> Result<Splittable, String> {
-    let batch = batch.max(2);
-    let whole = record(batch).map_err(|_| "the model or the loss depends on the batch size")?;
-    Splittable::new(&whole, batch, &[batch / 2, 1].map(|size| (size, record(size).ok())))
-}
-
-/// Records the cells and programs that `declare` asks for.
-pub(crate) fn record<T>(device: Device, declare: impl FnOnce() -> Result<T>) -> Result<(Recorded, T)> {
-    numbering_models(|| trace::record(device, declare))
-}
-
-/// One step, recorded for each number of samples that it will meet.
-#[derive(Clone, Default)]
-pub(crate) struct Programs {
-    /// The largest first.
-    by_size: Vec<(usize, Program)>,
-    /// For each of them, what must see all of the batch first, if anything must.
-    preludes: Vec<Program>,
-    /// What adds up the preludes of all ranks.
-    interlude: Option<Program>,
-    /// What ends a step that is split into micro-batches.
-    ending: Option<Program>,
-    dealing: Dealing,
-    /// What a rank without samples runs in place of the smallest, if the step is not split.
-    idle: Option<Program>,
-}
-
-impl Programs {
-    /// For the pieces that cutting each of `lens` into micro-batches gives.
-    pub fn record(
-        batch: usize,
-        micro_batch: usize,
-        lens: &[usize],
-        mut body: impl FnMut(usize) -> Result<()>,
-    ) -> Result<Self> {
-        let pieces = lens.iter().flat_map(|&len| [len.min(micro_batch), len % micro_batch]);
-        let mut sizes: Vec<_> = pieces.filter(|&size| size > 0).collect();
-        sizes.sort_by_key(|&size| std::cmp::Reverse(size));
-        sizes.dedup();
-        let record = |size: usize| match trace::program(|| body(size)) {
-            Err(error) if size < batch => Err(error.context(format!("in a shorter batch of {size}"))),
-            outcome => outcome.map(|program| (size, program)),
-        };
-        Ok(Self { by_size: sizes.into_iter().map(record).collect::<Result<_>>()?, ..Self::default() })
-    }
-
-    /// Makes micro-batches of them.
-    pub fn split(&mut self, step: &Result<Splittable, String>, recorded: &mut Recorded) -> Result<()> {
-        let splittable = step.as_ref().map_err(|why| error!(Budget, "the batch cannot be split: {why}"))?;
-        let split = splittable.split(recorded, &self.by_size, self.dealing.ranks > 1)?;
-        self.preludes = split.preludes;
-        self.interlude = split.interlude;
-        self.ending = Some(split.ending);
-        Ok(())
-    }
-
-    /// Whether each is the step that `splittable` has looked at.
-    pub fn agree_with(&self, splittable: &Splittable, recorded: &Recorded) -> bool {
-        self.by_size.iter().all(|&(size, program)| splittable.agrees(recorded.graph(program), size))
-    }
-
-    /// The most samples that one takes.
-    pub fn largest(&self) -> usize {
-        self.by_size[0].0
-    }
-
-    /// The samples that the smallest takes which has room for these.
-    pub fn room_for(&self, samples: usize) -> usize {
-        self.by_size[self.place_for(samples)].0
-    }
-
-    /// This rank's runs of one step on `samples`.
-    pub fn runs<'a>(&self, samples: &'a [u32], key: [u32; 2], rate_factor: f64) -> Vec<(Row<'a>, Stage)> {
-        let timing = Timing { steps_ahead: 0, rate_factor };
-        let mut preludes = Vec::new();
-        let mut runs = Vec::new();
-        let own = self.dealing.own(samples.len());
-        for (index, part) in samples[own.clone()].chunks(self.largest()).enumerate() {
-            let share = part.len() as f32 / samples.len() as f32;
-            let control = Control { key, first_sample: (own.start + index * self.largest()) as u32, share };
-            let place = self.place_for(part.len());
-            let row = Row { program: self.by_size[place].1, control, timing, samples: part };
-            preludes.extend(self.preludes.get(place).map(|&program| (Row { program, ..row }, Stage::Prelude)));
-            runs.push((row, if self.ending.is_some() { Stage::MicroBatch } else { Stage::Last }));
-        }
-        let control = Control { key, ..Control::default() };
-        let row = |program, len: usize| Row { program, control, timing, samples: &samples[..len] };
-        preludes.extend(self.interlude.map(|program| (row(program, 0), Stage::Prelude)));
-        runs.extend(self.ending.map(|program| (row(program, 0), Stage::Last)));
-        runs.extend(self.idle.filter(|_| own.is_empty()).map(|program| (row(program, self.room_for(1)), Stage::Last)));
-        [preludes, runs].concat()
-    }
-
-    fn place_for(&self, samples: usize) -> usize {
-        self.by_size.iter().rposition(|(size, _)| *size >= samples).unwrap_or(0)
-    }
-}
-
-/// Where a run comes in its step.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Stage {
-    Prelude,
-    MicroBatch,
-    Last,
-}
-
-/// The independent random sequences that come from one seed.
-#[derive(Clone, Copy)]
-pub(crate) enum Stream {
-    Shuffle,
-    Augment,
-    /// Dropout and random tensors.
-    Draws,
-}
-
-impl Stream {
-    /// A key that depends on the seed, on its use, and on the epoch or the step.
-    pub fn key(self, seed: u64, counter: usize) -> [u32; 2] {
-        [0, 1].map(|half| random_bits(seed, 2 * self as u32 + half, counter as u64))
+    pub fn place(&self, choice: Choice) -> Result<Planned<B::Ports>> {
+        let (recorded, ports) = B::record(self, choice)?;
+        let PlanOptions { precision, im2col, plain, .. } = *self.options;
+        let Choice { strategy, tile_bytes, micro_batch, .. } = choice;
+        let queue_rows = (QUEUE_SAMPLES / micro_batch).clamp(1, B::QUEUE_ROWS);
+        let settings = Settings { precision, fast: !im2col, rewrites: !plain, tile_bytes, queue_rows, strategy };
+        Ok(Planned { plan: Arc::new(Plan::new(&recorded, settings)?), ports, choice, queue_rows })
     }
 }

@@ -9,7 +9,6 @@ use super::runner::Runner;
 use super::{Trainer, TrainingState};
 use crate::StepBuilder;
 use crate::data::{self, Dataset};
-use crate::step::budget::Budgeted;
 use crate::step::describe;
 
 const BLOCKS: usize = 7;
@@ -50,25 +49,24 @@ pub trait Inspect<'a> {
 impl<'a> Inspect<'a> for Trainer<'a> {
     fn plan_benchmark(&self, sample: &[usize], classes: usize) -> Result<MemoryReport> {
         let data = noise(self.options.batch_size, sample, classes)?;
-        self.job(data::train_split(&data), 0, &self.fresh_optimizer()?, true)?.survey()
+        self.job(&data, &self.fresh_optimizer()?)?.for_benchmark()?.survey()
     }
 
     fn benchmark(&self, sample: &[usize], classes: usize) -> Result<Benchmark> {
         let data = noise(self.options.batch_size, sample, classes)?;
-        let split = data::train_split(&data);
         let optimizer = self.fresh_optimizer()?;
-        let job = self.job(split, 0, &optimizer, true)?;
-        let planned = job.plan()?;
-        let mut report = job.report(&planned);
-        let mut runner = Runner::open(&job, planned, [Some(split), None])?;
+        let work = self.job(&data, &optimizer)?.for_benchmark()?;
+        let planned = work.plan()?;
+        let mut report = work.report(&planned);
+        let mut runner = Runner::open(&work, planned)?;
 
-        let batch: Vec<_> = (0..job.batch as u32).collect();
+        let batch: Vec<_> = (0..work.batch as u32).collect();
         let mut done = 0;
         let mut seconds_a_step = |count: usize| -> Result<f64> {
             let steps = (done..done + count).map(|step| self.turn(&batch, step, 1.0));
             let started = Instant::now();
-            runner.train(split, steps, self.augmentation(0), |_| Ok(true))?;
-            job.device.synchronize()?;
+            runner.train(work.body.data, steps, self.augmentation(0), |_| Ok(true))?;
+            work.device.synchronize()?;
             done += count;
             Ok(started.elapsed().as_secs_f64() / count as f64)
         };

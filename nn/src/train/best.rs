@@ -1,20 +1,12 @@
 //! Keeping the best epoch, and stopping when there has been none for a while.
 
-use tare_core::{Floats, Result, ensure, param};
+use tare_core::{Floats, Result, ensure};
 
-use super::{Epoch, Metrics, TrainingState};
-use crate::Model;
+use super::{Epoch, Metrics, Trainer, TrainingState};
 
-/// What a run does about its best epoch.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Selection {
-    pub keep_best: bool,
-    pub patience: Option<usize>,
-}
-
-impl Selection {
+impl Trainer<'_> {
     /// Refuses a run in which it could do nothing.
-    pub fn check(self, test_len: usize, state: &TrainingState) -> Result<()> {
+    pub(super) fn check_selection(&self, test_len: usize, state: &TrainingState) -> Result<()> {
         let is_used = self.keep_best || self.patience.is_some();
         let advice = "hold some out (--hold-out), or give test data";
         ensure!(!is_used || test_len > 0, Invalid, "finding the best epoch needs samples to test on; {advice}");
@@ -25,7 +17,7 @@ impl Selection {
     }
 
     /// Whether the weights of the epoch that has just joined the history are to be kept as the best.
-    pub fn keeps_this_epoch(self, state: &mut TrainingState) -> bool {
+    pub(super) fn keeps_this_epoch(&self, state: &mut TrainingState) -> bool {
         if !self.keep_best {
             state.best.clear();
         }
@@ -33,7 +25,7 @@ impl Selection {
     }
 
     /// Whether the run has waited long enough for a better epoch.
-    pub fn has_stalled(self, state: &TrainingState) -> bool {
+    pub(super) fn has_stalled(&self, state: &TrainingState) -> bool {
         let last = state.history.iter().rfind(|epoch| epoch.complete);
         let since = last.zip(state.best_epoch()).map(|(last, best)| last.number.saturating_sub(best.number));
         self.patience.zip(since).is_some_and(|(patience, since)| since >= patience)
@@ -66,12 +58,5 @@ impl TrainingState {
     /// The weights of the best epoch, if they are kept and are not the latest.
     pub(crate) fn earlier_best(&self) -> Option<&[(String, Floats)]> {
         (!self.best.is_empty() && !self.last_is_best()).then_some(&self.best)
-    }
-
-    /// Gives `model` those weights, and tells whether there were any.
-    pub(super) fn restore_best(&self, model: &Model) -> Result<bool> {
-        let Some(best) = self.earlier_best() else { return Ok(false) };
-        model.values().zip(best).try_for_each(|((_, value), (_, saved))| param::set_values(value, saved))?;
-        Ok(true)
     }
 }

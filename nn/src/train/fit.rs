@@ -5,21 +5,17 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tare_core::plan::MemoryReport;
-use tare_core::{
-    Augment, Bytes, Error, ErrorKind, Floats, Param, Ranks, Result, Session, ensure, error, lock, param, random_bits,
-    ranks,
-};
+use tare_core::{Bytes, Error, ErrorKind, Floats, Param, Ranks, Result, Session, ensure, error, lock, param, ranks};
 
-use super::job::{Job, Training};
-use super::runner::{Keep, Runner, Tested, Turn};
+use super::job::{Job, Ports};
+use super::runner::{Runner, Tested};
 use super::totals::Totals;
 use super::trainer::Callbacks;
 use super::{Epoch, Metrics, Progress, Trained, Trainer, TrainingState};
 use crate::Optimizer;
 use crate::data::{self, Dataset, Split};
-use crate::step::budget::Budgeted;
-use crate::step::describe::{measure, rows};
-use crate::step::work::Stream;
+use crate::step::describe::{SAVING, measure, rows};
+use crate::step::work::Work;
 
 /// The time between looks at the running totals.
 const POLL: Duration = Duration::from_millis(100);
@@ -29,20 +25,18 @@ const GO_ON: i64 = 0;
 const LOOK: i64 = 1;
 const STOP: i64 = 2;
 
+const BETWEEN_PLANS: &str = "the optimizer's state, which passed from one plan to the next";
+
 /// A call to `fit` that is under way.
 struct Fit<'t, 'a> {
     trainer: &'t Trainer<'a>,
     callbacks: &'t mut Callbacks<'a>,
-    job: Job<'t>,
+    work: Work<'t, Job<'t>>,
+    test: Option<&'t Split>,
     optimizer: &'t RefCell<Optimizer>,
-    /// Absent only while one plan gives way to the next.
-    runner: Option<Runner>,
+    runner: Runner,
     report: MemoryReport,
     state: TrainingState,
-    batch: usize,
-    /// The samples in an epoch, and its steps.
-    epoch_len: usize,
-    epoch_steps: usize,
     started: Instant,
     /// Its samples are those of this call's finished epochs.
     progress: Progress,
@@ -55,78 +49,30 @@ impl Trainer<'_> {
     /// the weights of the last checkpoint. Another call starts from the model's weights with a fresh optimizer.
     pub fn fit(&self, data: &Dataset, epochs: usize) -> Result<Trained> {
         let data = &data.for_training(&self.model)?;
-        let train = data::train_split(data);
-        let test = data::test_split(data);
         let optimizer = &self.fresh_optimizer()?;
-        let job = self.fitting(data, optimizer)?;
-        let planned = job.plan()?;
-        let mut report = job.report(&planned);
+        let work = self.job(data, optimizer)?.into_work()?;
+        let planned = work.plan()?;
+        let mut report = work.report(&planned);
         report.notes.extend_from_slice(data.notes());
         report.notes.extend(self.note_on_being_alone());
-        let mut state = self.starting_state(train.len(), job.batch)?;
+        let mut state = self.starting_state(data.train_len(), work.batch)?;
         self.agree_on_run(data, epochs, &state)?;
-        self.selection.check(data.test_len(), &state)?;
-        let mut runner = Runner::open(&job, planned, [Some(train), test])?;
+        self.check_selection(data.test_len(), &state)?;
+        let mut runner = Runner::open(&work, planned)?;
         state.restore(&self.model, &mut optimizer.borrow_mut(), &mut runner.session)?;
-        self.model.record(data)?;
+        self.model.about.set(data.describe(self.model.description())?);
 
         let callbacks = &mut *lock(&self.callbacks);
         if !self.ranks().is_first() {
             *callbacks = Callbacks { epoch: callbacks.epoch.take(), ..Callbacks::default() };
         }
         callbacks.start.iter_mut().for_each(|callback| callback(&report));
-        let batch = job.batch;
-        let epoch_len = job.epoch_len();
-        let epoch_steps = epoch_len.div_ceil(batch);
-        let steps = epochs.saturating_mul(epoch_steps).min(self.max_steps);
+        let steps = epochs.saturating_mul(work.epoch_steps()).min(self.max_steps);
         let memory = Bytes(runner.session.measured().peak_bytes);
-        let mut fit = Fit {
-            trainer: self,
-            callbacks,
-            job,
-            optimizer,
-            runner: Some(runner),
-            report,
-            state,
-            batch,
-            epoch_len,
-            epoch_steps,
-            started: Instant::now(),
-            progress: Progress { epochs, steps, memory, ..Progress::default() },
-        };
-        let (interrupted, mut evaluation) = fit.epochs(train, test)?;
-
-        if self.optimizer.averages() {
-            let weights = fit.final_weights()?;
-            self.model
-                .values()
-                .zip(weights)
-                .try_for_each(|((_, value), (_, average))| param::set_values(value, &average))?;
-            fit.runner().session.load_parameters()?;
-        }
-        if fit.state.restore_best(&self.model)? {
-            fit.runner().session.load_parameters()?;
-            evaluation = None;
-        }
-        if !interrupted && evaluation.is_none() {
-            evaluation = test.map(|test| fit.runner().evaluate(test, self.keep())).transpose()?;
-        }
-        let report = fit.finished_report();
-        // The rest was trained around the frozen weights, so no later seed may draw them anew.
-        let mut frozen = self.model.parameters().iter().filter(|parameter| !parameter.is_trainable());
-        frozen.try_for_each(|parameter| param::set_values(parameter, &param::values(parameter)?))?;
-        let model = self.model.clone();
-        let test = evaluation.as_ref().map(|tested| tested.metrics);
-        let Tested { outputs: test_outputs, answers, .. } = evaluation.unwrap_or_default();
-        let mut options = self.options.clone();
-        options.plan.device = Some(fit.job.device);
-        options.plan.ranks = Ranks::default();
-        Ok(Trained { model, report, state: fit.state, test, test_outputs, interrupted, answers, options })
-    }
-
-    /// What the last evaluation keeps.
-    fn keep(&self) -> Keep {
-        if self.keeps_outputs { Keep::Outputs } else { Keep::Answers }
+        let progress = Progress { epochs, steps, memory, ..Progress::default() };
+        let test = data::test_split(data);
+        let started = Instant::now();
+        Fit { trainer: self, callbacks, work, test, optimizer, runner, report, state, started, progress }.run()
     }
 
     /// The state to resume, if it suits this run, or else a fresh one.
@@ -152,181 +98,173 @@ impl Trainer<'_> {
         ensure!(same, Invalid, "cannot resume: the checkpoint holds the weights of another model");
         Ok(state)
     }
-
-    /// Numbers below a bound, one for each counter.
-    fn draws(&self, stream: Stream, epoch: usize) -> impl Fn(u64, usize) -> usize {
-        let [low, high] = stream.key(self.seed.unwrap_or(0), epoch).map(u64::from);
-        move |counter, bound| ((u64::from(random_bits(high << 32 | low, 0, counter)) * bound as u64) >> 32) as usize
-    }
-
-    fn order(&self, len: usize, epoch: usize) -> Vec<u32> {
-        let (mut order, draw) = ((0..len as u32).collect::<Vec<_>>(), self.draws(Stream::Shuffle, epoch));
-        if self.shuffle {
-            (1..len).rev().for_each(|place| order.swap(place, draw(place as u64, place + 1)));
-        }
-        order
-    }
-
-    /// How each sample is changed in this epoch.
-    pub(super) fn augmentation(&self, epoch: usize) -> impl Fn(u32) -> Augment {
-        let (flip, crop, draw) = (self.flip, self.crop, self.draws(Stream::Augment, epoch));
-        move |sample| {
-            let counter = 3 * u64::from(sample);
-            let shift =
-                |axis| if crop == 0 { 0 } else { (draw(counter + axis, 2 * crop + 1) as isize - crop as isize) as i8 };
-            Augment { flip: flip && draw(counter + 2, 2) == 1, shift: [shift(0), shift(1)] }
-        }
-    }
-
-    pub(super) fn turn<'s>(&self, samples: &'s [u32], step: usize, rate_factor: f64) -> Turn<'s> {
-        let key = Stream::Draws.key(self.seed.unwrap_or(0), step);
-        Turn { samples, key, rate_factor }
-    }
 }
 
-const BETWEEN_PLANS: &str = "the optimizer's state, which passed from one plan to the next";
-const OPEN: &str = "a run ends if its next plan cannot be opened";
-
 impl Fit<'_, '_> {
-    /// Whether the stop flag ended them, and the last evaluation if it kept what the result needs.
-    fn epochs(&mut self, train: &Split, test: Option<&Split>) -> Result<(bool, Option<Tested>)> {
-        let ranks = self.trainer.ranks();
-        self.take_in_changes(train, test)?;
-        if self.state.steps >= self.progress.steps || self.trainer.selection.has_stalled(&self.state) {
+    fn run(mut self) -> Result<Trained> {
+        let trainer = self.trainer;
+        let ranks = trainer.ranks();
+        self = self.take_in_changes()?;
+        if self.state.steps >= self.progress.steps || trainer.has_stalled(&self.state) {
             self.checkpoint(true)?;
-            return self.keep_state().map(|()| (false, None));
+            return self.finish(false, None);
         }
         loop {
-            let good_steps = Some(self.state.steps).filter(|_| !self.trainer.is_lean);
-            let (epoch, evaluation) = self.epoch(train, test).map_err(|error| explain(error, good_steps))?;
+            let good_steps = Some(self.state.steps).filter(|_| !trainer.is_lean);
+            let (epoch, tested) = self.epoch().map_err(|error| explain(error, good_steps))?;
             let is_done = self.state.steps == self.progress.steps;
-            let interrupted = !is_done && (!epoch.complete || ranks.any(self.trainer.stop.load(Ordering::Relaxed))?);
+            let interrupted = !is_done && (!epoch.complete || ranks.any(trainer.stop.load(Ordering::Relaxed))?);
             self.state.add_epoch(epoch.clone());
-            if self.trainer.selection.keeps_this_epoch(&mut self.state) {
+            if trainer.keeps_this_epoch(&mut self.state) {
                 self.state.best.clear();
                 self.state.best = self.final_weights()?;
             }
-            let is_over = is_done || interrupted || self.trainer.selection.has_stalled(&self.state);
+            let is_over = is_done || interrupted || trainer.has_stalled(&self.state);
             self.checkpoint(is_over)?;
             let callback = self.callbacks.epoch.as_mut().filter(|_| is_done || epoch.complete);
             if ranks.any(callback.is_some_and(|callback| callback(&epoch).is_break()))? || is_over {
-                self.keep_state()?;
-                return Ok((interrupted, evaluation.filter(|_| is_done)));
+                return self.finish(interrupted, tested.filter(|_| is_done));
             }
-            self.take_in_changes(train, test)?;
+            self = self.take_in_changes()?;
         }
     }
 
-    fn runner(&mut self) -> &mut Runner {
-        self.runner.as_mut().expect(OPEN)
+    /// Leaves the final weights in the model. `tested` is the last evaluation, if that kept what the result needs.
+    fn finish(mut self, interrupted: bool, mut tested: Option<Tested>) -> Result<Trained> {
+        let model = self.trainer.model.clone();
+        if !self.trainer.is_lean {
+            self.state.point_to(&model, &self.optimizer.borrow(), &self.runner.session)?;
+            self.state = self.state.held()?;
+        }
+        if self.trainer.optimizer.averages() {
+            model.set_values(self.final_weights()?)?;
+            self.runner.session.load_parameters()?;
+        }
+        if let Some(best) = self.state.earlier_best() {
+            model.set_values(best)?;
+            self.runner.session.load_parameters()?;
+            tested = None;
+        }
+        if !interrupted && tested.is_none() {
+            tested = self.test.map(|test| self.evaluate_in_full(test)).transpose()?;
+        }
+        self.measure();
+        // The rest was trained around the frozen weights, so no later seed may draw them anew.
+        let mut frozen = model.parameters().iter().filter(|parameter| !parameter.is_trainable());
+        frozen.try_for_each(|parameter| param::set_values(parameter, &param::values(parameter)?))?;
+        let test = tested.as_ref().map(|tested| tested.metrics);
+        let Tested { outputs: test_outputs, answers, .. } = tested.unwrap_or_default();
+        let mut options = self.trainer.options.clone();
+        options.plan.device = Some(self.work.device);
+        options.plan.ranks = Ranks::default();
+        Ok(Trained { model, report: self.report, state: self.state, test, test_outputs, interrupted, answers, options })
     }
 
     /// Follows what a callback has done: new weights are copied in, and freezing or a new mode takes a new plan.
-    fn take_in_changes(&mut self, train: &Split, test: Option<&Split>) -> Result<()> {
-        let ranks = self.trainer.ranks();
-        let session = &mut self.runner().session;
+    fn take_in_changes(mut self) -> Result<Self> {
+        let session = &mut self.runner.session;
         session.load_parameters()?;
         let change = session.plan().broken_assumption().map(str::to_owned);
-        ranks::agree(ranks, &[("what has been changed", change.clone().unwrap_or("nothing".into()))])?;
-        let Some(change) = change else { return Ok(()) };
+        ranks::agree(self.trainer.ranks(), &[("what has been changed", change.clone().unwrap_or("nothing".into()))])?;
+        let Some(change) = change else { return Ok(self) };
         session.store_parameters(param::is_state)?;
-        self.report = self.finished_report();
-        self.runner = None;
-        let mut job = self.job.anew();
-        job.training = job.training.map(|training| Training { may_rest: true, ..training });
-        let planned = job.plan()?;
-        ensure!(job.epoch_len() == self.epoch_len, Invalid, "{change} has changed, and with it the steps in an epoch");
+        self.measure();
+        drop(self.runner);
+        let mut work = self.work.with_batch(self.work.batch);
+        work.body.training.iter_mut().for_each(|training| training.may_rest = true);
+        let planned = work.plan()?;
+        let is_as_long = work.epoch_len() == self.work.epoch_len();
+        ensure!(is_as_long, Invalid, "{change} has changed, and with it the steps in an epoch");
         // The run's report is that of its largest plan.
         if planned.plan.peak_bytes() > self.report.peak_bytes {
-            let notes = std::mem::replace(&mut self.report, job.report(&planned)).notes;
-            self.report.notes.splice(..0, notes.into_iter().filter(|note| !note.starts_with("To meet the budget")));
+            let notes = std::mem::replace(&mut self.report, work.report(&planned)).notes;
+            self.report.notes.splice(..0, notes.into_iter().filter(|note| !note.starts_with(SAVING)));
         }
         self.report.host.retain(|row| row.name != BETWEEN_PLANS);
-        self.report.host.extend(rows([(BETWEEN_PLANS, job.state_bytes())]));
+        self.report.host.extend(rows([(BETWEEN_PLANS, work.state_bytes())]));
         self.report.notes.push(format!("After step {}, a new plan was made: {change} had changed.", self.state.steps));
-        self.runner = Some(Runner::open(&job, planned, [Some(train), test])?);
-        Ok(())
+        Ok(Self { runner: Runner::open(&work, planned)?, ..self })
     }
 
-    fn finished_report(&mut self) -> MemoryReport {
-        let mut report = std::mem::take(&mut self.report);
-        if report.measured.is_none() {
-            measure(&self.runner().session, &mut report);
+    /// Adds what the plan has taken to the report, unless that is of an earlier plan.
+    fn measure(&mut self) {
+        if self.report.measured.is_none() {
+            measure(&self.runner.session, &mut self.report);
         }
-        report
     }
 
     /// Trains to the end of the epoch under way, or until told to stop, and leaves the weights in the model.
-    fn epoch(&mut self, train: &Split, test: Option<&Split>) -> Result<(Epoch, Option<Tested>)> {
-        let (index, began) = (self.state.steps / self.epoch_steps, Instant::now());
-        let end = self.progress.steps.min((index + 1) * self.epoch_steps);
-        let train = self.train(train, index, end)?;
+    fn epoch(&mut self) -> Result<(Epoch, Option<Tested>)> {
+        let began = Instant::now();
+        let epoch_steps = self.work.epoch_steps();
+        let index = self.state.steps / epoch_steps;
+        let end = self.progress.steps.min((index + 1) * epoch_steps);
+        let train = self.train(index, end)?;
         let steps = self.state.steps;
 
-        let test = test.filter(|_| steps == end);
-        let keep = if end == self.progress.steps { self.trainer.keep() } else { Keep::Nothing };
-        let evaluation = test.map(|test| self.evaluate(test, keep)).transpose()?;
-        let test = evaluation.as_ref().map(|tested| tested.metrics);
+        let tested = self.test.filter(|_| steps == end).map(|test| self.evaluate(test)).transpose()?;
+        let test = tested.as_ref().map(|tested| tested.metrics);
         if let Some(Metrics { loss, .. }) = test {
             ensure!(loss.is_finite(), Diverged, "the loss on the test data is {loss} after step {steps}");
         }
-        self.runner().store()?;
+        self.runner.session.store_parameters(|parameter| !param::is_state(parameter))?;
         let learning_rate = self.trainer.optimizer.learning_rate() * self.rate_factor(steps - 1)?;
-        let (complete, seconds) = (steps.is_multiple_of(self.epoch_steps), began.elapsed().as_secs_f64());
-        Ok((Epoch { number: index + 1, steps, complete, train, test, learning_rate, seconds }, evaluation))
+        let complete = steps.is_multiple_of(epoch_steps);
+        let seconds = began.elapsed().as_secs_f64();
+        Ok((Epoch { number: index + 1, steps, complete, train, test, learning_rate, seconds }, tested))
     }
 
     fn rate_factor(&self, step: usize) -> Result<f64> {
-        self.trainer.pace.factor(step, self.epoch_steps, self.progress.epochs)
+        self.trainer.pace.factor(step, self.work.epoch_steps(), self.progress.epochs)
     }
 
-    /// With the running average of the weights, if the optimizer keeps one.
-    fn evaluate(&mut self, test: &Split, keep: Keep) -> Result<Tested> {
-        let optimizer = self.optimizer.borrow();
-        let parameters = self.trainer.model.parameters();
-        let pairs: Vec<_> = parameters.iter().filter_map(|it| Some((it, optimizer.average_of(it)?))).collect();
-        let runner = self.runner();
-        let mut weights = Vec::new();
-        for (weight, average) in pairs {
-            let average = runner.session.values_of(average)?;
-            weights.push((weight, runner.session.values_of(weight)?.held()?.into()));
-            runner.session.substitute(weight, &average)?;
+    /// With the running average of the weights, if the optimizer keeps one; and in full after the last step.
+    fn evaluate(&mut self, test: &Split) -> Result<Tested> {
+        let session = &mut self.runner.session;
+        let mut set_aside = Vec::new();
+        for weight in self.trainer.model.parameters() {
+            let Some(average) = self.optimizer.borrow().average_of(weight).cloned() else { continue };
+            set_aside.push((weight, session.values_of(weight)?.held()?.into()));
+            session.substitute(weight, &session.values_of(&average)?)?;
         }
-        let evaluation = runner.evaluate(test, keep)?;
-        weights.iter().try_for_each(|(weight, values)| runner.session.substitute(weight, values).map(drop))?;
-        Ok(evaluation)
+        let is_last = self.state.steps == self.progress.steps;
+        let tested = if is_last { self.evaluate_in_full(test) } else { self.runner.score(test) }?;
+        set_aside.iter().try_for_each(|(weight, values)| self.runner.session.substitute(weight, values).map(drop))?;
+        Ok(tested)
+    }
+
+    /// With what the result has of a classifier.
+    fn evaluate_in_full(&mut self, test: &Split) -> Result<Tested> {
+        let labels = if self.runner.ports.outputs.is_some() { test.labels()? } else { None };
+        self.runner.evaluate(test, labels.as_deref(), self.trainer.keeps_outputs)
     }
 
     /// The model's values as the run would leave them now.
     fn final_weights(&self) -> Result<Vec<(String, Floats)>> {
-        let session = &self.runner.as_ref().expect(OPEN).session;
-        let optimizer = self.optimizer.borrow();
-        let values = |value: &Param| match optimizer.average_of(value) {
-            Some(average) => session.values_of(average)?.held().map(Floats::from),
+        let values = |value: &Param| match self.optimizer.borrow().average_of(value) {
+            Some(average) => self.runner.session.values_of(average)?.held().map(Floats::from),
             None => param::values(value),
         };
         self.trainer.model.values().map(|(name, value)| Ok((name.clone(), values(value)?))).collect()
     }
 
     /// Runs the steps of epoch `index` that come before step `end`, and tells the callback how they go.
-    fn train(&mut self, split: &Split, index: usize, end: usize) -> Result<Metrics> {
+    fn train(&mut self, index: usize, end: usize) -> Result<Metrics> {
         let factors = (self.state.steps..end).map(|step| self.rate_factor(step)).collect::<Result<Vec<_>>>()?;
-        let ports = self.runner().ports.clone();
-        let Self { trainer, callbacks, runner, state, batch, epoch_len, epoch_steps, started, progress, .. } = self;
-        let runner = runner.as_mut().expect(OPEN);
+        let Self { trainer, callbacks, work, runner, state, started, progress, .. } = self;
+        let Ports { totals: totals_cell, scoring, .. } = *runner.ports;
         trainer.agree_on_epoch(runner.session.plan(), &factors)?;
-        let order = trainer.order(split.len(), index);
-        let batches = order[..*epoch_len].chunks(*batch).skip(state.steps % *epoch_steps);
-        let steps = batches
-            .zip(state.steps..)
-            .zip(factors)
-            .map(|((samples, step), factor)| trainer.turn(samples, step, factor));
+        let first_step = index * work.epoch_steps();
+        let order = trainer.order(work.train_len(), index);
+        let batches = order[..work.epoch_len()].chunks(work.batch).zip(first_step..).skip(state.steps - first_step);
+        let turns = batches.zip(factors).map(|((samples, step), factor)| trainer.turn(samples, step, factor));
 
         let earlier = state.totals[2] as usize;
         let mut tell = |totals: Totals| -> Result<Metrics> {
-            let metrics @ Metrics { loss, accuracy, samples: seen } = totals.metrics(ports.scoring);
-            let (step, samples) = (index * *epoch_steps + seen.div_ceil(*batch), progress.samples + seen - earlier);
+            let metrics @ Metrics { loss, accuracy, samples: seen } = totals.metrics(scoring);
+            let step = first_step + seen.div_ceil(work.batch);
             ensure!(loss.is_finite(), Diverged, "the loss became {loss} by step {step}, in epoch {}", index + 1);
+            let samples = progress.samples + seen - earlier;
             let samples_per_second = samples as f64 / started.elapsed().as_secs_f64();
             let now = Progress { epoch: index + 1, step, samples, samples_per_second, loss, accuracy, ..*progress };
             callbacks.progress.iter_mut().filter(|_| seen > 0).for_each(|callback| callback(&now));
@@ -335,9 +273,10 @@ impl Fit<'_, '_> {
         let ranks = trainer.ranks();
         let mut latest = if ranks.is_first() { Totals::saved_in(state)? } else { Totals::default() };
         runner.set_totals(latest)?;
+        let mut polled = Instant::now();
         // Each poll brings what the one before asked for, so the epoch's first is stale.
-        let (mut polled, mut is_stale) = (Instant::now(), true);
-        runner.train(split, steps, trainer.augmentation(index), |session: &mut Session| {
+        let mut is_stale = true;
+        runner.train(work.body.data, turns, trainer.augmentation(index), |session: &mut Session| {
             state.steps += 1;
             let own = match trainer.stop.load(Ordering::Relaxed) {
                 true => STOP,
@@ -347,7 +286,7 @@ impl Fit<'_, '_> {
             let decision = ranks::largest(ranks, "the end of a step", own)?;
             if decision == LOOK {
                 polled = Instant::now();
-                let fresh = session.poll(ports.totals)?.filter(|_| !std::mem::take(&mut is_stale));
+                let fresh = session.poll(totals_cell)?.filter(|_| !std::mem::take(&mut is_stale));
                 if ranks.any(fresh.is_some())? {
                     latest = fresh.map_or(latest, Totals::from);
                     tell(latest.of_all(ranks)?)?;
@@ -358,29 +297,18 @@ impl Fit<'_, '_> {
         let totals = runner.totals()?;
         let metrics = tell(totals)?;
         progress.samples += metrics.samples - earlier;
-        if state.steps.is_multiple_of(*epoch_steps) { Totals::default() } else { totals }.save_in(state);
+        if state.steps.is_multiple_of(work.epoch_steps()) { Totals::default() } else { totals }.save_in(state);
         Ok(metrics)
     }
 
     /// Lends the state to the callback, with the values where they lie.
     fn checkpoint(&mut self, is_last: bool) -> Result<()> {
         let Some(callback) = &mut self.callbacks.checkpoint else { return Ok(()) };
-        let session = &self.runner.as_ref().expect(OPEN).session;
-        self.state.point_to(&self.trainer.model, &self.optimizer.borrow(), session)?;
+        self.state.point_to(&self.trainer.model, &self.optimizer.borrow(), &self.runner.session)?;
         let outcome = callback(&self.state, is_last);
         self.state.weights.clear();
         self.state.moments.clear();
         outcome
-    }
-
-    /// Gives the state values of its own, for the result.
-    fn keep_state(&mut self) -> Result<()> {
-        if !self.trainer.is_lean {
-            let session = &self.runner.as_ref().expect(OPEN).session;
-            self.state.point_to(&self.trainer.model, &self.optimizer.borrow(), session)?;
-            self.state = std::mem::take(&mut self.state).held()?;
-        }
-        Ok(())
     }
 }
 

@@ -1,6 +1,6 @@
 //! A model and the form of its data, as work to plan.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashSet;
 
 use tare_core::graph::{CellId, Picking};
@@ -11,15 +11,12 @@ use tare_core::{DType, Device, Error, Result, Tensor, charge_to, ensure, no_grad
 use super::survey::Keeping;
 use super::totals::{self, Scoring, Totals};
 use crate::data::{Column, Split};
-use crate::step::sharing::Sharing;
-use crate::step::work::{Choice, PlanOptions, Programs, Splitting, Work, record, try_splitting};
+use crate::step::programs::Programs;
+use crate::step::work::{Body, Choice, PlanOptions, Residence, Work};
 use crate::{Loss, Model, Optimizer};
 
 /// Data up to this size stays on the device, unless a user's source makes it. All of MNIST does.
 const RESIDENT_BYTES: usize = 64 << 20;
-/// The runs that one upload of the queue prepares, unless their rows would pass [`QUEUE_SAMPLES`].
-const QUEUE_ROWS: usize = 32;
-const QUEUE_SAMPLES: usize = 32 << 10;
 
 #[derive(Clone, Debug)]
 pub(super) struct Options {
@@ -34,55 +31,47 @@ impl Default for Options {
     }
 }
 
-/// Everything that a plan depends on.
+/// What a trainer or a predictor records.
+#[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     pub model: &'a Model,
     pub options: &'a Options,
-    pub device: Device,
-    /// Only the shapes and types of its samples matter.
-    pub form: &'a Split,
+    /// The samples to train on. For a job that only evaluates, only their shapes and types matter.
+    pub data: &'a Split,
     pub training: Option<Training<'a>>,
     /// The samples to evaluate; 0 for none.
     pub test_len: usize,
     /// Whether to evaluate any number of samples instead, in batches that are filled up to a power of two.
     pub any_len: bool,
-    /// At most the number of samples.
-    pub batch: usize,
+    /// Whether the data is one batch of whatever size, which stays on the device.
+    pub is_benchmark: bool,
     /// For the report.
     pub keeping: Keeping,
-    splitting: Splitting,
-    test_splitting: Splitting,
-    /// Absent for a process that is alone, and for a step that is recorded to be looked at.
-    sharing: Option<OnceCell<Sharing>>,
-    leftover: OnceCell<Option<Error>>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Training<'a> {
-    pub len: usize,
+    pub test: Option<&'a Split>,
     pub optimizer: &'a RefCell<Optimizer>,
     /// Whether the inputs are flipped or shifted, and whether the targets go with them.
     pub augment: [bool; 2],
-    /// Whether the data is one batch, which stays on the device whatever its size.
-    pub is_benchmark: bool,
     /// Whether every parameter may be frozen, as it can be once a run is under way.
     pub may_rest: bool,
 }
 
 /// The cells and programs of a job.
+#[derive(Default)]
 pub(super) struct Ports {
-    pub queue_rows: usize,
     pub totals: CellId,
     pub train: Side,
     pub test: Side,
-    /// The samples of one step of evaluation, if that is split. Otherwise each micro-batch is a step.
-    pub split_test_batch: Option<usize>,
     /// Room for one batch of evaluation's outputs, if they are kept, and the shape of one sample's.
     pub outputs: Option<(CellId, Vec<usize>)>,
     pub scoring: Scoring,
 }
 
 /// Training's or evaluation's share of the ports.
+#[derive(Default)]
 pub(super) struct Side {
     /// The inputs, then any targets: all the samples, or room for a micro-batch.
     pub columns: Vec<CellId>,
@@ -90,143 +79,65 @@ pub(super) struct Side {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(
-        model: &'a Model,
-        options: &'a Options,
-        form: &'a Split,
-        training: Option<Training<'a>>,
-        test_len: usize,
-    ) -> Result<Self> {
-        ensure!(options.batch_size > 0, Invalid, "the batch size must be at least 1");
-        let job = Self {
+    /// Evaluates `data`.
+    pub fn new(model: &'a Model, options: &'a Options, data: &'a Split) -> Self {
+        let keeping = Keeping::default();
+        Self {
             model,
             options,
-            device: options.plan.device_or(Device::auto)?,
-            form,
-            training,
-            test_len,
+            data,
+            training: None,
+            test_len: data.len(),
             any_len: false,
-            batch: 0,
-            keeping: Keeping::default(),
-            splitting: Splitting::new(),
-            test_splitting: Splitting::new(),
-            sharing: (options.plan.ranks.count() > 1).then(OnceCell::new),
-            leftover: OnceCell::new(),
-        };
-        Ok(job.with_batch(options.batch_size))
-    }
-
-    /// A copy that has found nothing out yet.
-    pub fn anew(&self) -> Self {
-        Self {
-            splitting: Splitting::new(),
-            test_splitting: Splitting::new(),
-            sharing: self.sharing.as_ref().map(|_| OnceCell::new()),
-            leftover: OnceCell::new(),
-            ..*self
+            is_benchmark: false,
+            keeping,
         }
     }
 
-    pub fn is_benchmark(&self) -> bool {
-        self.training.is_some_and(|training| training.is_benchmark)
+    /// At the batch size and on the device of its options.
+    pub fn into_work(self) -> Result<Work<'a, Self>> {
+        let Options { plan, batch_size, .. } = self.options;
+        ensure!(*batch_size > 0, Invalid, "the batch size must be at least 1");
+        Ok(Work::new(self, plan, plan.device_or(Device::auto)?, *batch_size))
     }
 
-    /// Why the one sample that is left over after the full batches cannot be trained on, if that is so.
-    pub fn unusable_leftover(&self) -> Option<&Error> {
-        let has_leftover = self.training.is_some_and(|training| training.len % self.batch == 1);
-        self.leftover.get_or_init(|| has_leftover.then(|| self.record_one(1).err()).flatten()).as_ref()
+    pub fn for_benchmark(self) -> Result<Work<'a, Self>> {
+        Self { is_benchmark: true, keeping: Keeping::default(), ..self }.into_work()
     }
 
-    /// The samples that an epoch trains on.
-    pub fn epoch_len(&self) -> usize {
-        self.training.map_or(0, |training| training.len - usize::from(self.unusable_leftover().is_some()))
-    }
-
-    fn loss(&self) -> Option<Loss> {
-        let usual = |targets: &Column| self.options.loss.clone().unwrap_or_else(|| Loss::usual_for(targets.dtype()));
-        self.form.targets().map(usual)
-    }
-
-    /// The ports, with no programs yet.
-    fn cells(&self, choice: Choice) -> Result<Ports> {
-        let micro = choice.micro_batch;
-        let data = |name: &str, len: usize| -> Result<Side> {
+    /// Ports with no programs yet: for this many training samples and all test samples if they are `resident`, and
+    /// otherwise for this many of either at a time.
+    fn cells(&self, len: usize, resident: bool) -> Result<Ports> {
+        let room = |name: &str, len: usize| -> Result<Vec<CellId>> {
             let cell = |column: &Column| trace::cell(name, &[&[len], column.shape()].concat(), column.dtype());
-            let columns = self.form.columns().filter(|_| len > 0).map(cell).collect::<Result<_>>()?;
-            Ok(Side { columns, programs: Programs::default() })
+            self.data.columns().filter(|_| len > 0).map(cell).collect()
         };
-        let (train, test) = match self.training.filter(|_| choice.resident) {
-            Some(training) => (data("training data", training.len)?, data("test data", self.test_len)?),
-            None => {
-                let shared = data("streamed data", micro)?;
-                (Side { columns: shared.columns.clone(), programs: Programs::default() }, shared)
-            }
-        };
-        let totals = Totals::declare()?;
-        Ok(Ports {
-            queue_rows: self.queue_rows(choice),
-            totals,
-            train,
-            test,
-            split_test_batch: None,
-            outputs: None,
-            scoring: Scoring::default(),
-        })
+        let mut ports = Ports::default();
+        ports.train.columns = room(if resident { "training data" } else { "streamed data" }, len)?;
+        ports.test.columns = if resident { room("test data", self.test_len)? } else { ports.train.columns.clone() };
+        Ok(Ports { totals: trace::totals(Totals::COUNT)?, ..ports })
     }
 
-    fn declare(&self, choice: Choice, lens: &[usize], splits_test: bool) -> Result<Ports> {
-        let micro = choice.micro_batch;
-        let mut ports = Ports { split_test_batch: splits_test.then_some(self.batch), ..self.cells(choice)? };
-        if let Some(training) = self.training {
-            ports.train.programs =
-                Programs::record(self.batch, micro, lens, |size| self.train(training, &mut ports, size))?;
-        }
-        let powers_of_two = (0..=micro.ilog2()).map(|power| 1 << power);
-        let lens = match splits_test {
-            true => vec![self.test_len.min(self.batch), self.test_len % self.batch],
-            false if self.any_len => powers_of_two.chain([micro]).collect(),
-            false => vec![self.test_len],
-        };
-        ports.test.programs = Programs::record(self.batch, micro, &lens, |size| self.evaluate(&mut ports, size))?;
-        Ok(ports)
+    /// Declares nothing but one batch of training, or without that, of evaluation.
+    fn declare_batch(&self, size: usize, training: Option<Training>) -> Result<()> {
+        let mut ports = self.cells(size, false)?;
+        trace::program(|| self.batch(&mut ports, size, training)).map(drop)
     }
 
-    fn evaluate(&self, ports: &mut Ports, size: usize) -> Result<()> {
-        no_grad(|| self.forward(ports, size, None)).map(drop)
-    }
-
-    /// Evaluation as a step to split, if it must be one: a user's weighted mean would otherwise be taken over each
-    /// micro-batch alone, and so change with the budget.
-    fn test_to_split(&self, choice: Choice) -> Option<&Result<Splittable, String>> {
-        if choice.micro_batch >= self.batch.min(self.test_len) || self.form.targets().is_none() {
-            return None;
-        }
-        let record_one = |size| {
-            let declare = || {
-                let mut ports = self.cells(Choice { micro_batch: size, resident: false, ..choice })?;
-                trace::program(|| self.evaluate(&mut ports, size))
-            };
-            Ok(record(self.device, declare)?.0)
-        };
-        let step = self.test_splitting.get_or_init(|| try_splitting(self.batch, record_one));
-        step.as_ref().is_ok_and(Splittable::is_weighted).then_some(step)
-    }
-
-    fn train(&self, training: Training, ports: &mut Ports, size: usize) -> Result<()> {
+    /// Records one batch of training, or without that, of evaluation.
+    fn batch(&self, ports: &mut Ports, size: usize, training: Option<Training>) -> Result<()> {
+        let Some(training) = training else { return no_grad(|| self.forward(ports, size, None)).map(drop) };
         let parameters = self.model.parameters();
-        match self.forward(ports, size, Some(training))? {
-            Some(_) if training.may_rest && !parameters.iter().any(|parameter| parameter.is_trainable()) => Ok(()),
-            Some(loss) => training.optimizer.borrow_mut().minimize(&loss, parameters),
-            None => Ok(()),
-        }
+        let rests = || training.may_rest && !parameters.iter().any(|parameter| parameter.is_trainable());
+        let loss = self.forward(ports, size, Some(training))?.filter(|_| !rests());
+        loss.map_or(Ok(()), |loss| training.optimizer.borrow_mut().minimize(&loss, parameters))
     }
 
     /// Records a batch from the data to its loss, which there is if there are targets.
     fn forward(&self, ports: &mut Ports, size: usize, training: Option<Training>) -> Result<Option<Tensor>> {
         let columns = if training.is_some() { &ports.train.columns } else { &ports.test.columns };
         let augment = training.map_or([false; 2], |training| training.augment);
-        let picking =
-            |column: usize| Picking { data: columns[column], augment: augment[column], for_model: column == 0 };
+        let picking = |place: usize| Picking { data: columns[place], augment: augment[place], for_model: place == 0 };
         let x = trace::gather(picking(0), size, self.statistics()?.as_deref())?;
         let target = (columns.len() > 1).then(|| trace::gather(picking(1), size, None)).transpose()?;
 
@@ -242,9 +153,11 @@ impl<'a> Job<'a> {
             ensure!(*sample == shape[1..], Shape, "one sample's output is {:?} here, but was {sample:?}", &shape[1..]);
             trace::store(*cell, &output)?;
         }
-        let Some((loss, target)) = self.loss().zip(target) else { return Ok(None) };
+        let Some(target) = target else { return Ok(None) };
+        let usual = if target.dtype() == DType::U32 { Loss::cross_entropy } else { Loss::mse };
+        let loss = self.options.loss.clone().unwrap_or_else(usual);
         charge_to("loss", || {
-            let mean = loss.weighted(&output, &target).map_err(|error| error.context("the loss"))?;
+            let mean = (loss.formula)(&output, &target).map_err(|error| error.context("the loss"))?;
             ports.scoring = totals::tally(ports.totals, &mean, [&output, &target], loss.ignored)?;
             mean.value().map(Some)
         })
@@ -252,7 +165,7 @@ impl<'a> Job<'a> {
 
     /// The model's means and deviations as a gather takes them: by channel for images, and otherwise by element.
     fn statistics(&self) -> Result<Option<Vec<f32>>> {
-        let inputs = self.form.inputs();
+        let inputs = self.data.inputs();
         let shape = inputs.shape();
         let Some(statistics) = self.model.statistics_for(shape)? else { return Ok(None) };
         ensure!(inputs.dtype() != DType::U32, Invalid, "the model normalises its input, but the input is token ids");
@@ -278,84 +191,98 @@ impl<'a> Job<'a> {
     }
 }
 
-impl Work for Job<'_> {
+impl Work<'_, Job<'_>> {
+    /// The samples to train on.
+    pub fn train_len(&self) -> usize {
+        let len = if self.body.is_benchmark { self.batch } else { self.body.data.len() };
+        if self.body.training.is_some() { len } else { 0 }
+    }
+
+    /// Why the one sample that is left over after the full batches cannot be trained on, if that is so.
+    pub fn unusable_leftover(&self) -> Option<&Error> {
+        (self.train_len() % self.batch == 1).then(|| self.single_sample_error()).flatten()
+    }
+
+    /// The samples that an epoch trains on.
+    pub fn epoch_len(&self) -> usize {
+        self.train_len() - usize::from(self.unusable_leftover().is_some())
+    }
+
+    pub fn epoch_steps(&self) -> usize {
+        self.epoch_len().div_ceil(self.batch)
+    }
+
+    /// Evaluation as a step to split, if it must be one: a user's weighted mean would otherwise be taken over each
+    /// micro-batch alone, and so change with the budget.
+    fn test_to_split(&self, micro_batch: usize) -> Option<&Result<Splittable, String>> {
+        if self.body.data.targets().is_none() || micro_batch >= self.batch.min(self.body.test_len) {
+            return None;
+        }
+        let look = || self.try_splitting(|size| self.body.declare_batch(size, None));
+        Some(self.found.test_splitting.get_or_init(look))
+            .filter(|step| step.as_ref().is_ok_and(Splittable::is_weighted))
+    }
+}
+
+impl Body for Job<'_> {
     type Ports = Ports;
 
-    fn options(&self) -> &PlanOptions {
-        &self.options.plan
-    }
-
-    fn device(&self) -> Device {
-        self.device
-    }
-
-    fn batch(&self) -> usize {
-        self.batch
-    }
-
-    fn with_batch(&self, batch: usize) -> Self {
-        let mut job = Self { batch: batch.min(self.largest_useful_batch()), ..self.anew() };
-        if let Some(training) = job.training.as_mut().filter(|training| training.is_benchmark) {
-            training.len = job.batch;
-        }
-        job
-    }
+    const QUEUE_ROWS: usize = 32;
 
     fn largest_useful_batch(&self) -> usize {
-        if self.is_benchmark() { u32::MAX as usize } else { self.training.map_or(self.test_len, |train| train.len) }
+        match self.training {
+            Some(_) if self.is_benchmark => u32::MAX as usize,
+            Some(_) => self.data.len(),
+            None => self.test_len,
+        }
     }
 
-    fn splitting(&self) -> &Splitting {
-        &self.splitting
+    fn residence(&self) -> Residence {
+        let sample_bytes: usize = self.data.columns().map(Column::sample_bytes).sum();
+        let is_small = (self.data.len() + self.test_len).saturating_mul(sample_bytes) <= RESIDENT_BYTES;
+        match self.training {
+            Some(_) if self.is_benchmark => Residence::Device,
+            Some(_) if is_small && !self.data.columns().any(Column::may_vary) => Residence::DeviceIfRoom,
+            _ => Residence::Host,
+        }
     }
 
-    fn sharing(&self) -> Option<&Sharing> {
-        let look = || Sharing::new(&self.options.plan.ranks, self.batch, |size| self.record_one(size));
-        self.sharing.as_ref().map(|sharing| sharing.get_or_init(look))
+    fn lens(work: &Work<Self>) -> Vec<usize> {
+        vec![work.batch, work.epoch_len() % work.batch]
     }
 
-    fn lens(&self) -> Vec<usize> {
-        vec![self.batch, self.epoch_len() % self.batch]
-    }
-
-    fn record(&self, choice: Choice) -> Result<(Recorded, Ports)> {
-        let lens = self.dealing().parts(&self.lens());
-        let test_to_split = self.test_to_split(choice);
-        let (mut recorded, mut ports) = record(self.device, || self.declare(choice, &lens, test_to_split.is_some()))?;
-        self.check_listed(&recorded)?;
-        if self.training.is_some() {
-            self.divide(&mut ports.train.programs, choice, &mut recorded)?;
+    fn record(work: &Work<Self>, choice: Choice) -> Result<(Recorded, Ports)> {
+        let job = &work.body;
+        let Choice { micro_batch, resident, .. } = choice;
+        let test_to_split = work.test_to_split(micro_batch);
+        let train_lens = if job.training.is_some() { work.parts() } else { Vec::new() };
+        let test_lens = match test_to_split {
+            Some(_) => vec![job.test_len.min(work.batch), job.test_len % work.batch],
+            None if job.any_len => (0..=micro_batch.ilog2()).map(|power| 1 << power).chain([micro_batch]).collect(),
+            None => vec![job.test_len],
+        };
+        let (mut recorded, mut ports) = work.record(|| {
+            let mut ports = job.cells(if resident { work.train_len() } else { micro_batch }, resident)?;
+            let train = |size| job.batch(&mut ports, size, job.training);
+            ports.train.programs = Programs::record(work.batch, micro_batch, &train_lens, train)?;
+            let test = |size| job.batch(&mut ports, size, None);
+            ports.test.programs = Programs::record(work.batch, micro_batch, &test_lens, test)?;
+            Ok(ports)
+        })?;
+        job.check_listed(&recorded)?;
+        if job.training.is_some() {
+            work.divide(&mut ports.train.programs, choice, &mut recorded)?;
         }
         if let Some(step) = test_to_split {
             ports.test.programs.split(step, &mut recorded)?;
         }
         let agrees = |step| ports.test.programs.agree_with(step, &recorded);
-        let may_fill_up = !self.any_len || self.splittable().as_ref().is_ok_and(agrees);
+        let may_fill_up = !job.any_len || work.splittable().as_ref().is_ok_and(agrees);
         ensure!(may_fill_up, Invalid, "a sample's output depends on the rest of its batch");
         Ok((recorded, ports))
     }
 
-    /// One batch of training, or else of evaluation.
-    fn record_one(&self, batch: usize) -> Result<Recorded> {
-        let training = self.training.map(|training| Training { len: batch, ..training });
-        let test_len = if training.is_some() { 0 } else { batch };
-        let job = Self { training, test_len, any_len: false, batch, sharing: None, ..self.anew() };
-        Ok(job.record(job.fastest())?.0)
-    }
-
-    fn is_resident(&self) -> bool {
-        let sample_bytes: usize = self.form.columns().map(Column::sample_bytes).sum();
-        let is_small =
-            |training: Training| (training.len + self.test_len).saturating_mul(sample_bytes) <= RESIDENT_BYTES;
-        let is_fixed = !self.form.columns().any(Column::may_vary);
-        self.is_benchmark() || is_fixed && self.training.is_some_and(is_small)
-    }
-
-    fn must_stay_resident(&self) -> bool {
-        self.is_benchmark()
-    }
-
-    fn queue_rows(&self, choice: Choice) -> usize {
-        (QUEUE_SAMPLES / choice.micro_batch).clamp(1, QUEUE_ROWS)
+    fn declare_one(&self, size: usize) -> Result<()> {
+        self.declare_batch(size, self.training)
     }
 }

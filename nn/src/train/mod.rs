@@ -27,6 +27,7 @@ macro_rules! job_options {
 
 mod benchmark;
 mod best;
+mod draws;
 mod fit;
 mod job;
 mod pace;

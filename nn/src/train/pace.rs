@@ -15,16 +15,12 @@ pub(super) struct Pace<'a> {
 }
 
 impl<'a> Trainer<'a> {
-    /// How the learning rate changes. It spans the epochs given to [`fit`](Self::fit), whatever the step limit.
-    pub fn schedule(mut self, schedule: Schedule) -> Self {
-        self.pace.schedule = schedule;
-        self
-    }
-
-    /// Raises the rate evenly over the first `steps`, from `1 / steps` of what it would be to all of it.
-    pub fn warmup(mut self, steps: usize) -> Self {
-        self.pace.warmup = steps;
-        self
+    setters! {
+        /// How the learning rate changes. It spans the epochs given to [`fit`](Self::fit), whatever the step limit.
+        schedule: Schedule => pace.schedule;
+        /// Raises the rate evenly over this many steps at the start, from `1 / warmup` of what it would be to all of
+        /// it.
+        warmup: usize => pace.warmup;
     }
 
     /// Multiplies the rate by `factor` each time that `epochs` more have passed, as PyTorch's `StepLR`.
@@ -33,8 +29,8 @@ impl<'a> Trainer<'a> {
         self
     }
 
-    /// Multiplies the rate by `factor(step, steps)`, where `step` is counted from 0 in a run of `steps`. It is asked for
-    /// all of an epoch's steps before that epoch begins.
+    /// Multiplies the rate by `factor(step, steps)`, where `step` is counted from 0 in a run of `steps`. It is asked
+    /// for all of an epoch's steps before that epoch begins.
     pub fn schedule_with(mut self, factor: impl Fn(usize, usize) -> f64 + Send + Sync + 'a) -> Self {
         self.pace.custom = Some(Box::new(factor));
         self
@@ -49,22 +45,15 @@ impl Pace<'_> {
         if step < self.warmup {
             factor *= (step + 1) as f64 / self.warmup as f64;
         }
+        let is_factor = |factor: f64| (0.0..f64::INFINITY).contains(&factor);
         if let Some((stretch, decay)) = self.decay {
-            let is_usable = stretch > 0 && (0.0..f64::INFINITY).contains(&decay);
-            ensure!(
-                is_usable,
-                Invalid,
-                "step decay needs 1 epoch or more and a factor from 0 on, not {stretch} and {decay}"
-            );
+            let needs = "step decay needs 1 epoch or more and a factor from 0 on";
+            ensure!(stretch > 0 && is_factor(decay), Invalid, "{needs}, not {stretch} and {decay}");
             factor *= decay.powf((step / epoch_steps / stretch) as f64);
         }
         factor *= self.custom.as_ref().map_or(1.0, |custom| custom(step, steps));
-        let is_usable = (0.0..f64::INFINITY).contains(&factor);
-        ensure!(
-            is_usable,
-            Invalid,
-            "the schedule's factor must be finite and at least 0, but is {factor} at step {step}"
-        );
+        let needs = "the schedule's factor must be finite and at least 0";
+        ensure!(is_factor(factor), Invalid, "{needs}, but is {factor} at step {step}");
         Ok(factor)
     }
 }

@@ -8,10 +8,10 @@ use tare_core::{DType, Result, Tensor, ensure, error, lock};
 
 use super::Metrics;
 use super::job::{Job, Options};
-use super::runner::{Keep, Runner};
+use super::runner::Runner;
+use super::survey::Keeping;
 use crate::Model;
 use crate::data::{self, Dataset, Split, Values};
-use crate::step::budget::Budgeted;
 
 /// A plan for any number of samples has batches up to this large, until a call brings more.
 const FIRST_CAPACITY: usize = 128;
@@ -81,16 +81,14 @@ impl Predictor {
     /// The memory that [`evaluate`](Self::evaluate) will take.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
         let data = data.for_evaluation(&self.model)?;
-        let mut job = self.job(data.evaluated())?;
-        job.keeping.data_bytes = data::host_bytes(&data);
-        job.survey()
+        self.job(data.evaluated(), data::host_bytes(&data)).into_work()?.survey()
     }
 
-    fn job<'j>(&'j self, split: &'j Split) -> Result<Job<'j>> {
-        Job::new(&self.model, &self.options, split, None, split.len())
+    fn job<'j>(&'j self, split: &'j Split, data_bytes: usize) -> Job<'j> {
+        Job { keeping: Keeping { data_bytes, ..Keeping::default() }, ..Job::new(&self.model, &self.options, split) }
     }
 
-    fn run<T>(&self, split: &Split, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
+    pub(crate) fn run<T>(&self, split: &Split, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
         let forms = split.columns().map(|column| (column.shape().to_vec(), column.dtype())).collect();
         let purpose = (forms, self.model.statistics_for(split.inputs().shape())?);
         let mut slot = lock(&self.open);
@@ -102,9 +100,9 @@ impl Predictor {
                 // The earlier plan is dropped before the new one takes its memory.
                 let is_exact_only = earlier.map(|open| open.is_exact_only);
                 let is_worth_trying = is_exact_only == Some(false) && split.targets().is_none();
-                let general = is_worth_trying.then(|| self.open_for_any_len(split).ok()).flatten();
+                let general = is_worth_trying.then(|| self.open(split, true).ok()).flatten();
                 let is_exact_only = is_exact_only == Some(true) || is_worth_trying && general.is_none();
-                let (runner, lens) = general.map_or_else(|| self.open_for_len(split), Ok)?;
+                let (runner, lens) = general.map_or_else(|| self.open(split, false), Ok)?;
                 Open { runner, purpose, lens, is_exact_only }
             }
         };
@@ -113,27 +111,18 @@ impl Predictor {
             work(&mut open.runner)
         });
         // A split step that failed halfway has left sums behind.
-        *slot = (outcome.is_ok() || open.runner.ports.split_test_batch.is_none()).then_some(open);
+        *slot = (outcome.is_ok() || !open.runner.ports.test.programs.is_split()).then_some(open);
         outcome
     }
 
-    fn open_for_len(&self, split: &Split) -> Result<(Runner, RangeInclusive<usize>)> {
-        Ok((self.open(self.job(split)?)?, split.len()..=split.len()))
-    }
-
-    fn open_for_any_len(&self, split: &Split) -> Result<(Runner, RangeInclusive<usize>)> {
-        let capacity = split.len().next_power_of_two().max(FIRST_CAPACITY);
-        let mut job = Job::new(&self.model, &self.options, split, None, capacity)?;
-        job.any_len = true;
-        let most = if job.batch < self.options.batch_size { capacity } else { usize::MAX };
-        Ok((self.open(job)?, 1..=most))
-    }
-
-    fn open(&self, mut job: Job) -> Result<Runner> {
-        let planned = job.plan()?;
-        job.keeping.data_bytes = data::bytes_of(job.form);
-        self.on_plan.iter().for_each(|tell| tell(&job.report(&planned)));
-        Runner::open(&job, planned, [None; 2])
+    /// A plan for the samples of `split` or for `any_len`, and the numbers of samples that it serves.
+    fn open(&self, split: &Split, any_len: bool) -> Result<(Runner, RangeInclusive<usize>)> {
+        let test_len = if any_len { split.len().next_power_of_two().max(FIRST_CAPACITY) } else { split.len() };
+        let work = Job { test_len, any_len, ..self.job(split, data::bytes_of(split)) }.into_work()?;
+        let planned = work.plan()?;
+        self.on_plan.iter().for_each(|tell| tell(&work.report(&planned)));
+        let most = if work.batch < self.options.batch_size { test_len } else { usize::MAX };
+        Ok((Runner::open(&work, planned)?, if any_len { 1..=most } else { test_len..=test_len }))
     }
 
     fn options(&mut self) -> &mut Options {
@@ -150,12 +139,12 @@ pub fn on_plan(predictor: Predictor, tell: fn(&MemoryReport)) -> Predictor {
 /// [`Predictor::predict`], for a split. Any targets are ignored.
 pub fn predict_split(predictor: &Predictor, split: &Split) -> Result<Tensor> {
     let split = &data::without_targets(split);
-    let tested = predictor.run(split, |runner| runner.evaluate(split, Keep::Outputs))?;
+    let tested = predictor.run(split, |runner| runner.evaluate(split, None, true))?;
     tested.outputs.ok_or_else(|| error!(Invalid, "the plan keeps no outputs"))
 }
 
-/// As [`predict_split`], but nothing is gathered: `each` gets every batch's outputs, in order, with its count of samples,
-/// and tells whether to go on.
+/// As [`predict_split`], but nothing is gathered: `each` gets every batch's outputs, in order, with its count of
+/// samples, and tells whether to go on.
 pub fn predict_batches(
     predictor: &Predictor,
     split: &Split,

@@ -85,8 +85,8 @@ pub struct Progress {
 /// All that a run needs to go on bit for bit: weights, optimizer state, and its place, even within an epoch. The
 /// shuffle, the augmentation and dropout's masks follow from the seed and that place.
 ///
-/// The state that `on_checkpoint` is lent reads the optimizer's state from the run's own memory, so saving it takes none. A
-/// clone of it is a copy on the host.
+/// The state that `on_checkpoint` is lent reads the optimizer's state from the run's own memory, so saving it takes
+/// none. A clone of it is a copy on the host.
 #[derive(Clone, Default, PartialEq)]
 pub struct TrainingState {
     pub(crate) steps: usize,
@@ -130,7 +130,8 @@ impl TrainingState {
         self.settings.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
     }
 
-    /// Notes the steps that each piece of an optimizer's state has seen, which is fewer if its weight was frozen a while.
+    /// Notes the steps that each piece of an optimizer's state has seen, which is fewer if its weight was frozen a
+    /// while.
     pub(crate) fn set_ages(&mut self, ages: Vec<u64>) {
         self.set_numbers(AGES, &ages);
     }
@@ -183,7 +184,7 @@ pub struct Trained {
     pub test_outputs: Option<Tensor>,
     /// Whether the stop flag ended the run early.
     pub interrupted: bool,
-    /// What stands in for `test_outputs` where those are not kept.
+    /// With `test`, a classifier's answers.
     pub(crate) answers: Option<Answers>,
     pub(super) options: Options,
 }

@@ -40,9 +40,6 @@ impl TrainingState {
             }
         }
         self.best.iter_mut().try_for_each(|(_, values)| values.hold())?;
-        model
-            .values()
-            .zip(take(&mut self.weights))
-            .try_for_each(|((_, value), (_, saved))| param::set_values(value, &saved))
+        model.set_values(take(&mut self.weights))
     }
 }

@@ -12,8 +12,8 @@ impl Trainer<'_> {
     /// [its own](Ranks::own). The weights are those of one process within rounding, except that batch norm uses each
     /// rank's own samples. The budget and the report are for one rank, and the metrics cover all.
     ///
-    /// `on_epoch` is called on every rank, and the other callbacks on rank 0 alone. A stop flag or a `Break` on one rank
-    /// ends the run on all.
+    /// `on_epoch` is called on every rank, and the other callbacks on rank 0 alone. A stop flag or a `Break` on one
+    /// rank ends the run on all.
     pub fn distributed(mut self, ranks: &Ranks) -> Self {
         self.options.plan.ranks = ranks.clone();
         self
@@ -39,8 +39,8 @@ impl Trainer<'_> {
             ("the augmentation", format!("flip {}, crop {}", self.flip, self.crop)),
             ("the epochs", epochs.to_string()),
             ("the step limit", limit(Some(self.max_steps).filter(|&steps| steps < usize::MAX))),
-            ("the patience", limit(self.selection.patience)),
-            ("keeping the best epoch", self.selection.keep_best.to_string()),
+            ("the patience", limit(self.patience)),
+            ("keeping the best epoch", self.keep_best.to_string()),
             ("the step to go on from", state.steps.to_string()),
             ("the optimizer", self.optimizer.name()),
             ("the optimizer's state", checksum(moments)?),

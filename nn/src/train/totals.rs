@@ -20,14 +20,9 @@ const SAVED: &str = "further totals";
 #[derive(Clone, Copy, Default)]
 pub(super) struct Scoring {
     is_weighted: bool,
-    accuracy: Option<Accuracy>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Accuracy {
-    BySample,
-    /// Over positions or pixels, or leaving ignored labels out.
-    ByPlace,
+    has_accuracy: bool,
+    /// Whether the accuracy is over samples, rather than over positions or pixels, or leaving ignored labels out.
+    is_by_sample: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,13 +38,13 @@ pub(super) fn tally(
     let rows = target.shape()[0];
     let classifies = target.dtype() == DType::U32 && output.shape().get(1).is_some_and(|&classes| classes > 1);
     let labels = classifies.then(|| ClassOptions::labels_for(output, target)).flatten().transpose()?;
-    let is_plain = target.shape().len() == 1 && ignored.is_none();
-    let accuracy = labels.as_ref().map(|_| if is_plain { Accuracy::BySample } else { Accuracy::ByPlace });
-    trace::tally(cell, LOSS, &loss.terms, rows, (accuracy == Some(Accuracy::BySample)).then_some([output, target]))?;
+    let has_accuracy = labels.is_some();
+    let is_by_sample = has_accuracy && target.shape().len() == 1 && ignored.is_none();
+    trace::tally(cell, LOSS, &loss.terms, rows, is_by_sample.then_some([output, target]))?;
     if let Some(weights) = &loss.weights {
         trace::tally(cell, WEIGHT, weights, rows, None)?;
     }
-    if let Some(labels) = labels.filter(|_| !is_plain) {
+    if let Some(labels) = labels.filter(|_| !is_by_sample) {
         // No label is negative.
         let ignored = Tensor::full(ignored.map_or(-1.0, |label| label as f32), &[], output.device())?;
         let counts = (1.0 - labels.equal(&ignored)?)?;
@@ -57,15 +52,12 @@ pub(super) fn tally(
         trace::tally(cell, RIGHT_PLACES, &is_right.mean_all()?, rows, None)?;
         trace::tally(cell, COUNTED_PLACES, &counts.mean_all()?, rows, None)?;
     }
-    Ok(Scoring { is_weighted: loss.weights.is_some(), accuracy })
+    Ok(Scoring { is_weighted: loss.weights.is_some(), has_accuracy, is_by_sample })
 }
 
 impl Totals {
-    pub const LEN: usize = (COUNTED_PLACES + 1) * WIDTH;
-
-    pub fn declare() -> Result<CellId> {
-        trace::totals(Self::LEN / WIDTH)
-    }
+    pub const COUNT: usize = COUNTED_PLACES + 1;
+    pub const LEN: usize = Self::COUNT * WIDTH;
 
     /// Those of all ranks together, which all find to the same bits.
     pub fn of_all(self, ranks: &Ranks) -> Result<Self> {
@@ -77,12 +69,10 @@ impl Totals {
         let [_, right, samples, ..] = self.0;
         let total = |place: usize| self.0[place * WIDTH];
         let ratio = |part: f64, whole: f64| part / if whole == 0.0 { f64::INFINITY } else { whole };
-        let accuracy = scoring.accuracy.map(|accuracy| match accuracy {
-            Accuracy::BySample => ratio(right, samples),
-            Accuracy::ByPlace => ratio(total(RIGHT_PLACES), total(COUNTED_PLACES)),
-        });
+        let by_place = ratio(total(RIGHT_PLACES), total(COUNTED_PLACES));
+        let accuracy = if scoring.is_by_sample { ratio(right, samples) } else { by_place };
         let loss = ratio(total(LOSS), if scoring.is_weighted { total(WEIGHT) } else { samples });
-        Metrics { loss, accuracy, samples: samples as usize }
+        Metrics { loss, accuracy: scoring.has_accuracy.then_some(accuracy), samples: samples as usize }
     }
 
     pub fn saved_in(state: &TrainingState) -> Result<Self> {

@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex};
 use tare_core::plan::MemoryReport;
 use tare_core::{DType, Result, ensure, lock};
 
-use super::best::Selection;
 use super::job::{Job, Options, Training};
 use super::pace::Pace;
 use super::survey::Keeping;
@@ -42,7 +41,8 @@ pub struct Trainer<'a> {
     pub(super) crop: usize,
     pub(super) pace: Pace<'a>,
     pub(super) max_steps: usize,
-    pub(super) selection: Selection,
+    pub(super) keep_best: bool,
+    pub(super) patience: Option<usize>,
     pub(super) stop: Arc<AtomicBool>,
     pub(super) resume: Mutex<Option<TrainingState>>,
     pub(super) keeps_outputs: bool,
@@ -77,7 +77,8 @@ impl<'a> Trainer<'a> {
             crop: 0,
             pace: Pace::default(),
             max_steps: usize::MAX,
-            selection: Selection::default(),
+            keep_best: false,
+            patience: None,
             stop: Arc::default(),
             resume: Mutex::default(),
             keeps_outputs: true,
@@ -88,57 +89,32 @@ impl<'a> Trainer<'a> {
 
     job_options!();
 
-    /// The seed of the shuffle, the augmentation and dropout, and of weights that have no values yet. By default it is
-    /// 0, and the weights keep the model's.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
-    }
-
-    /// Whether each epoch takes the samples in a new order, as it does by default.
-    pub fn shuffle(self, shuffle: bool) -> Self {
-        Self { shuffle, ..self }
-    }
-
-    /// Whether half of the training images, drawn anew each epoch, have left and right swapped. Targets with a value
-    /// for each pixel, `[H, W]` or `[C, H, W]`, move with their images.
-    pub fn random_flip(self, flip: bool) -> Self {
-        Self { flip, ..self }
-    }
-
-    /// Pads each training image with this many black pixels, at most 127, and crops it back at a random place.
-    /// Targets for each pixel move with it, and are padded with 0.
-    pub fn random_crop(self, padding: usize) -> Self {
-        Self { crop: padding, ..self }
-    }
-
-    /// Ends the run after this many steps in all, those before a resume included.
-    pub fn max_steps(self, max_steps: usize) -> Self {
-        Self { max_steps, ..self }
-    }
-
-    /// Whether the model ends with the weights of the [best epoch](TrainingState::best_epoch) rather than the last. The
-    /// test samples choose it, so its result on them is a little better than new samples will see.
-    pub fn keep_best(mut self, keep_best: bool) -> Self {
-        self.selection.keep_best = keep_best;
-        self
-    }
-
-    /// Ends the run once this many epochs have followed the [best one](TrainingState::best_epoch).
-    pub fn patience(mut self, epochs: usize) -> Self {
-        self.selection.patience = Some(epochs);
-        self
-    }
-
-    /// Whether the result has a classifier's [`test_outputs`](super::Trained::test_outputs), as it does by default. They take
-    /// four bytes for each class of each test sample, and [`evaluation`](super::Trained::evaluation) works without them.
-    pub fn keep_test_outputs(self, keeps_outputs: bool) -> Self {
-        Self { keeps_outputs, ..self }
-    }
-
-    /// A flag for a Ctrl-C handler or another thread to raise. The run then ends after the step under way, with a
-    /// checkpoint.
-    pub fn stop_flag(self, stop: Arc<AtomicBool>) -> Self {
-        Self { stop, ..self }
+    setters! {
+        /// The seed of the shuffle, the augmentation and dropout, and of weights that have no values yet. By default it
+        /// is 0, and the weights keep the model's.
+        seed: u64 => seed;
+        /// Whether each epoch takes the samples in a new order, as it does by default.
+        shuffle: bool => shuffle;
+        /// Whether half of the training images, drawn anew each epoch, have left and right swapped. Targets with a
+        /// value for each pixel, `[H, W]` or `[C, H, W]`, move with their images.
+        random_flip: bool => flip;
+        /// Pads each training image with this many black pixels, at most 127, and crops it back at a random place.
+        /// Targets for each pixel move with it, and are padded with 0.
+        random_crop: usize => crop;
+        /// Ends the run after this many steps in all, those before a resume included.
+        max_steps: usize => max_steps;
+        /// Whether the model ends with the weights of the [best epoch](TrainingState::best_epoch) rather than the last.
+        /// The test samples choose it, so its result on them is a little better than new samples will see.
+        keep_best: bool => keep_best;
+        /// Ends the run once this many epochs have followed the [best one](TrainingState::best_epoch).
+        patience: usize => patience;
+        /// Whether the result has a classifier's [`test_outputs`](super::Trained::test_outputs), as it does by default.
+        /// They take four bytes for each class of each test sample, and [`evaluation`](super::Trained::evaluation)
+        /// works without them.
+        keep_test_outputs: bool => keeps_outputs;
+        /// A flag for a Ctrl-C handler or another thread to raise. The run then ends after the step under way, with a
+        /// checkpoint.
+        stop_flag: Arc<AtomicBool> => stop;
     }
 
     /// Goes on from a checkpoint, whose weights replace the model's. With the same options and data, the result is bit
@@ -169,7 +145,7 @@ impl<'a> Trainer<'a> {
 
     /// The memory that [`fit`](Self::fit) will take, layer by layer. It allocates no tensor and reads no sample.
     pub fn plan(&self, data: &Dataset) -> Result<MemoryReport> {
-        self.fitting(&data.for_training(&self.model)?, &self.fresh_optimizer()?)?.survey()
+        self.job(&data.for_training(&self.model)?, &self.fresh_optimizer()?)?.into_work()?.survey()
     }
 
     /// Each run starts from an optimizer with no state.
@@ -177,28 +153,18 @@ impl<'a> Trainer<'a> {
         self.optimizer.fresh(self.model.parameters()).map(RefCell::new)
     }
 
-    pub(super) fn fitting<'j>(&'j self, data: &'j Dataset, optimizer: &'j RefCell<Optimizer>) -> Result<Job<'j>> {
-        let mut job = self.job(data::train_split(data), data.test_len(), optimizer, false)?;
-        job.keeping = Keeping {
+    pub(super) fn job<'j>(&'j self, data: &'j Dataset, optimizer: &'j RefCell<Optimizer>) -> Result<Job<'j>> {
+        let keeping = Keeping {
             data_bytes: data::host_bytes(data),
             resumed_bytes: lock(&self.resume).as_ref().map_or(0, TrainingState::host_bytes),
-            best: self.selection.keep_best,
+            best: self.keep_best,
             outputs: self.keeps_outputs,
             state: !self.is_lean,
         };
-        Ok(job)
-    }
-
-    pub(super) fn job<'j>(
-        &'j self,
-        split: &'j Split,
-        test_len: usize,
-        optimizer: &'j RefCell<Optimizer>,
-        is_benchmark: bool,
-    ) -> Result<Job<'j>> {
-        let augment = self.augmented_columns(split)?;
-        let training = Training { len: split.len(), optimizer, augment, is_benchmark, may_rest: false };
-        Job::new(&self.model, &self.options, split, Some(training), test_len)
+        let train = data::train_split(data);
+        let augment = self.augmented_columns(train)?;
+        let training = Some(Training { test: data::test_split(data), optimizer, augment, may_rest: false });
+        Ok(Job { training, test_len: data.test_len(), keeping, ..Job::new(&self.model, &self.options, train) })
     }
 
     /// Whether the inputs are flipped or shifted, and whether the targets go with them.

@@ -88,7 +88,8 @@ impl Mutator {
     }
 }
 
-/// Runs `case` many times, in a process of its own. It may fail, but only with a short message that is not about memory.
+/// Runs `case` many times, in a process of its own. It may fail, but only with a short message that is not about
+/// memory.
 fn fuzz(mut case: impl FnMut(&mut Mutator, &Path) -> Result<()>) {
     let test = std::thread::current().name().unwrap().to_owned();
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(test.replace("::", "/"));

@@ -72,6 +72,31 @@ fn further_training_keeps_each_class_on_its_output_and_says_that_they_differ() {
 }
 
 #[test]
+fn classes_that_were_named_by_their_numbers_can_gain_one_and_be_saved() {
+    let data = |labels: Vec<u32>| Dataset::new(Values::from(vec![0f32; 6]).with_shape([2, 3]), labels).unwrap();
+    let model = identity(3);
+    idle(&model).fit(&data(vec![0, 1]).with_classes(["0", "1"]).unwrap(), 1).unwrap();
+    idle(&model).fit(&data(vec![0, 2]), 1).unwrap();
+    let folder = tempdir().unwrap();
+    model.save(folder.path().join("model")).unwrap();
+    assert_eq!(Model::open(folder.path().join("model")).unwrap().classes(), ["0", "1", "2"]);
+}
+
+#[test]
+fn architectures_are_equal_when_their_layers_are() {
+    let parse = |layers: &str| format!("input = [4]\nlayers = [{layers}]").parse::<Architecture>().unwrap();
+    let head = parse("{ type = 'linear', out_features = 2 }");
+    assert_eq!(head, parse("\n  { bias = true, out_features = 0x2, type = \"linear\" }, # the same\n"));
+    assert_eq!(head, parse("{ type = 'linear', out_features = 7 }").with_outputs(2).unwrap());
+    assert_ne!(head, parse("{ type = 'linear', out_features = 2, bias = false }"));
+    assert_ne!(parse("{ type = 'dropout' }"), parse("{ type = 'dropout', p = 0.1 }"));
+    let blocks = ["[R, R] }", "[R] }, R", "[R], shortcut = [R] }"]
+        .map(|rest| parse(&format!("{{ type = 'residual', layers = {}", rest.replace('R', "{ type = 'relu' }"))));
+    assert!(blocks[0] != blocks[1] && blocks[1] != blocks[2] && blocks[0] != blocks[2]);
+    refused(parse("{ type = 'relu' }").with_outputs(2), &["not linear"]);
+}
+
+#[test]
 fn bytes_reach_a_model_on_the_scale_of_its_training() {
     let images = |values: Values| values.with_shape([1, 16]);
     for (brightest, wanted) in [(200.0, 51.0), (0.9, 0.2)] {

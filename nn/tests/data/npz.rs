@@ -66,6 +66,13 @@ fn prediction_takes_the_test_images_or_the_only_array() {
 }
 
 #[test]
+fn testing_reads_only_the_test_split_and_says_so() {
+    let data = Loader::new(SHAPE).open_with_test(fixture("int64.npz"), fixture("keras.npz")).unwrap();
+    assert_eq!((data.train_len(), data.test_len()), (2, 1));
+    assert!(data.notes().concat().contains("so only that is read"));
+}
+
+#[test]
 fn an_unclear_channel_axis_needs_the_option() {
     let open = |loader| open(npy("|u1", &[1, 3, 1, 3], false, &[1, 2, 3, 4, 5, 6, 7, 8, 9]), one_label(), loader);
     refused(open(Loader::new([3, 1, 1])), &["x_train", "[3, 1, 3]", "--channels"]);

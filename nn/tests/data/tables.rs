@@ -54,6 +54,13 @@ fn columns_are_matched_by_name_and_a_row_alone_is_not_scaled() {
 }
 
 #[test]
+fn a_repeated_name_does_not_become_that_of_another_column() {
+    let model = trained_on(&open(table("a,a,a.1,label", abc)).unwrap());
+    assert_eq!(read_for(&model, "a,a,a.1\n1,2,3\n").unwrap(), [1.0, 2.0, 3.0]);
+    assert_eq!(read_for(&model, "a.1,a,a\n3,1,2\n").unwrap(), [1.0, 2.0, 3.0]);
+}
+
+#[test]
 fn a_table_that_was_opened_by_itself_is_evaluated_by_name() {
     let model = trained_on(&open(table("a,b,c,label", abc)).unwrap());
     let reversed = open("label,c,b,a\nz,9,1,1\ny,1,9,1\n").unwrap();

@@ -1,5 +1,5 @@
-//! Reads an ONNX file and runs it, by the operators' specification, with tare's tensors for the arithmetic. Integers and
-//! truth values are held as floats.
+//! Reads an ONNX file and runs it, by the operators' specification, with tare's tensors for the arithmetic. Integers
+//! and truth values are held as floats.
 
 use std::collections::HashMap;
 use std::path::Path;

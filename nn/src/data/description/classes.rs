@@ -8,6 +8,8 @@ use tare_core::{Result, ensure, error};
 use crate::data::dataset::MAX_CLASSES;
 use crate::data::{Column, Dataset, listed};
 
+const COUNTED: &str = "the labels are numbers, and count the classes from 0";
+
 /// The classes in the order of a model's outputs.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
@@ -37,13 +39,10 @@ impl Classes {
     }
 
     pub fn check(&self) -> Result<()> {
-        ensure!(
-            self.names.len() <= MAX_CLASSES as usize,
-            Data,
-            "there are more classes than the limit of {MAX_CLASSES}"
-        );
-        let paired = self.labels.is_empty() || self.labels.len() == self.names.len();
-        ensure!(paired, Data, "there are {} classes but {} labels for them", self.names.len(), self.labels.len());
+        let count = self.names.len();
+        ensure!(count <= MAX_CLASSES as usize, Data, "there are more classes than the limit of {MAX_CLASSES}");
+        let labels = self.labels.len();
+        ensure!(labels == 0 || labels == count, Data, "there are {count} classes but {labels} labels for them");
         Ok(())
     }
 
@@ -101,20 +100,23 @@ impl Classes {
         let are_places = self.are_places();
         let place = |(class, name): (usize, &String)| {
             let by_name = exact.get(name).copied().or_else(|| *loose.get(&plain(name))?);
-            let by_number = || match are_places {
+            by_name.or_else(|| match are_places {
                 true => others.label(class).parse().ok().filter(|&place: &usize| place < MAX_CLASSES as usize),
                 false => {
                     (are_bare && self.labels.is_empty() && number(self.names.get(class)?).is_none()).then_some(class)
                 }
-            };
-            by_name.or_else(by_number)
+            })
         };
         others.names.iter().enumerate().map(place).collect()
     }
 
     /// Makes room for the class at `place` among classes that count from 0.
     fn reach(&mut self, place: usize) {
-        self.names.extend((self.names.len()..=place).map(|label| label.to_string()));
+        let added = (self.names.len()..=place).map(|label| label.to_string());
+        if !self.labels.is_empty() {
+            self.labels.extend(added.clone());
+        }
+        self.names.extend(added);
     }
 }
 
@@ -161,7 +163,7 @@ impl Dataset {
             let labels = targets.ids()?.into_iter().enumerate().map(relabel).collect::<Result<Vec<_>>>()?;
             if moves {
                 ensure!(targets.shape.is_empty(), Invalid, "classes can only be reordered with one label a sample");
-                split.targets[0] = Column::labels(&labels)?;
+                split.targets[0] = Column::labels(labels)?;
             }
         }
         Ok(())
@@ -172,8 +174,7 @@ impl Dataset {
         let places = known.places(&self.description.classes, self.numbered);
         places.iter().flatten().for_each(|&place| known.reach(place));
         if self.numbered && known.labels.is_empty() && !known.are_numbers() {
-            self.notes
-                .push(format!("the labels are numbers, and count the classes from 0: {}", listed(&known.names, 6)));
+            self.notes.push(format!("{COUNTED}: {}", listed(&known.names, 6)));
         }
         places
     }
@@ -232,8 +233,7 @@ impl Dataset {
         let has_words = !test.description.classes.are_numbers();
         if self.numbered && has_words && !self.classes().is_empty() {
             *self = self.clone().with_classes(test.classes())?;
-            self.notes
-                .push(format!("the labels are numbers, and count the classes from 0: {}", listed(test.classes(), 6)));
+            self.notes.push(format!("{COUNTED}: {}", listed(test.classes(), 6)));
         }
         test.match_classes(&self.description.classes)?;
         if test.classes().len() > self.classes().len() && !self.classes().is_empty() {

@@ -77,8 +77,7 @@ impl Dataset {
         let how =
             format!("split with seed {}{}", rule.seed, if is_repeat { ", as in the model's training" } else { "" });
         self.description.split = Some(rule);
-        let data = self.set_aside(held, &how)?;
-        data.noting_twins()
+        self.set_aside(held, &how)?.noting_twins()
     }
 
     /// The split of release 1, which went by row numbers. Only its runs are resumed on it.
@@ -137,18 +136,15 @@ impl Dataset {
         let is_unknown = !known.is_from_training() || known.input.is_some() && known.input != self.description.input;
         let was_trained = known.version_1 || known.is_from_training();
         let witnesses = HashSet::<&u32>::from_iter(&known.trained_on);
-        let has_been =
-            if !witnesses.is_empty() && known_keys(self.evaluated())?.iter().any(|key| witnesses.contains(key)) {
-                "have been"
-            } else if drawn.is_some() && was_trained && (is_wider || is_unknown) {
-                "may have been"
-            } else {
-                return Ok(());
-            };
-        let advice = if self.test.is_none() && known.split.is_some() { "; --held-out takes the others" } else { "" };
-        self.notes.push(format!(
-            "warning: the weights {has_been} trained on some of the test samples, which flatters them{advice}"
-        ));
+        let is_sure = !witnesses.is_empty() && known_keys(self.evaluated())?.iter().any(|key| witnesses.contains(key));
+        if is_sure || drawn.is_some() && was_trained && (is_wider || is_unknown) {
+            let have = if is_sure { "have" } else { "may have" };
+            let advice =
+                if self.test.is_none() && known.split.is_some() { "; --held-out takes the others" } else { "" };
+            self.notes.push(format!(
+                "warning: the weights {have} been trained on some of the test samples, which flatters them{advice}"
+            ));
+        }
         Ok(())
     }
 

@@ -53,15 +53,13 @@ impl Feature {
         if self.words.len() > 2 { self.words.len() } else { 1 }
     }
 
-    /// Writes the inputs for a word, and tells whether it is a known one.
-    pub fn encode_word(&self, word: Option<&str>, inputs: &mut [f32]) -> bool {
+    /// Appends the inputs for a word, or for a gap.
+    pub fn encode_word(&self, word: Option<&str>, inputs: &mut Vec<f32>) {
         let place = self.words.iter().position(|known| Some(&**known) == word);
-        if self.words.len() == 2 {
-            inputs[0] = place.map_or(0.5, |place| place as f32);
-        } else if let Some(place) = place {
-            inputs[place] = 1.0;
+        match self.words.len() {
+            2 => inputs.push(place.map_or(0.5, |place| place as f32)),
+            count => inputs.extend((0..count).map(|input| f32::from(place == Some(input)))),
         }
-        place.is_some()
     }
 }
 
@@ -81,8 +79,14 @@ impl Layout {
         self.features.iter().map(Feature::inputs).sum()
     }
 
-    pub fn has_names(&self) -> bool {
-        !self.features.is_empty() && self.features.iter().all(|feature| feature.place.name.is_some())
+    /// The features' names, if all have one.
+    pub fn names(&self) -> Option<Vec<&str>> {
+        self.features.iter().map(|feature| feature.place.name.as_deref()).collect()
+    }
+
+    /// Whether the features are numbers that can have no gaps, as pixels are.
+    pub fn are_bare(&self) -> bool {
+        self.features.iter().all(|feature| feature.fill.is_none() && feature.words.is_empty())
     }
 
     /// For each input, whether it stands for a word.

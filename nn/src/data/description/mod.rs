@@ -12,7 +12,7 @@ pub use self::classes::Classes;
 pub use self::hold_out::HoldOut;
 pub use self::layout::{Feature, Layout, Place};
 pub use self::scaling::{Scaling, is_pictorial};
-use super::{check_shape, listed};
+use super::{Split, check_shape, listed};
 
 /// What a model was trained with: the input's shape, scaling, mean and standard deviation, a table's columns and their
 /// encodings, the classes, and how the test split was drawn. Training records it, and it is saved with the weights.
@@ -71,6 +71,11 @@ impl Description {
             words => format!("{} (an input for each of {})", feature.place, listed(words, 8)),
         };
         format!("{scaling}, from {}", listed(layout.features.iter().map(feature), SHOWN))
+    }
+
+    /// Brings the samples of `split` to the scale that the model must see, if that is known.
+    pub(super) fn scale(&self, split: &mut Split, notes: &mut Vec<String>) -> Result<()> {
+        self.scaling.map_or(Ok(()), |scaling| scaling.apply(split, notes))
     }
 
     /// The table's layout, if it tells what the inputs are.

@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 use tare_core::{DType, Result, ensure, error};
 
 use crate::data::resize::{as_byte, as_image};
-use crate::data::{Column, Numbers, Split};
+use crate::data::{Numbers, Split};
 
-const OPTION: &str = "say what stands for white (--pixel-max 1 or 255)";
+const OPTION: &str = "say what stands for white (--pixel-max 1, 255 or 65535)";
 /// Noise and resampling carry the shades of an image a little past 0 and 1.
 const SHADES: std::ops::RangeInclusive<f32> = -0.25..=1.5;
 
@@ -42,13 +42,8 @@ impl Scaling {
         Some(match inputs.dtype() {
             DType::U8 if is_image || split.numbers != Numbers::Written => Self::Pixels,
             DType::U8 => Self::Bytes,
-            DType::F32 if split.numbers == Numbers::Divided => {
-                if is_image {
-                    Self::Fractions
-                } else {
-                    Self::Bytes
-                }
-            }
+            DType::F32 if split.numbers == Numbers::Divided && is_image => Self::Fractions,
+            DType::F32 if split.numbers == Numbers::Divided => Self::Bytes,
             DType::F32 if is_image => match inputs.range? {
                 [low, high] if SHADES.contains(&low) && SHADES.contains(&high) => Self::Fractions,
                 [low, high] if low >= 0.0 && high <= 255.0 => Self::Levels,
@@ -60,26 +55,24 @@ impl Scaling {
 
     /// What the model's input holds, in words.
     pub fn in_words(self) -> String {
-        let words = match self {
-            Self::UpTo(white) => return format!("pixels divided by {white}"),
-            Self::Pixels => "pixels divided by 255",
-            Self::Fractions => "pixels from 0 to 1",
-            Self::Levels => "pixels from 0 to 255, not divided",
-            Self::Bytes => "numbers divided by 255",
-            Self::Plain => "numbers as they are",
-        };
-        words.into()
+        match self {
+            Self::UpTo(white) => format!("pixels divided by {white}"),
+            Self::Pixels => "pixels divided by 255".into(),
+            Self::Fractions => "pixels from 0 to 1".into(),
+            Self::Levels => "pixels from 0 to 255, not divided".into(),
+            Self::Bytes => "numbers divided by 255".into(),
+            Self::Plain => "numbers as they are".into(),
+        }
     }
 
     /// Brings the first input of `split` to this scale.
     pub fn apply(self, split: &mut Split, notes: &mut Vec<String>) -> Result<()> {
         let are_bytes = split.inputs().dtype() == DType::U8;
         let is_divided = are_bytes || split.numbers == Numbers::Divided;
-        if split.numbers == Numbers::Given && !are_bytes {
-            return Ok(());
-        }
+        let is_written = split.numbers == Numbers::Written;
         match self {
-            Self::Plain if split.numbers != Numbers::Written && is_pictorial(split.inputs().shape()) => {
+            _ if split.numbers == Numbers::Given && !are_bytes => {}
+            Self::Plain if !is_written && is_pictorial(split.inputs().shape()) => {
                 let problem = "the model was trained on numbers that are not pixels from 0 to 1 or to 255";
                 let advice = "give it floats that are prepared as its training data was";
                 return Err(error!(Data, "{}: {problem}, so no image can be scaled to match; {advice}", split.name(0)));
@@ -89,21 +82,17 @@ impl Scaling {
                 split.inputs[0] = split.inputs().divided(move |_| divisor);
                 split.numbers = Numbers::Written;
             }
-            Self::UpTo(white) if split.numbers == Numbers::Written => split.divide(white),
+            Self::UpTo(white) if is_written => split.divide(white),
             Self::Bytes if !is_divided => split.divide(255.0),
-            Self::Pixels | Self::Fractions
-                if split.numbers == Numbers::Written && !(are_bytes && self == Self::Pixels) =>
-            {
-                split.inputs[0] = self.shades(split, notes)?;
-                split.numbers = Numbers::Divided;
-            }
+            Self::Pixels if is_written && !are_bytes => self.make_shades(split, notes)?,
+            Self::Fractions if is_written => self.make_shades(split, notes)?,
             _ => {}
         }
         Ok(())
     }
 
-    /// Images from 0 to 1, out of a file that may hold them so or from 0 to 255.
-    fn shades(self, split: &Split, notes: &mut Vec<String>) -> Result<Column> {
+    /// Brings images to the range of 0 to 1, out of a file that may hold them so or from 0 to 255.
+    fn make_shades(self, split: &mut Split, notes: &mut Vec<String>) -> Result<()> {
         let inputs = split.inputs();
         let usual = if self == Self::Pixels { 255.0 } else { 1.0 };
         let mut unusual = 0;
@@ -117,7 +106,9 @@ impl Scaling {
             let trained = self.in_words();
             notes.push(format!("the model takes {trained}; {unusual} of {} samples are {fate}", split.len()));
         }
-        Ok(inputs.divided(move |numbers| self.white(numbers).ok().flatten().unwrap_or(1.0)))
+        split.inputs[0] = inputs.divided(move |numbers| self.white(numbers).ok().flatten().unwrap_or(1.0));
+        split.numbers = Numbers::Divided;
+        Ok(())
     }
 
     /// The number that stands for white in one sample. It makes no difference to a black one.
@@ -137,12 +128,9 @@ impl Scaling {
             ensure!(is_near, Data, "its values go far past the 0 to 1 that the model was trained on; {OPTION}");
             return Ok(Some(1.0));
         }
-        let stray = numbers.iter().find(|number| !(0.0..=255.0).contains(*number));
-        stray.map_or(Ok(Some(255.0)), |number| {
-            Err(error!(
-                Data,
-                "{number} is outside the pixels' range of 0 to 255 that the model was trained on; {OPTION}"
-            ))
-        })
+        let Some(stray) = numbers.iter().find(|number| !(0.0..=255.0).contains(*number)) else {
+            return Ok(Some(255.0));
+        };
+        Err(error!(Data, "{stray} is outside the pixels' range of 0 to 255 that the model was trained on; {OPTION}"))
     }
 }

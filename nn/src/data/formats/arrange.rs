@@ -2,7 +2,7 @@
 
 use tare_core::{Result, ensure, error};
 
-use crate::data::{Column, Loader, Values, product, resize};
+use crate::data::{Column, Loader, Reader, Values, product, resize};
 
 /// Smaller samples are not enlarged as images.
 pub const MIN_SIDE: usize = 5;
@@ -16,14 +16,15 @@ pub fn looks_like_pixels(count: usize, mut values: impl Iterator<Item = f64> + C
     let are_shades = values.clone().all(|value| (0.0..=1.0).contains(&value));
     let is_large = side >= LARGE_SIDE;
     // A few dozen small whole numbers are counts, scores or flags at least as often as they are a tiny, dim image.
-    let are_counts = are_bytes && !is_large && loader.is_free() && values.all(|value| value <= 16.0);
+    let are_counts = are_bytes && !is_large && !loader.must_fit && values.all(|value| value <= 16.0);
     side >= MIN_SIDE && (are_bytes || are_shades) && !are_counts
         || is_large && count == loader.shape.iter().product::<usize>()
 }
 
 /// Works out which axes of a file's samples are channels, height and width, and converts them to the model's shape.
-pub fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Result<Column> {
+pub fn arrange(values: Values, reader: &mut Reader) -> Result<Column> {
     const OPTION: &str = "the channel order (--channels first or last)";
+    let Reader { loader, notes } = reader;
     let len = values.shape[0];
     let sample = &values.shape[1..];
     let wanted = &loader.shape[..];
@@ -62,9 +63,9 @@ pub fn arrange(values: Values, loader: &Loader, notes: &mut Vec<String>) -> Resu
         let advice = "the first axis, or the rows of a CSV, must count the samples; for a table, leave out --model";
         ensure!(is_image, Shape, "{len} samples, read as {height} x {width}, are too small to be images; {advice}");
     }
-    let column = match image {
-        Some(image) if last => Column::held(len, &image, values.dtype, values.bytes)?,
-        Some([channels, height, width]) => values.with_shape([len, channels, height, width]).into_column()?,
+    let column = match image.map(|[channels, height, width]| [len, channels, height, width]) {
+        Some(shape) if last => Column::held(values.with_shape(shape))?,
+        Some(shape) => values.with_shape(shape).into_column()?,
         None => values.into_column()?,
     };
     notes.extend(resize::note(&column.shape, wanted));

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 
 use tare_core::{Result, ensure, error};
 
-use super::array::damaged;
 use super::images::folder::entries;
-use super::stream;
-use crate::data::{Column, Dataset, Loader, Numbers, Split, Values, resize};
+use super::{damaged, lower_name, paired, stream};
+use crate::data::{Column, Dataset, Reader, Split, Values, resize};
 use crate::limits;
 
 const SHAPE: [usize; 3] = [3, 32, 32];
@@ -20,13 +19,12 @@ pub fn has_name(path: &Path) -> bool {
     path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("bin"))
 }
 
-/// The files of a folder to train on, and those to test on.
-pub fn list(folder: &Path) -> Result<[Vec<PathBuf>; 2]> {
-    let name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let is_batch =
-        |path: &PathBuf| has_name(path) && ["batch", "train", "test"].iter().any(|word| name(path).contains(word));
-    let (test, train) = entries(folder)?.into_iter().filter(is_batch).partition(|path| name(path).contains("test"));
-    Ok([train, test])
+/// The files of a folder to train on and those to test on, each if there are any.
+pub fn list(folder: &Path) -> Result<Vec<Vec<PathBuf>>> {
+    let says = |path: &Path, word: &str| lower_name(path).contains(word);
+    let is_batch = |path: &PathBuf| has_name(path) && ["batch", "train", "test"].iter().any(|word| says(path, word));
+    let (test, train): (Vec<_>, _) = entries(folder)?.into_iter().filter(is_batch).partition(|path| says(path, "test"));
+    Ok([train, test].into_iter().filter(|files| !files.is_empty()).collect())
 }
 
 /// Goes a record at a time, so that another kind of `.bin` file is refused at its start.
@@ -35,9 +33,8 @@ fn append(path: &Path, labels: &mut Vec<u32>, pixels: &mut Vec<u8>) -> Result<()
     let layout = "a label from 0 to 9 and 3,072 pixels each; save other data as an .npz";
     let refusal = format!("its {size} bytes are not whole CIFAR-10 records, of {layout}");
     ensure!(size > 0 && size.is_multiple_of(RECORD as u64), Data, "{refusal}");
-    pixels
-        .try_reserve_exact(size as usize)
-        .map_err(|_| error!(OutOfMemory, "there is no memory for its {size} bytes"))?;
+    let no_room = |_| error!(OutOfMemory, "there is no memory for its {size} bytes");
+    pixels.try_reserve_exact(size as usize).map_err(no_room)?;
     let mut record = [0; RECORD];
     for _ in 0..size / RECORD as u64 {
         file.read_exact(&mut record).map_err(damaged)?;
@@ -49,7 +46,7 @@ fn append(path: &Path, labels: &mut Vec<u32>, pixels: &mut Vec<u8>) -> Result<()
 }
 
 /// The labelled images of some files, one after another.
-pub fn read(files: &[PathBuf], loader: &Loader, notes: &mut Vec<String>) -> Result<Split> {
+pub fn read(files: &[PathBuf], reader: &mut Reader) -> Result<Split> {
     let size = |path: &PathBuf| path.metadata().map_or(0, |file| file.len());
     let mut labels = Vec::new();
     let mut pixels = Vec::new();
@@ -60,24 +57,20 @@ pub fn read(files: &[PathBuf], loader: &Loader, notes: &mut Vec<String>) -> Resu
         append(path, &mut labels, &mut pixels).map_err(|error| error.context(path.display()))?;
     }
     let images = Values::from(pixels).with_shape([&[labels.len()][..], &SHAPE].concat()).into_column()?;
-    let shape = if loader.shape.is_empty() { &SHAPE[..] } else { &loader.shape };
-    notes.extend(resize::note(&SHAPE, shape));
+    let shape = if reader.shape.is_empty() { &SHAPE[..] } else { &reader.loader.shape };
+    reader.notes.extend(resize::note(&SHAPE, shape));
     let name = move |index: usize| {
         let (start, file) = &starts[starts.partition_point(|(start, _)| *start <= index) - 1];
         format!("{file}[{}]", index - start)
     };
-    Split::new(resize::column(&images, shape)?, name).holding(Numbers::Written).with_targets(Column::labels(&labels)?)
+    Split::written(resize::column(&images, shape)?, name).with_targets(Column::labels(labels)?)
 }
 
 /// Reads the files of [`list`], with the class names that lie beside them.
-pub fn open([train, test]: [Vec<PathBuf>; 2], loader: &Loader) -> Result<Dataset> {
-    let mut notes = Vec::new();
-    let mut parts = loader.wanted([train, test].map(|files| Some(files).filter(|files| !files.is_empty())), &mut notes);
-    let files = parts.next().ok_or_else(|| error!(Data, "there are no CIFAR-10 files"))?;
-    let train = read(&files, loader, &mut notes)?;
-    let test = parts.next().map(|files| read(&files, loader, &mut notes)).transpose()?;
-    let data = Dataset::from_splits(train, test, None)?.with_notes(notes);
-    let path = files[0].with_file_name(CLASS_NAMES);
+pub fn open(parts: Vec<Vec<PathBuf>>, reader: &mut Reader) -> Result<Dataset> {
+    let path = parts[0][0].with_file_name(CLASS_NAMES);
+    let parts = reader.wanted(parts).into_iter().map(|files| Dataset::from_split(read(&files, reader)?, None));
+    let data = paired(parts.collect::<Result<_>>()?)?;
     if !path.exists() {
         return Ok(data);
     }

@@ -11,8 +11,8 @@ use tare_core::{Error, Result, ensure, error};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use super::array::{self, Array};
-use super::idx;
-use crate::data::{Dataset, Loader};
+use super::{damaged, idx, inflated};
+use crate::data::{Dataset, Loader, Reader};
 use crate::files::write_atomically;
 
 const MIRRORS: [&str; 2] =
@@ -37,14 +37,16 @@ fn sha256(bytes: &[u8]) -> String {
     ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn verify(file: &[u8], checksum: &str) -> Result<Array> {
+/// The array in a `file` that is kept at `path`.
+fn verify(path: &Path, file: &[u8], checksum: &str) -> Result<Array> {
     let mut contents = Vec::new();
-    super::inflated(file).take(MAX_BYTES).read_to_end(&mut contents).map_err(array::damaged)?;
+    inflated(file).take(MAX_BYTES).read_to_end(&mut contents).map_err(damaged)?;
     ensure!(sha256(&contents) == checksum, Data, "what it sent does not have the right checksum");
-    idx::parse(&contents)
+    idx::parse(path.display().to_string(), &contents)
 }
 
-/// The certificates that the system or the user trusts, which on a firm's network include its own. Without any, Mozilla's.
+/// The certificates that the system or the user trusts, which on a firm's network include its own. Without any,
+/// Mozilla's.
 fn system_roots() -> RootCerts {
     const BUNDLES: [&str; 4] = [
         "/etc/ssl/certs/ca-certificates.crt",
@@ -90,7 +92,8 @@ fn get(url: &str, name: &str, roots: RootCerts, loader: &Loader) -> Result<Vec<u
 fn fetch(folder: &Path, (name, checksum): (&str, &str), mirrors: &[String], loader: &Loader) -> Result<Array> {
     let unwritable = |cause| error!(Io, "{cause}; set TARE_CACHE_DIR to a folder that can be written");
     fs::create_dir_all(folder).map_err(|cause| unwritable(Error::io(folder, cause)))?;
-    let save = |file: &[u8]| write_atomically(&folder.join(name), |out| out.write_all(file)).map_err(unwritable);
+    let path = folder.join(name);
+    let save = |file: &[u8]| write_atomically(&path, |out| out.write_all(file)).map_err(unwritable);
     let mut failures = Vec::new();
     for round in 0..ROUNDS {
         std::thread::sleep(Duration::from_millis(50) * round * round);
@@ -100,7 +103,7 @@ fn fetch(folder: &Path, (name, checksum): (&str, &str), mirrors: &[String], load
         for mirror in mirrors {
             let url = format!("{}/{name}", mirror.trim_end_matches('/'));
             let file = get(&url, name, roots.clone(), loader).map_err(|cause| error!(Io, "{cause}"));
-            match file.and_then(|file| Ok((verify(&file, checksum)?, file))) {
+            match file.and_then(|file| Ok((verify(&path, &file, checksum)?, file))) {
                 Ok((array, file)) => return save(&file).map(|()| array),
                 Err(cause) => failures.push(format!("\n  {url}: {cause}")),
             }
@@ -111,29 +114,29 @@ fn fetch(folder: &Path, (name, checksum): (&str, &str), mirrors: &[String], load
     Err(error!(Io, "{name} could not be downloaded in {ROUNDS} tries; {remedy}:{}", failures.concat()))
 }
 
-fn download(files: &Files, mirrors: &[String], loader: &Loader) -> Result<Dataset> {
-    let folder = loader.cache().join("mnist");
-    let cached = |&(name, checksum): &(&str, &str)| verify(&fs::read(folder.join(name)).ok()?, checksum).ok();
-    let cached: Vec<_> = files.par_iter().map(cached).collect();
-    let arrays = files.iter().zip(cached).map(|(&file, cached)| {
-        let array = cached.map_or_else(|| fetch(&folder, file, mirrors, loader), Ok)?;
-        Ok((folder.join(file.0).display().to_string(), array))
-    });
-    let data = array::dataset(arrays.collect::<Result<_>>()?, loader)?;
-    Ok(data.with_notes(vec![format!("MNIST is kept in {}", folder.display())]))
+fn download(files: &Files, mirrors: &[String], reader: &mut Reader) -> Result<Dataset> {
+    let folder = reader.cache().join("mnist");
+    let cached = |path: PathBuf, checksum| verify(&path, &fs::read(&path).ok()?, checksum).ok();
+    let cached: Vec<_> = files.par_iter().map(|&(name, checksum)| cached(folder.join(name), checksum)).collect();
+    let mut arrays = Vec::new();
+    for (&file, cached) in files.iter().zip(cached) {
+        arrays.push(Ok(cached.map_or_else(|| fetch(&folder, file, mirrors, reader), Ok)?));
+    }
+    reader.notes.push(format!("MNIST is kept in {}", folder.display()));
+    array::dataset(arrays, reader)
 }
 
 /// Mirrors that the user names replace the public ones.
-pub fn mnist(loader: &Loader) -> Result<Dataset> {
+pub fn mnist(reader: &mut Reader) -> Result<Dataset> {
     let variable = std::env::var("TARE_MNIST_MIRROR").unwrap_or_default();
     let listed = variable.split([',', ' ']).filter(|url| !url.is_empty()).map(String::from).collect();
-    let mirrors = [loader.mirrors.clone(), listed].into_iter().find(|mirrors| !mirrors.is_empty());
+    let mirrors = [reader.mirrors.clone(), listed].into_iter().find(|mirrors| !mirrors.is_empty());
     let mirrors = mirrors.unwrap_or(MIRRORS.map(String::from).into());
     for url in &mirrors {
         let is_web = url.starts_with("http://") || url.starts_with("https://");
         ensure!(is_web, Invalid, "the mirror '{url}' must start with http:// or https://");
     }
-    download(MNIST, &mirrors, loader)
+    download(MNIST, &mirrors, reader)
 }
 
 #[cfg(test)]
@@ -178,7 +181,11 @@ mod tests {
     }
 
     fn download_into(cache: &Path, mirrors: &[String], loader: Loader) -> Result<Dataset> {
-        download(&[("x.gz", &sha256(IMAGES)), ("y.gz", &sha256(LABELS))], mirrors, &loader.cache_dir(cache))
+        download(
+            &[("x.gz", &sha256(IMAGES)), ("y.gz", &sha256(LABELS))],
+            mirrors,
+            &mut loader.cache_dir(cache).reader(),
+        )
     }
 
     fn kept(cache: &Path) -> Vec<Vec<u8>> {

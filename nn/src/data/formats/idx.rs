@@ -1,15 +1,15 @@
 //! IDX, the format of MNIST and its look-alikes: raw or gzipped, whatever the name says.
 
-use std::io::{BufRead, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use tare_core::{Result, ensure, error};
 
-use super::array::{self, Array, Header, Named, Number, check_claim, damaged};
+use super::array::{self, Array, Element, Header};
 use super::images::folder::entries;
-use super::{inflated, stream};
-use crate::data::{Dataset, Loader};
+use super::{damaged, inflated, lower_name, stream};
+use crate::data::{Dataset, Reader};
 
 const ROLES: [&str; 4] = ["training images", "training labels", "test images", "test labels"];
 
@@ -18,36 +18,31 @@ pub fn starts_so(head: &[u8]) -> bool {
     matches!(head, [0, 0, 0x08..=0x0e, 1..=4, ..])
 }
 
-pub fn parse(file: &[u8]) -> Result<Array> {
-    read_array(|| Ok((file, file.len() as u64)))
-}
-
-/// `open` gives the file from its start, and its size.
-fn read_array<R: BufRead>(open: impl Fn() -> Result<(R, u64)>) -> Result<Array> {
-    let (file, stored) = open()?;
-    let mut reader = inflated(file);
+fn read_header(file: &mut dyn Read) -> Result<Header> {
     let mut word = || {
         let mut bytes = [0; 4];
-        reader.read_exact(&mut bytes).map(|()| bytes).map_err(damaged)
+        file.read_exact(&mut bytes).map(|()| bytes).map_err(damaged)
     };
     let magic = word()?;
-    let number = match magic {
-        [0, 0, 0x08, _] => Number::Unsigned(1),
-        [0, 0, 0x09, _] => Number::Signed(1),
-        [0, 0, 0x0b, _] => Number::Signed(2),
-        [0, 0, 0x0c, _] => Number::Signed(4),
-        [0, 0, 0x0d, _] => Number::Float(4),
-        [0, 0, 0x0e, _] => Number::Float(8),
+    let (element, size) = match magic {
+        [0, 0, 0x08, _] => (Element::Unsigned, 1),
+        [0, 0, 0x09, _] => (Element::Signed, 1),
+        [0, 0, 0x0b, _] => (Element::Signed, 2),
+        [0, 0, 0x0c, _] => (Element::Signed, 4),
+        [0, 0, 0x0d, _] => (Element::Float, 4),
+        [0, 0, 0x0e, _] => (Element::Float, 8),
         _ => return Err(error!(Data, "this is not an IDX file: it starts with \"{}\"", magic.escape_ascii())),
     };
     let shape = (0..magic[3]).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<_>>()?;
-    let header = Header { shape, number, big_endian: true };
-    check_claim(header.body_bytes()?, stored, || Ok(inflated(open()?.0)))?;
-    header.read(reader)
+    Ok(Header { shape, element, size, big_endian: true, is_fortran: false })
 }
 
-pub fn read(path: &Path) -> Result<Named> {
-    Ok((path.display().to_string(), read_array(|| stream(path)).map_err(|error| error.context(path.display()))?))
+pub fn parse(name: String, file: &[u8]) -> Result<Array> {
+    Array::read(name, read_header, || Ok((inflated(file), file.len() as u64)))
+}
+
+pub fn read(path: &Path) -> Result<Array> {
+    Array::read(path.display().to_string(), read_header, || stream(path).map(|(file, size)| (inflated(file), size)))
 }
 
 /// The IDX files of a folder for each of [`ROLES`], with the name of the set that each belongs to.
@@ -81,7 +76,7 @@ pub fn find_images(folder: &Path) -> Result<Option<PathBuf>> {
 
 /// For a name such as `emnist-digits-train-images.idx3-ubyte.gz`: which of the four files it is, and of which set.
 fn role(path: &Path) -> Option<(usize, String)> {
-    let name = path.file_name()?.to_string_lossy().to_lowercase();
+    let name = lower_name(path);
     let words: Vec<&str> = name.split(['-', '.', '_', ' ']).collect();
     let endings = ["idx", "idx1", "idx2", "idx3", "idx4", "ubyte"];
     let ending = words.iter().rfind(|&&word| word != "gz" && word != "gzip")?;
@@ -92,16 +87,13 @@ fn role(path: &Path) -> Option<(usize, String)> {
 }
 
 /// Reads a folder's IDX files, if it has any.
-pub fn open(folder: &Path, loader: &Loader) -> Result<Option<Dataset>> {
+pub fn open(folder: &Path, reader: &mut Reader) -> Result<Option<Dataset>> {
     let found = list(folder)?;
     let Some(last) = found.iter().rposition(|files| !files.is_empty()) else { return Ok(None) };
     let files = found.iter().zip(ROLES).take(if last < 2 { 2 } else { 4 }).map(|(files, role)| {
         pick(files, role)?.ok_or_else(|| error!(Data, "{}: there is no IDX file of {role}", folder.display()))
     });
     let files = files.collect::<Result<Vec<_>>>()?;
-    let mut pairs = files.chunks(2);
-    let mut notes = Vec::new();
-    let files: Vec<_> = loader.wanted([pairs.next(), pairs.next()], &mut notes).flatten().collect();
-    let arrays: Vec<_> = files.par_iter().map(|path| read(path)).collect();
-    Ok(Some(array::dataset(arrays.into_iter().collect::<Result<_>>()?, loader)?.with_notes(notes)))
+    let files = reader.wanted(files.chunks(2).collect()).concat();
+    array::dataset(files.par_iter().map(|path| read(path)).collect(), reader).map(Some)
 }

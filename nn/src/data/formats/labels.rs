@@ -4,8 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use tare_core::{Result, ensure, error};
 
-use crate::data::loader::Purpose;
-use crate::data::{Column, Loader};
+use crate::data::{Column, Dataset, Loader, Split};
 
 pub const REGRESSION: &str =
     "use the library, where `Dataset::new` takes f32 targets for regression (examples/regression.rs)";
@@ -37,9 +36,12 @@ fn distinct(values: &[f64]) -> Vec<f64> {
     distinct
 }
 
-/// Refuses numbers that measure something rather than tell classes apart. With `has_room`, the model was made for whole
-/// numbers this large, which settles it.
-pub fn check_not_regression(values: &[f64], has_room: bool) -> Result<()> {
+/// Refuses to train on numbers that measure something rather than tell classes apart. With `has_room`, the model was
+/// made for whole numbers this large, which settles it.
+pub fn check_not_regression(values: &[f64], has_room: bool, loader: &Loader) -> Result<()> {
+    if !loader.is_training() {
+        return Ok(());
+    }
     let distinct = distinct(values);
     let count = distinct.len();
     let rows = values.len();
@@ -67,7 +69,7 @@ pub fn check_strays(values: &[f64], is_compact: bool, loader: &Loader, name: imp
     let count = known.names.len();
     let numbers = (0..count).filter_map(|class| known.label(class).parse().ok()).map(f64::abs);
     let known_top = numbers.fold(count as f64, f64::max);
-    let may_be_rare = values.len() >= ENOUGH && (loader.purpose == Purpose::Training || count > 0);
+    let may_be_rare = values.len() >= ENOUGH && (loader.is_training() || count > 0);
     let are_places = !is_compact && values.iter().all(|&value| as_label(value).is_some());
     let mut sizes: Vec<f64> = values.iter().map(|value| value.abs()).collect();
     sizes.sort_by(f64::total_cmp);
@@ -85,6 +87,11 @@ pub fn check_strays(values: &[f64], is_compact: bool, loader: &Loader, name: imp
 }
 
 impl Labels {
+    /// The samples of `split` with these labels.
+    pub fn dataset(self, split: Split) -> Result<Dataset> {
+        Dataset::from_split(split.with_targets(self.column)?, self.names)
+    }
+
     /// Whole numbers from 0 count the classes, unless `is_compact` and some below the largest are unused. Then, as with
     /// any other numbers, each names a class.
     pub fn of_numbers(values: &[f64], is_compact: bool) -> Result<Self> {
@@ -92,11 +99,10 @@ impl Labels {
         let has_holes = distinct.last().is_some_and(|&largest| largest + 1.0 != distinct.len() as f64);
         let labels: Option<Vec<u32>> = values.iter().map(|&value| as_label(value)).collect();
         if let Some(labels) = labels.filter(|_| !(is_compact && has_holes)) {
-            return Ok(Self { column: Column::labels(&labels)?, names: None });
+            return Ok(Self { column: Column::labels(labels)?, names: None });
         }
-        let labels: Vec<u32> =
-            values.iter().map(|value| distinct.partition_point(|other| other < value) as u32).collect();
-        Ok(Self { column: Column::labels(&labels)?, names: Some(distinct.iter().map(f64::to_string).collect()) })
+        let labels = values.iter().map(|value| distinct.partition_point(|other| other < value) as u32).collect();
+        Ok(Self { column: Column::labels(labels)?, names: Some(distinct.iter().map(f64::to_string).collect()) })
     }
 
     /// Each spelling is a class, and the classes are in sorted order.
@@ -109,6 +115,6 @@ impl Labels {
             }
         }
         let labels: Vec<u32> = words.iter().map(|word| names.partition_point(|name| name < word) as u32).collect();
-        Ok(Self { column: Column::labels(&labels)?, names: Some(names.into_iter().map(String::from).collect()) })
+        Ok(Self { column: Column::labels(labels)?, names: Some(names.into_iter().map(String::from).collect()) })
     }
 }

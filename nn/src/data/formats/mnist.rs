@@ -4,7 +4,7 @@ use rayon::prelude::*;
 use tare_core::Result;
 
 use super::{array, idx};
-use crate::data::{Dataset, Loader};
+use crate::data::{Dataset, Loader, Reader};
 
 const SHAPE: [usize; 3] = [1, 28, 28];
 
@@ -24,7 +24,7 @@ impl Mnist {
     /// # Ok::<(), tare_core::Error>(())
     /// ```
     pub fn sample() -> Result<Dataset> {
-        sample(&Loader::new(SHAPE))
+        Loader::new(SHAPE).noting(sample)
     }
 
     /// All 60,000 training and 10,000 test digits, fetched into the cache folder unless they are there already.
@@ -34,13 +34,12 @@ impl Mnist {
     }
 }
 
-pub fn sample(loader: &Loader) -> Result<Dataset> {
+pub fn sample(reader: &mut Reader) -> Result<Dataset> {
     static FILES: [(&str, &[u8]); 4] = [
         ("mnist-train", include_bytes!("../../../data/train-images-idx3-ubyte.gz")),
         ("mnist-train", include_bytes!("../../../data/train-labels-idx1-ubyte.gz")),
         ("mnist-test", include_bytes!("../../../data/t10k-images-idx3-ubyte.gz")),
         ("mnist-test", include_bytes!("../../../data/t10k-labels-idx1-ubyte.gz")),
     ];
-    let arrays = FILES.par_iter().map(|(name, file)| Ok((name.to_string(), idx::parse(file)?)));
-    array::dataset(arrays.collect::<Result<_>>()?, loader)
+    array::dataset(FILES.par_iter().map(|&(name, file)| idx::parse(name.into(), file)).collect(), reader)
 }

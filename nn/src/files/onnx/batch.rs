@@ -121,19 +121,6 @@ impl Recording {
             && ours.outputs.iter().all(same_rank)
     }
 
-    fn check_same_operations(&self, other: &Self) -> Result<()> {
-        let sizes = format!("a batch of {} and one of {}", self.batch, other.batch);
-        let mut pairs = self.graph.nodes.iter().zip(&other.graph.nodes);
-        if let Some((node, _)) = pairs.find(|(ours, theirs)| !self.agrees(ours, other, theirs)) {
-            let what = node.site.caller.map_or(node.op.name(), |caller| format!("the tensor made at {caller}"));
-            return Err(bound(format!("{what}, in {}, differs between {sizes}", node.site.layer)));
-        }
-        if !self.results().eq(other.results()) {
-            return Err(bound(format!("the results differ between {sizes}")));
-        }
-        Ok(())
-    }
-
     pub fn results(&self) -> impl Iterator<Item = ValueId> {
         self.graph.writes.iter().map(|&(_, value)| value)
     }
@@ -179,7 +166,16 @@ impl Free {
     }
 
     fn check(&self, other: &Recording) -> Result<()> {
-        self.recording().check_same_operations(other)?;
+        let ours = self.recording();
+        let sizes = format!("a batch of {} and one of {}", ours.batch, other.batch);
+        let mut pairs = ours.graph.nodes.iter().zip(&other.graph.nodes);
+        if let Some((node, _)) = pairs.find(|(node, theirs)| !ours.agrees(node, other, theirs)) {
+            let what = node.site.caller.map_or(node.op.name(), |caller| format!("the tensor made at {caller}"));
+            return Err(bound(format!("{what}, in {}, differs between {sizes}", node.site.layer)));
+        }
+        if !ours.results().eq(other.results()) {
+            return Err(bound(format!("the results differ between {sizes}")));
+        }
         for node in &other.graph.nodes {
             let follows = |&value: &ValueId| {
                 let mut lengths = self.shape(value).into_iter().zip(other.graph.shape(value));

@@ -10,14 +10,14 @@ mod writer;
 use std::collections::HashMap;
 use std::path::Path;
 
-use tare_core::graph::{CellId, Node, Op, ValueId};
+use safetensors::Dtype;
+use tare_core::graph::{Op, ValueId};
 use tare_core::{Error, Param, Result, Tensor, ensure, error, param};
 
-use super::archive::write_floats;
-use super::{export_metadata, write_atomically};
+use super::archive::write_values;
+use super::{description, write_atomically};
 use crate::{InputShapes, Model};
-use batch::Free;
-use proto::{Axis, Message};
+use batch::{Free, Recording};
 use writer::Writer;
 
 /// Protobuf's limit on a message.
@@ -50,21 +50,15 @@ impl Model {
             [x] => Ok(vec![self.forward_in_mode(x, false)?]),
             _ => Err(error!(Invalid, "a model takes one input, not {}; see `tare::export_onnx`", inputs.len())),
         })?;
-        let labels = Labels {
-            inputs: vec!["input".into()],
-            outputs: vec!["logits".into()],
-            weights: self.values().map(|(name, value)| (param::id(value), name.clone())).collect(),
-            metadata: export_metadata(self),
-        };
-        write(path.as_ref(), &free, &labels)
+        write(path.as_ref(), &free, Some(self))
     }
 }
 
 /// Writes tensor code as ONNX, for inputs like these with any batch size. They are named `input0`, `input1` and so on,
 /// and the results `output0`, `output1` and so on.
 ///
-/// The closure is recorded as a [`Step`](crate::Step)'s is, at several batch sizes. Its models run in the mode that they
-/// are in, so call [`Model::eval`] first. What ONNX cannot hold is an error that names it: a random draw, a
+/// The closure is recorded as a [`Step`](crate::Step)'s is, at several batch sizes. Its models run in the mode that
+/// they are in, so call [`Model::eval`] first. What ONNX cannot hold is an error that names it: a random draw, a
 /// [`Scalar`](crate::Scalar), a gradient, an assignment, or anything but a length that depends on the batch size.
 ///
 /// ```
@@ -87,92 +81,69 @@ pub fn export_onnx<Results: IntoIterator<Item = Tensor>>(
     mut body: impl FnMut(&[Tensor]) -> Result<Results>,
 ) -> Result<()> {
     let free = Free::record(&inputs.into(), &mut |inputs| Ok(body(inputs)?.into_iter().collect()))?;
-    let results = free.recording().results().count();
-    ensure!(results > 0, Invalid, "there is nothing to export: the closure returns no result");
-    let labels = Labels {
-        inputs: (0..free.recording().inputs.len()).map(|place| format!("input{place}")).collect(),
-        outputs: (0..results).map(|place| format!("output{place}")).collect(),
-        weights: HashMap::new(),
-        metadata: Vec::new(),
-    };
-    write(path.as_ref(), &free, &labels)
+    let has_results = free.recording().results().next().is_some();
+    ensure!(has_results, Invalid, "there is nothing to export: the closure returns no result");
+    write(path.as_ref(), &free, None)
 }
 
-/// What a file says besides its graph.
-struct Labels {
-    inputs: Vec<String>,
-    outputs: Vec<String>,
-    /// By a parameter's id. Others go by their own names.
-    weights: HashMap<u64, String>,
-    metadata: Vec<(&'static str, String)>,
-}
-
-fn write(path: &Path, free: &Free, labels: &Labels) -> Result<()> {
+/// If the code is that of a `model`, the file has its names and its metadata.
+fn write(path: &Path, free: &Free, model: Option<&Model>) -> Result<()> {
     let recording = free.recording();
-    let mut writer = Writer::new(&labels.inputs, &labels.outputs);
-    let weights = name_weights(&mut writer, free, labels);
-    let mut names: HashMap<ValueId, String> = recording.inputs.iter().copied().zip(labels.inputs.clone()).collect();
-    names.extend(weights.iter().map(|weight| (weight.value, weight.name.clone())));
+    let writer = Writer::default();
+    let claim = |of_model: &str, numbered: String| writer.claim(if model.is_some() { of_model } else { &numbered });
+    let mut values = HashMap::new();
+    for (place, &input) in recording.inputs.iter().enumerate() {
+        values.insert(input, claim("input", format!("input{place}")));
+    }
+    let outputs: Vec<_> =
+        (0..recording.results().count()).map(|place| claim("logits", format!("output{place}"))).collect();
+    let weights = weights(recording, model);
+    values.extend(weights.iter().map(|(value, _, name)| (*value, writer.claim(name))));
     for node in recording.graph.nodes.iter().filter(|node| !matches!(node.op, Op::Input(_) | Op::Read(_))) {
-        writer.layer = node.site.layer.clone();
-        let inputs: Option<Vec<_>> = node.inputs.iter().map(|input| names.get(input).map(String::as_str)).collect();
-        let output = inputs.and_then(|inputs| operations::translate(&mut writer, free, node, &inputs));
-        let output = output.ok_or_else(|| no_form(&node.op.name(), &node.site.layer))?;
-        names.insert(node.outputs[0], output);
+        writer.state.borrow_mut().layer = node.site.layer.clone();
+        let inputs: Option<Vec<_>> = node.inputs.iter().map(|input| values.get(input).copied()).collect();
+        let output = inputs.and_then(|inputs| operations::translate(&writer, free, node, &inputs));
+        values.insert(node.outputs[0], output.ok_or_else(|| no_form(&node.op.name(), &node.site.layer))?);
     }
 
-    let mut file = writer.file;
-    file.inputs = recording.inputs.iter().zip(&labels.inputs).map(|(&value, name)| port(free, value, name)).collect();
-    for (value, name) in recording.results().zip(&labels.outputs) {
+    let mut file = std::mem::take(&mut writer.state.borrow_mut().file);
+    let port = |value, name: String| proto::port(&name, recording.graph.form(value).dtype.into(), &free.shape(value));
+    file.inputs = recording.inputs.iter().map(|&input| port(input, values[&input].name())).collect();
+    for (value, output) in recording.results().zip(outputs) {
         let maker = recording.graph.maker(value);
-        let result = names.get(&value).ok_or_else(|| no_form(&maker.op.name(), &maker.site.layer))?;
-        file.nodes.push(proto::node("Identity", &[result], name, &[]));
-        file.outputs.push(port(free, value, name));
+        let result = values.get(&value).ok_or_else(|| no_form(&maker.op.name(), &maker.site.layer))?;
+        file.nodes.push(proto::node("Identity", [result.name()], &output.name(), &[]));
+        file.outputs.push(port(value, output.name()));
     }
     // Before any weight is drawn or copied.
-    let weight_bytes = param::bytes(weights.iter().map(|weight| weight.parameter));
+    let weight_bytes = param::bytes(weights.iter().map(|&(_, weight, _)| weight));
     check_size(weight_bytes)?;
-    let forms: Vec<_> = weights.iter().map(|weight| (&*weight.name, weight.parameter.shape())).collect();
-    let parts = file.encode(&forms, &labels.metadata);
+    let forms: Vec<_> = weights.iter().map(|(value, weight, _)| (values[value].name(), weight.shape())).collect();
+    let parts = file.encode(&forms, &model.map(description::export_metadata).unwrap_or_default());
     check_size(weight_bytes + parts.iter().map(Vec::len).sum::<usize>())?;
     write_atomically(path, |file| {
-        for (part, weight) in parts.iter().zip(&weights) {
+        for (part, (_, weight, _)) in parts.iter().zip(&weights) {
             file.write_all(part)?;
-            write_floats(&param::values(weight.parameter).map_err(std::io::Error::other)?, file)?;
+            write_values(&param::values(weight).map_err(std::io::Error::other)?, Dtype::F32, file)?;
         }
         file.write_all(&parts[weights.len()])
     })
 }
 
-struct Weight<'a> {
-    value: ValueId,
-    parameter: &'a Param,
-    name: String,
-}
-
-/// The parameters that the results depend on. Those of the state dict have the first claim to their names.
-fn name_weights<'a>(writer: &mut Writer, free: &'a Free, labels: &Labels) -> Vec<Weight<'a>> {
-    let recording = free.recording();
-    let read = |node: &Node| -> Option<(ValueId, CellId)> {
-        if let Op::Read(cell) = node.op { Some((node.outputs[0], cell)) } else { None }
-    };
-    let listed = |cell: &CellId| labels.weights.get(&param::id(&recording.parameters[cell]));
-    let mut reads: Vec<_> = recording.graph.nodes.iter().filter_map(read).collect();
-    reads.sort_by_key(|(_, cell)| listed(cell).is_none());
-    let weight = |(value, cell)| {
-        let parameter = &recording.parameters[&cell];
-        let name = listed(&cell).cloned().unwrap_or_else(|| parameter.name());
-        Weight { value, parameter, name: writer.claim(if name.is_empty() { "parameter" } else { &name }) }
-    };
-    reads.into_iter().map(weight).collect()
-}
-
-fn port(free: &Free, value: ValueId, name: &str) -> Message {
-    let axes = free.shape(value).into_iter().map(|length| match length.varies() {
-        true => Axis::Named(length.to_string()),
-        false => Axis::Fixed(length.fixed as usize),
-    });
-    proto::port(name, free.recording().graph.form(value).dtype.into(), axes)
+/// The parameters that the results depend on, with the names that they want. Those of the model's state dict come
+/// first, to have the first claim.
+fn weights<'a>(recording: &'a Recording, model: Option<&Model>) -> Vec<(ValueId, &'a Param, String)> {
+    let state_dict = model.into_iter().flat_map(Model::values);
+    let listed: HashMap<_, _> = state_dict.map(|(name, value)| (param::id(value), name)).collect();
+    let mut weights = Vec::new();
+    for node in &recording.graph.nodes {
+        let Op::Read(cell) = node.op else { continue };
+        let weight = &recording.parameters[&cell];
+        let name = listed.get(&param::id(weight)).map_or_else(|| weight.name(), |&name| name.clone());
+        weights.push((node.outputs[0], weight, if name.is_empty() { "parameter".into() } else { name }));
+    }
+    weights.sort_by_key(|(_, weight, _)| !listed.contains_key(&param::id(weight)));
+    weights
 }
 
 fn check_size(bytes: usize) -> Result<()> {

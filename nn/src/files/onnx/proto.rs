@@ -2,6 +2,8 @@
 
 use tare_core::DType;
 
+use super::batch::Length;
+
 /// The operator set that the translation is written for, and the file format that came with it.
 const OPSET: i64 = 17;
 const IR_VERSION: i64 = 8;
@@ -22,12 +24,6 @@ impl From<DType> for Element {
     fn from(dtype: DType) -> Self {
         if dtype == DType::U32 { Self::Int64 } else { Self::Float }
     }
-}
-
-/// An axis of an input or an output.
-pub enum Axis {
-    Fixed(usize),
-    Named(String),
 }
 
 /// An encoded message.
@@ -101,7 +97,7 @@ pub fn ints(name: &str, values: &[usize]) -> Message {
 }
 
 /// A node with one output, whose name it shares.
-pub fn node(operator: &str, inputs: &[&str], output: &str, attributes: &[Message]) -> Message {
+pub fn node(operator: &str, inputs: impl IntoIterator<Item = String>, output: &str, attributes: &[Message]) -> Message {
     message().each(1, inputs).bytes(2, output).bytes(3, output).bytes(4, operator).each(5, attributes)
 }
 
@@ -115,12 +111,12 @@ fn tensor_head(name: &str, shape: &[usize], element: Element, bytes: usize) -> M
 }
 
 /// The description of an input or an output.
-pub fn port(name: &str, element: Element, axes: impl IntoIterator<Item = Axis>) -> Message {
-    let axes = axes.into_iter().map(|axis| match axis {
-        Axis::Fixed(len) => message().sizes(1, &[len]),
-        Axis::Named(name) => message().bytes(2, name),
-    });
-    let tensor_type = message().int(1, element as i64).bytes(2, message().each(1, axes));
+pub fn port(name: &str, element: Element, shape: &[Length]) -> Message {
+    let axis = |length: &Length| match length.varies() {
+        true => message().bytes(2, length.to_string()),
+        false => message().int(1, length.fixed),
+    };
+    let tensor_type = message().int(1, element as i64).bytes(2, message().each(1, shape.iter().map(axis)));
     message().bytes(1, name).bytes(2, message().bytes(1, tensor_type))
 }
 
@@ -136,7 +132,7 @@ pub struct File {
 
 impl File {
     /// The file without the values of its `weights`, which are floats: a part to go before each, and one to end with.
-    pub fn encode(self, weights: &[(&str, &[usize])], metadata: &[(&str, String)]) -> Vec<Vec<u8>> {
+    pub fn encode(self, weights: &[(String, &[usize])], metadata: &[(&str, String)]) -> Vec<Vec<u8>> {
         let mut parts = Vec::new();
         let mut graph = message().each(1, self.nodes).bytes(2, "model").each(5, self.tensors);
         let mut left_out = 0;

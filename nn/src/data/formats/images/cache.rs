@@ -15,11 +15,28 @@ use crate::data::{Loader, crc32, stable_hash};
 const VERSION: u32 = 2;
 const ENTRY_BYTES: usize = 12;
 
-/// Where an image is in the cache, and what it must add up to.
-#[derive(Clone, Copy)]
-pub struct Slot {
-    number: u32,
+/// What is kept of a decoded image. If it is neither in memory nor sound in the cache, it is decoded again.
+#[derive(Default)]
+pub struct Kept {
     pub crc: u32,
+    pub slot: Option<u32>,
+    pub pixels: Option<Box<[u8]>>,
+}
+
+impl Kept {
+    /// Whether `out` now holds the image. The `cache` is read by position rather than through a memory map, so that the
+    /// process stays small however large that is.
+    pub fn read(&self, cache: Option<&File>, out: &mut [u8]) -> bool {
+        let Some((cache, slot)) = cache.zip(self.slot) else {
+            return self.pixels.as_ref().map(|pixels| out.copy_from_slice(pixels)).is_some();
+        };
+        let offset = u64::from(slot) * out.len() as u64;
+        #[cfg(unix)]
+        let read = std::os::unix::fs::FileExt::read_exact_at(cache, out, offset);
+        #[cfg(windows)]
+        let read = std::os::windows::fs::FileExt::seek_read(cache, out, offset);
+        read.is_ok() && crc32(out) == self.crc
+    }
 }
 
 /// A number that changes whenever the file at `path` may have.
@@ -46,21 +63,18 @@ pub fn place(folder: &Path, shape: [usize; 3], loader: &Loader) -> PathBuf {
     loader.cache().join("images").join(format!("{name}-{hash:016x}-{c}x{h}x{w}-v{VERSION}.pixels"))
 }
 
-/// A cache that is locked for adding to.
-pub struct Writer {
+/// A cache that is locked for adding to, for as long as its index is open.
+pub struct Cache {
     index: File,
-    pixels: File,
+    pub pixels: File,
     len: usize,
+    /// The slot and the CRC under each key that it had when it was opened.
+    known: HashMap<u64, (u32, u32)>,
 }
 
-impl Writer {
-    /// Opens the cache at `path`, whose slots have `size` bytes, and looks `keys` up in it.
-    pub fn open(
-        path: &Path,
-        size: usize,
-        keys: &[Option<u64>],
-        loader: &Loader,
-    ) -> io::Result<(Self, Vec<Option<Slot>>)> {
+impl Cache {
+    /// Opens the cache at `path`, whose slots have `size` bytes, for images that have `keys`.
+    pub fn open(path: &Path, size: usize, keys: &[Option<u64>], loader: &Loader) -> io::Result<Self> {
         let open = |path: &Path| File::options().read(true).append(true).create(true).open(path);
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut index = open(&path.with_extension("index"))?;
@@ -73,50 +87,33 @@ impl Writer {
         let mut entries = Vec::new();
         index.read_to_end(&mut entries)?;
         let mut len = (entries.len() / ENTRY_BYTES).min((pixels.metadata()?.len() / size as u64) as usize);
-        let entry = |(&[ref key @ .., a, b, c, d], number): (&[u8; ENTRY_BYTES], u32)| {
-            (u64::from_le_bytes(*key), Slot { number, crc: u32::from_le_bytes([a, b, c, d]) })
+        let entry = |(&[ref key @ .., a, b, c, d], slot): (&[u8; ENTRY_BYTES], u32)| {
+            (u64::from_le_bytes(*key), (slot, u32::from_le_bytes([a, b, c, d])))
         };
-        let known: HashMap<u64, Slot> = entries.as_chunks().0[..len].iter().zip(0..).map(entry).collect();
-        let mut slots: Vec<_> = keys.iter().map(|key| known.get(key.as_ref()?).copied()).collect();
-        if len > 2 * slots.iter().flatten().count() {
+        let mut known: HashMap<_, _> = entries.as_chunks().0[..len].iter().zip(0..).map(entry).collect();
+        if len > 2 * keys.iter().flatten().filter(|key| known.contains_key(key)).count() {
             // Most of it is stale. A new file leaves the old one to any run that is still reading it.
             fs::remove_file(path)?;
             (pixels, len) = (open(path)?, 0);
-            slots.fill(None);
+            known.clear();
         }
         // A handle that appends may not shorten its file on Windows.
         let shorten =
             |path: &Path, bytes: usize| File::options().write(true).open(path)?.set_len(len as u64 * bytes as u64);
         shorten(&path.with_extension("index"), ENTRY_BYTES)?;
         shorten(path, size)?;
-        Ok((Self { index, pixels, len }, slots))
+        Ok(Self { index, pixels, len, known })
     }
 
-    /// Adds an image whose CRC is `crc`. After a failure, nothing more may be added.
-    pub fn add(&mut self, key: u64, image: &[u8], crc: u32) -> io::Result<Slot> {
+    pub fn find(&self, key: u64) -> Option<Kept> {
+        self.known.get(&key).map(|&(slot, crc)| Kept { crc, slot: Some(slot), pixels: None })
+    }
+
+    /// Adds an image whose CRC is `crc`, and gives its slot. After a failure, nothing more may be added.
+    pub fn add(&mut self, key: u64, image: &[u8], crc: u32) -> io::Result<u32> {
         self.pixels.write_all(image)?;
         self.index.write_all(&[&key.to_le_bytes()[..], &crc.to_le_bytes()].concat())?;
         self.len += 1;
-        Ok(Slot { number: self.len as u32 - 1, crc })
-    }
-
-    /// Releases the lock.
-    pub fn finish(self) -> Reader {
-        Reader(self.pixels)
-    }
-}
-
-/// Reads by position rather than through a memory map, so that the process stays small however large the cache is.
-pub struct Reader(File);
-
-impl Reader {
-    /// Whether `out` now holds the image.
-    pub fn read(&self, slot: Slot, out: &mut [u8]) -> bool {
-        let offset = u64::from(slot.number) * out.len() as u64;
-        #[cfg(unix)]
-        let read = std::os::unix::fs::FileExt::read_exact_at(&self.0, out, offset);
-        #[cfg(windows)]
-        let read = std::os::windows::fs::FileExt::seek_read(&self.0, out, offset);
-        read.is_ok() && crc32(out) == slot.crc
+        Ok(self.len as u32 - 1)
     }
 }

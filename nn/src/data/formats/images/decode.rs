@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use tare_core::{Result, error};
+use tare_core::{Result, ensure};
 
 /// The first bytes of a file: enough to tell its format.
 pub fn head(path: &Path) -> std::io::Result<Vec<u8>> {
@@ -32,9 +32,8 @@ pub fn has_image_name(path: &Path) -> bool {
 
 /// Fails unless this build can decode images.
 pub fn available() -> Result<()> {
-    cfg!(feature = "images")
-        .then_some(())
-        .ok_or_else(|| error!(Invalid, "reading images needs tare's `images` feature"))
+    ensure!(cfg!(feature = "images"), Invalid, "reading images needs tare's `images` feature");
+    Ok(())
 }
 
 #[cfg(not(feature = "images"))]
@@ -50,7 +49,7 @@ pub fn decode(path: &Path, shape: [usize; 3], out: &mut [u8]) -> Result<()> {
     // Some decoders' messages run over several lines.
     let one_line = |cause: String| cause.split_whitespace().collect::<Vec<_>>().join(" ");
     let (from, pixels) =
-        decoded.map_err(|cause| error!(Data, "{}: {}", path.display(), one_line(cause.to_string())))?;
+        decoded.map_err(|cause| tare_core::error!(Data, "{}: {}", path.display(), one_line(cause.to_string())))?;
     crate::data::resize::Resize::new(from, shape).map_err(|error| error.context(path.display()))?.apply(&pixels, out);
     Ok(())
 }

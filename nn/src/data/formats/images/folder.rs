@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use tare_core::{Error, Result, ensure, error};
 
 use super::decode;
-use crate::data::loader::Purpose;
-use crate::data::{Column, Dataset, Loader, listed};
+use crate::data::{Column, Dataset, Loader, Reader, listed};
 
 const TRAIN_WORDS: [&str; 2] = ["train", "training"];
 /// In order of preference.
@@ -93,12 +92,8 @@ impl Walk {
 
 /// The runs of letters in a folder's name, in lower case.
 fn words(path: &Path) -> Vec<String> {
-    name(path)
-        .to_lowercase()
-        .split(|c: char| !c.is_alphabetic())
-        .filter(|word| !word.is_empty())
-        .map(Into::into)
-        .collect()
+    let name = name(path).to_lowercase();
+    name.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty()).map(Into::into).collect()
 }
 
 /// Whether a folder's name says `role` and nothing else, as `trainset` and `Training Set 2` do.
@@ -128,55 +123,45 @@ fn unwrapped(split: &Path) -> Result<PathBuf> {
 /// Which folders hold the classes to train on and to test on.
 pub struct Layout {
     root: PathBuf,
-    train: PathBuf,
-    test: Option<PathBuf>,
+    /// For training, and then any for testing.
+    splits: Vec<PathBuf>,
     unused: Vec<PathBuf>,
 }
 
 impl Layout {
     pub fn of(root: &Path, loader: &Loader) -> Result<Self> {
-        let mut folders = subfolders(root)?;
-        let find = |roles: &[&str], test: &dyn Fn(&Path, &str) -> bool| {
-            roles
-                .iter()
-                .flat_map(|role| folders.iter().filter(move |path| test(path, role)))
-                .cloned()
-                .collect::<Vec<_>>()
+        let folders = subfolders(root)?;
+        let find = |roles: &[&str], says: fn(&Path, &str) -> bool| -> Vec<&PathBuf> {
+            roles.iter().flat_map(|role| folders.iter().filter(move |path| says(path, role))).collect()
         };
-        // `seg_train` is a split only beside its like: `train station` is a class next to `airport`.
-        let has_test = !find(&TEST_WORDS, &mentions).is_empty();
-        let only_splits = find(&TRAIN_WORDS, &is_called).len() + find(&TEST_WORDS, &is_called).len() == folders.len();
+        let tests = [find(&TEST_WORDS, is_called), find(&TEST_WORDS, mentions)].concat();
+        let only_splits = find(&TRAIN_WORDS, is_called).len() + find(&TEST_WORDS, is_called).len() == folders.len();
         // A `train` with only images in it may be a class, next to `bus` and `car`.
-        let exact = find(&TRAIN_WORDS, &|path, role| is_called(path, role) && (only_splits || has_folders(path)));
-        let loose = find(&TRAIN_WORDS, &|path, role| mentions(path, role) && has_test && has_folders(path));
-        let is_class = |path: &&PathBuf| loader.known.classes().contains(&name(path));
-        let Some(train) = exact.iter().chain(&loose).find(|path| !is_class(path)).cloned() else {
-            return Ok(Self { root: root.into(), train: root.into(), test: None, unused: Vec::new() });
+        let exact = find(&TRAIN_WORDS, is_called).into_iter().filter(|path| only_splits || has_folders(path));
+        // `seg_train` is a split only beside its like: `train station` is a class next to `airport`.
+        let loose = find(&TRAIN_WORDS, mentions).into_iter().filter(|path| !tests.is_empty() && has_folders(path));
+        let Some(train) = exact.chain(loose).find(|path| !loader.known.classes().contains(&name(path))) else {
+            return Ok(Self { root: root.into(), splits: vec![root.into()], unused: Vec::new() });
         };
-        let mut tests = [find(&TEST_WORDS, &is_called), find(&TEST_WORDS, &mentions)].concat().into_iter();
-        let test = tests.find(|path| *path != train && unwrapped(path).is_ok_and(|path| has_folders(&path)));
-        folders.retain(|path| *path != train && Some(path) != test.as_ref());
-        Ok(Self {
-            root: root.into(),
-            train: unwrapped(&train)?,
-            test: test.as_deref().map(unwrapped).transpose()?,
-            unused: folders,
-        })
+        let test =
+            tests.into_iter().find(|&path| path != train && unwrapped(path).is_ok_and(|path| has_folders(&path)));
+        let splits = [train].into_iter().chain(test).map(|split| unwrapped(split)).collect::<Result<_>>()?;
+        let unused = folders.iter().filter(|&path| path != train && Some(path) != test).cloned().collect();
+        Ok(Self { root: root.into(), splits, unused })
     }
 
     /// Whether there are folders enough to be classes.
     pub fn has_classes(&self) -> bool {
-        subfolders(&self.train).is_ok_and(|folders| folders.len() > 1)
+        subfolders(&self.splits[0]).is_ok_and(|folders| folders.len() > 1)
     }
 
     /// If the data is `alone`, with no other to test on or for, it must have several classes.
-    pub fn open(self, loader: &Loader, alone: bool) -> Result<Dataset> {
-        let mut notes = Vec::new();
-        let mut parts = loader.wanted([Some(self.train.clone()), self.test], &mut notes);
-        let train = parts.next().unwrap_or(self.train);
+    pub fn open(self, reader: &mut Reader, alone: bool) -> Result<Dataset> {
+        let splits = reader.wanted(self.splits);
+        let train = &splits[0];
         let place = train.display();
         let mut walk = Walk { images: Vec::new(), passed_over: self.unused };
-        let classes = walk.classes(&train)?;
+        let classes = walk.classes(train)?;
         let layout = "an image folder has a subfolder for each class, or a CSV file of the images' names and labels";
         let others = "for a table or an .npz, give the file itself";
         ensure!(!classes.is_empty(), Data, "{place}: no IDX files, and no images in subfolders; {layout}; {others}");
@@ -184,27 +169,27 @@ impl Layout {
         let mut labels: Vec<u32> = (0..).zip(&classes).flat_map(|(label, (_, count))| vec![label; *count]).collect();
         let train_files = labels.len();
         let names: Vec<String> = classes.into_iter().map(|(name, _)| name).collect();
-        if let Some(test) = parts.next() {
-            for (name, count) in walk.classes(&test)? {
+        if let Some(test) = splits.get(1) {
+            for (name, count) in walk.classes(test)? {
                 let unknown = || error!(Data, "{}: the class '{name}' has no images in {place}", test.display());
                 labels.extend(vec![names.iter().position(|known| *known == name).ok_or_else(unknown)? as u32; count]);
             }
         }
 
-        notes.extend(walk.note());
+        reader.notes.extend(walk.note());
         // Splits under unknown names, or a second copy of the data, would otherwise pass for classes without a word.
-        if let Some(deep) = walk.images[..train_files].iter().find(|path| path.ancestors().nth(2) != Some(&train)) {
-            notes.push(format!("the classes are the folders right under {place}, even for {}", deep.display()));
+        if let Some(deep) = walk.images[..train_files].iter().find(|path| path.ancestors().nth(2) != Some(train)) {
+            reader.notes.push(format!("the classes are the folders right under {place}, even for {}", deep.display()));
         }
         // A part of the folder has a cache of its own, since the whole's would be taken for stale.
-        let cached = if loader.purpose == Purpose::Training { &self.root } else { &train };
-        let (all, places) = super::split(walk.images, Some(cached), loader, &mut notes)?;
-        let all = all.with_targets(Column::labels(&places.iter().map(|&place| labels[place]).collect::<Vec<_>>())?)?;
-        let boundary = places.partition_point(|&place| place < train_files) as u32;
+        let cached = if reader.is_training() { &self.root } else { train };
+        let (all, places) = super::split(walk.images, Some(cached), reader)?;
+        let all = all.with_targets(Column::labels(places.iter().map(|&place| labels[place as usize]).collect())?)?;
+        let boundary = places.partition_point(|&place| (place as usize) < train_files) as u32;
         let len = all.len() as u32;
         ensure!(boundary > 0, Data, "{place}: none of the images can be read");
-        let test = (boundary < len).then(|| all.subset((boundary..len).collect()));
-        let data = Dataset::from_splits(all.subset((0..boundary).collect()), test, Some(names))?.with_notes(notes);
-        Ok(Dataset { split_is_default: boundary == len, ..data })
+        let data = Dataset::from_split(all.subset((0..boundary).collect()), Some(names))?;
+        let data = Dataset { split_is_default: boundary == len, ..data };
+        if boundary < len { data.with_test_split(all.subset((boundary..len).collect())) } else { Ok(data) }
     }
 }

@@ -1,12 +1,13 @@
 //! From a table's cells to a model's inputs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tare_core::{DType, Result, ensure};
+use tare_core::{DType, Result};
 
 use super::cell::{is_dressed_number, is_gap, is_missing_number, is_thousands, number, quantity, word};
-use super::locate::locate;
+use super::locate::Search;
 use super::row::Row;
 use super::text::Table;
 use crate::data::description::{Feature, Layout};
@@ -23,18 +24,20 @@ pub struct Rows {
     pub label: Option<usize>,
 }
 
-/// A feature with the column that holds it here.
-type Found<'a> = (&'a Feature, usize);
-
 impl Rows {
-    fn iter(&self) -> impl Iterator<Item = &Row> {
+    fn iter(&self) -> impl Iterator<Item = &Row> + Clone {
         self.places.iter().map(|&place| &self.table.rows[place as usize])
+    }
+
+    /// The columns that hold the features of `layout` here.
+    fn locate(&self, layout: &Layout, notes: &mut Vec<String>) -> Result<Vec<usize>> {
+        Ok(Search { layout, table: &self.table, label: self.label, ignored: &[] }.run(notes)?.features)
     }
 
     /// The inputs that `layout` makes of these rows, as samples of `shape`.
     pub fn column(&self, layout: &Layout, shape: &[usize], notes: &mut Vec<String>) -> Result<Column> {
         let mut encode = || {
-            let columns = locate(layout, &self.table, self.label, &[], notes)?.features;
+            let columns = self.locate(layout, notes)?;
             let column = self.floats(&layout.features, &columns, notes)?.into_column()?;
             resize::column(&self.keyed(column, &layout.features, &columns), shape)
         };
@@ -70,7 +73,7 @@ impl Rows {
 
     /// Has each gap in `layout` filled with the mean of its column in these rows.
     pub fn set_fills(&self, layout: &mut Layout) -> Result<()> {
-        let columns = locate(layout, &self.table, self.label, &[], &mut Vec::new())?.features;
+        let columns = self.locate(layout, &mut Vec::new())?;
         let mut sums = vec![(0.0, 0usize); columns.len()];
         for row in self.iter() {
             for ((sum, count), &column) in sums.iter_mut().zip(&columns) {
@@ -92,7 +95,7 @@ impl Rows {
             let row = &self.table.rows[place as usize];
             for (&column, out) in columns.iter().zip(out) {
                 let cell = row.cell(column);
-                *out = cell.parse().ok().or_else(|| as_byte(self.number(cell).ok()?))?;
+                *out = cell.parse().ok().or_else(|| as_byte(self.input(cell, None).ok()?))?;
             }
             Some(())
         };
@@ -104,47 +107,35 @@ impl Rows {
 
     /// The inputs that `features` make of their `columns`.
     pub fn floats(&self, features: &[Feature], columns: &[usize], notes: &mut Vec<String>) -> Result<Values> {
-        let found: Vec<Found> = features.iter().zip(columns.iter().copied()).collect();
         let width: usize = features.iter().map(Feature::inputs).sum();
         let size = width * size_of::<f32>();
         let mut bytes = limits::room_for(self.places.len() as u64 * size as u64)?;
         bytes.resize(self.places.len() * size, 0);
         let encode = |(&place, out): (&u32, &mut [u8])| -> Result<()> {
-            let mut inputs = vec![0f32; width];
-            self.encode(&self.table.rows[place as usize], &found, &mut inputs)?;
+            let row = &self.table.rows[place as usize];
+            let mut inputs = Vec::with_capacity(width);
+            for (feature, &column) in features.iter().zip(columns) {
+                let cell = row.cell(column);
+                if feature.words.is_empty() {
+                    inputs.push(self.input(cell, feature.fill).map_err(|why| self.table.fault(row, column, why))?);
+                } else {
+                    feature.encode_word((!is_gap(cell)).then(|| word(cell)).as_deref(), &mut inputs);
+                }
+            }
             out.copy_from_slice(bytemuck::cast_slice(&inputs));
             Ok(())
         };
         let encoded = self.places.par_iter().zip(bytes.par_chunks_mut(size)).map(encode);
         encoded.find_map_first(Result::err).map_or(Ok(()), Err)?;
-        self.note_gaps(&found, notes);
+        self.note_gaps(features, columns, notes);
         Ok(Values { shape: vec![self.places.len(), width], dtype: DType::F32, bytes })
     }
 
-    fn encode(&self, row: &Row, found: &[Found], out: &mut [f32]) -> Result<()> {
-        let mut start = 0;
-        for &(feature, column) in found {
-            let cell = row.cell(column);
-            let out = &mut out[start..][..feature.inputs()];
-            start += out.len();
-            if !feature.words.is_empty() {
-                feature.encode_word((!is_gap(cell)).then(|| word(cell)).as_deref(), out);
-                continue;
-            }
-            out[0] = match (self.number(cell), feature.fill) {
-                (Ok(number), _) => number,
-                (Err(_), Some(fill)) if is_missing_number(cell) => fill,
-                (Err(_), Some(_)) if number(cell) != quantity(cell) => quantity(cell).unwrap_or_default() as f32,
-                (Err(problem), _) => return Err(self.table.fault(row, column, problem)),
-            };
-        }
-        Ok(())
-    }
-
-    /// A cell's number, or what is wrong with it.
-    fn number(&self, cell: &str) -> Result<f32, &'static str> {
+    /// A cell's number, or what is wrong with it. With a `fill`, it may also be a gap, or true or false.
+    fn input(&self, cell: &str, fill: Option<f32>) -> Result<f32, &'static str> {
         let Some(number) = number(cell) else {
-            return Err(match is_dressed_number(cell) {
+            let truth = fill.and(quantity(cell)).map(|truth| truth as f32);
+            return truth.or(fill.filter(|_| is_missing_number(cell))).ok_or_else(|| match is_dressed_number(cell) {
                 true => "is not a plain number; drop its units and thousands marks, or its column (--ignore-column)",
                 false => "is not a number; mend it, or leave its column out (--ignore-column)",
             });
@@ -160,29 +151,20 @@ impl Rows {
         }
     }
 
-    fn note_gaps(&self, found: &[Found], notes: &mut Vec<String>) {
+    fn note_gaps(&self, features: &[Feature], columns: &[usize], notes: &mut Vec<String>) {
         let counts = self.table.count(self.iter(), is_missing_number);
         let mut gaps = Vec::new();
-        for &(feature, column) in found {
+        for (feature, &column) in features.iter().zip(columns) {
             let title = self.table.title(column);
             if feature.fill.is_some() {
-                let count = counts[column];
-                gaps.extend((count > 0).then(|| format!("{count} in {title}")));
+                gaps.extend((counts[column] > 0).then(|| format!("{} in {title}", counts[column])));
             } else if !feature.words.is_empty() {
-                let mut unknown: Vec<&str> = self
-                    .iter()
-                    .map(|row| row.cell(column))
-                    .filter(|cell| !feature.words.contains(&word(cell)))
-                    .collect();
+                let cells = self.iter().map(|row| row.cell(column));
+                let unknown: Vec<&str> = cells.filter(|cell| !feature.words.contains(&word(cell))).collect();
+                let examples = listed(BTreeSet::from_iter(&unknown).iter().map(|cell| format!("{cell:.40?}")), 5);
                 let count = unknown.len();
-                unknown.sort_unstable();
-                unknown.dedup();
-                let examples = listed(unknown.iter().map(|cell| format!("{cell:.40?}")), 5);
-                notes.extend((count > 0).then(|| {
-                    format!(
-                        "{count} cells of {title} are gaps or unknown words, and count as none of its words: {examples}"
-                    )
-                }));
+                let fate = "are gaps or unknown words, and count as none of its words";
+                notes.extend((count > 0).then(|| format!("{count} cells of {title} {fate}: {examples}")));
             }
         }
         if !gaps.is_empty() {
@@ -192,15 +174,11 @@ impl Rows {
 
     /// Refuses whole numbers that cannot be the 8-bit pixels which the rest are.
     pub fn check_pixels(&self, columns: &[usize]) -> Result<()> {
-        let cells = || {
-            self.iter().flat_map(|row| {
-                columns.iter().map(move |&column| (row, column, number(row.cell(column)).unwrap_or(0.0)))
-            })
-        };
-        let stray = cells().find(|&(.., value)| as_byte(value as f32).is_none());
-        let Some((row, column, _)) = stray else { return Ok(()) };
+        let mut cells = self.iter().flat_map(|row| columns.iter().map(move |&column| (row, column)));
+        let value = |(row, column): (&Row, usize)| number(row.cell(column)).unwrap_or(0.0);
+        let are_whole = cells.clone().all(|cell| value(cell).fract() == 0.0);
+        let stray = are_whole.then(|| cells.find(|&cell| as_byte(value(cell) as f32).is_none())).flatten();
         let problem = "is outside a pixel's range of 0 to 255; if white is another number, give it (--pixel-max)";
-        ensure!(cells().any(|(.., value)| value.fract() != 0.0), Data, "{}", self.table.fault(row, column, problem));
-        Ok(())
+        stray.map_or(Ok(()), |(row, column)| Err(self.table.fault(row, column, problem)))
     }
 }

@@ -2,49 +2,32 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tare_core::{Result, ensure, error};
+use tare_core::{Result, error};
 
 use super::cell::{is_dressed_number, is_missing_number, number, quantity, word};
-use super::header::{INDEX_NAMES, is_among, stem};
+use super::header::{LABEL_NAMES, stem};
 use super::text::{SAMPLE, Table};
-use crate::data::description::{Feature, Place};
+use crate::data::description::Feature;
 use crate::data::formats::arrange::looks_like_pixels;
-use crate::data::{Loader, listed};
+use crate::data::{Loader, Reader, listed};
 
 /// A column with more different values than this, most of them in one row alone, names the rows.
 const FEW: usize = 12;
 /// Of a column with more words than this, the commonest count.
 const MAX_WORDS: usize = 256;
 
-pub fn place(table: &Table, column: usize) -> Place {
-    Place { name: table.column_name(column).map(String::from), column }
-}
-
-pub fn is_index(table: &Table, column: usize) -> bool {
-    table.column_name(column).is_some_and(|name| is_among(name, &INDEX_NAMES))
-}
-
-/// Whether a column has neither a name nor a value, as when every line ends in a delimiter.
-pub fn is_padding(table: &Table, column: usize) -> bool {
-    table.column_name(column).is_none_or(str::is_empty) && table.column(column).all(str::is_empty)
-}
-
 /// Whether the first rows hold images for `loader`'s model, with at most a label and some text besides.
 pub fn are_pixels(table: &Table, columns: &[usize], loader: &Loader) -> bool {
-    let is_label =
-        |column: usize| table.column_name(column).is_some_and(|name| is_among(name, &super::header::LABEL_NAMES));
     let rows = &table.rows[..table.rows.len().min(SAMPLE)];
-    let has_numbers = |column: usize| rows.iter().any(|row| number(row.cell(column)).is_some());
-    let numeric: Vec<usize> =
-        columns.iter().copied().filter(|&column| has_numbers(column) && !is_label(column)).collect();
+    let mut numeric = columns.to_vec();
+    numeric.retain(|&column| !table.is_called(column, &LABEL_NAMES));
+    numeric.retain(|&column| rows.iter().any(|row| number(row.cell(column)).is_some()));
     let [_, inner @ .., _] = &numeric[..] else { return false };
-    let stems =
-        HashSet::<String>::from_iter(inner.iter().map(|&column| stem(table.column_name(column).unwrap_or_default())));
-    let names_pixels =
-        |stem: &String| stem.is_empty() || stem == "p" || stem.starts_with("px") || stem.starts_with("pix");
+    let names = inner.iter().map(|&column| table.column_name(column).unwrap_or_default());
+    let stems: HashSet<String> = names.clone().map(stem).collect();
+    let names_pixels = |stem: &String| matches!(&**stem, "" | "p") || stem.starts_with("px") || stem.starts_with("pix");
     // `1x1`, `1x2`, ... give a row and a column.
-    let is_grid =
-        inner.iter().all(|&column| table.column_name(column).is_some_and(|name| name.starts_with(char::is_numeric)));
+    let is_grid = names.clone().all(|name| name.starts_with(char::is_numeric));
     let could_be = inner.len() > 250 && stems.len() <= 3 || is_grid || stems.iter().all(names_pixels);
     let values =
         || rows.iter().flat_map(|row| inner.iter().map(|&column| number(row.cell(column)).unwrap_or(f64::NAN)));
@@ -75,25 +58,21 @@ pub fn with_numbers(table: &Table, mut columns: Vec<usize>, notes: &mut Vec<Stri
     columns
 }
 
-/// Features that are numbers with no gaps.
-pub fn strict(table: &Table, columns: &[usize]) -> Vec<Feature> {
-    columns.iter().map(|&column| Feature { place: place(table, column), fill: None, words: Vec::new() }).collect()
-}
-
-fn numeric_feature(table: &Table, column: usize) -> Feature {
-    Feature { place: place(table, column), fill: Some(0.0), words: Vec::new() }
+/// A column of numbers. Without a `fill`, it may have no gaps.
+pub fn numeric(table: &Table, column: usize, fill: Option<f32>) -> Feature {
+    Feature { place: table.place(column), fill, words: Vec::new() }
 }
 
 /// The features of a table to train on. Their gaps are filled with 0 until the training rows are known.
-pub fn decide(table: &Table, columns: Vec<usize>, loader: &Loader, notes: &mut Vec<String>) -> Result<Vec<Feature>> {
+pub fn decide(table: &Table, columns: Vec<usize>, reader: &mut Reader) -> Result<Vec<Feature>> {
     let mut own = Vec::new();
     let mut features = Vec::new();
     let strays = table.count(table.rows.iter(), |cell| quantity(cell).is_none() && !is_missing_number(cell));
     for &column in &columns {
         let feature = match strays[column] {
             0 if table.column(column).all(is_missing_number) => Err("is empty"),
-            0 if loader.is_free() && is_serial(table, column) => Err("only numbers the rows"),
-            0 => Ok(numeric_feature(table, column)),
+            0 if !reader.must_fit && is_serial(table, column) => Err("only numbers the rows"),
+            0 => Ok(numeric(table, column, Some(0.0))),
             _ => mixed_feature(table, column),
         };
         match feature {
@@ -102,26 +81,27 @@ pub fn decide(table: &Table, columns: Vec<usize>, loader: &Loader, notes: &mut V
         }
     }
     let inputs: usize = features.iter().map(Feature::inputs).sum();
-    let wanted: usize = loader.shape.iter().product();
-    if loader.is_free() || inputs == wanted {
-        notes.extend(own);
+    let wanted: usize = reader.shape.iter().product();
+    if !reader.must_fit || inputs == wanted {
+        reader.notes.extend(own);
         return Ok(features);
     }
     // A model that was written for the numbers alone.
-    let numeric = with_numbers(table, columns, notes);
-    if numeric.len() == wanted {
-        return Ok(numeric.into_iter().map(|column| numeric_feature(table, column)).collect());
+    let columns = with_numbers(table, columns, &mut reader.notes);
+    if columns.len() == wanted {
+        return Ok(columns.into_iter().map(|column| numeric(table, column, Some(0.0))).collect());
     }
     let part = |feature: &Feature| match feature.inputs() {
         1 => feature.place.to_string(),
         inputs => format!("{} ({inputs} words)", feature.place),
     };
     let parts = listed(features.iter().map(part), 30);
+    let shape = &reader.shape;
     let advice =
         format!("give the model input = [{inputs}], leave columns out (--ignore-column), or leave out --model");
     Err(error!(
         Shape,
-        "the rows have {inputs} values beside the label, but the model takes {:?}: {parts}; {advice}", loader.shape
+        "the rows have {inputs} values beside the label, but the model takes {shape:?}: {parts}; {advice}"
     ))
 }
 
@@ -137,7 +117,7 @@ fn mixed_feature(table: &Table, column: usize) -> Result<Feature, &'static str> 
     let words = filled.iter().filter(|cell| is_word(cell)).count();
     let are_varied = counts.keys().filter(|cell| is_word(cell)).count() > FEW && 10 * words > filled.len();
     if 2 * words <= filled.len() && !are_codes && !are_varied {
-        return Ok(numeric_feature(table, column));
+        return Ok(numeric(table, column, Some(0.0)));
     }
     if counts.len() == filled.len() && filled.len() > 3 || counts.len() > FEW && 2 * counts.len() > filled.len() {
         return Err("has a different word in most rows");
@@ -146,7 +126,7 @@ fn mixed_feature(table: &Table, column: usize) -> Result<Feature, &'static str> 
     counts.sort_by(|(a, a_count), (b, b_count)| b_count.cmp(a_count).then(a.cmp(b)));
     let mut words: Vec<String> = counts.into_iter().take(MAX_WORDS).map(|(word, _)| word).collect();
     words.sort();
-    Ok(Feature { place: place(table, column), fill: None, words })
+    Ok(Feature { place: table.place(column), fill: None, words })
 }
 
 /// Whether a column counts the rows, or has a name such as `CustomerId` and another number in each.
@@ -163,17 +143,13 @@ fn is_serial(table: &Table, column: usize) -> bool {
 }
 
 /// Points out a column of words that says just what the label says, such as the names beside a column of numbers.
-pub fn note_giveaways(table: &Table, features: &[Feature], label: usize, notes: &mut Vec<String>) -> Result<()> {
-    ensure!(!features.is_empty(), Data, "there are no values beside the label");
+pub fn note_giveaways(table: &Table, features: &[Feature], label: usize, notes: &mut Vec<String>) {
     let classes = HashSet::<&str>::from_iter(table.column(label)).len();
     for feature in features.iter().filter(|feature| feature.words.len() == classes && table.rows.len() > 5 * classes) {
         let column = feature.place.column;
         if HashSet::<(&str, &str)>::from_iter(table.column(column).zip(table.column(label))).len() == classes {
-            notes.push(format!(
-                "warning: {} gives the label away; if it is not an input, leave it out (--ignore-column)",
-                table.title(column)
-            ));
+            let advice = "if it is not an input, leave it out (--ignore-column)";
+            notes.push(format!("warning: {} gives the label away; {advice}", table.title(column)));
         }
     }
-    Ok(())
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::cell::{is_missing_number, number, quantity};
 use super::row::Row;
 use super::text::SAMPLE;
+use crate::data::Reader;
 use crate::data::formats::images::decode::has_image_name;
 
 /// Names that mark the label's column.
@@ -14,14 +15,6 @@ pub const LABEL_NAMES: [&str; 6] = ["label", "labels", "class", "target", "digit
 pub const WEAK_LABEL_NAMES: [&str; 2] = ["category", "y"];
 /// Names of columns that only number the rows.
 pub const INDEX_NAMES: [&str; 7] = ["", "id", "imageid", "image_id", "index", "row", "unnamed: 0"];
-
-/// What a model's training tells of a first row, in lower case.
-#[derive(Default)]
-pub struct Names {
-    pub columns: HashSet<String>,
-    /// Words that its cells held.
-    pub words: HashSet<String>,
-}
 
 pub fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
@@ -33,25 +26,30 @@ pub fn stem(name: &str) -> String {
 }
 
 /// Removes the header from `rows`, if they have one.
-pub fn take(rows: &mut Vec<Row>, width: usize, expected: &Names, notes: &mut Vec<String>) -> Option<Vec<String>> {
+pub fn take(rows: &mut Vec<Row>, width: usize, reader: &mut Reader) -> Option<Vec<String>> {
     let (first, body) = rows.split_first()?;
     let body = &body[..body.len().min(SAMPLE)];
+    let known = reader.loader.known.table.iter().flat_map(|layout| &layout.features);
+    let names = known.clone().filter_map(|feature| feature.place.name.as_deref());
+    let names: HashSet<String> = names.map(str::to_lowercase).collect();
     // A row that counts upwards is a sample to a model whose columns have other names.
-    let may_count = expected.columns.is_empty() || first.cells().any(|cell| expected.columns.contains(cell));
+    let may_count = names.is_empty() || first.cells().any(|cell| names.contains(cell));
     if may_count && counts_columns(first, body) {
-        let is_bare = first.cells().all(|cell| number(cell).is_some());
-        notes.extend(is_bare.then(|| format!("line {} only counts upwards, so it is taken as the header", first.line)));
-    } else if !names_columns(first, body, expected) {
+        if first.cells().all(|cell| number(cell).is_some()) {
+            reader.notes.push(format!("line {} only counts upwards, so it is taken as the header", first.line));
+        }
+    } else if !names_columns(first, body, [names, known.flat_map(|feature| feature.words.clone()).collect()]) {
         return None;
     }
     let header = rows.remove(0);
+    let written = HashSet::<&str>::from_iter(header.cells());
     let mut copies = HashMap::new();
+    // A repeated name gets a number, but none that would make it another column's.
     let name = |column| {
         let name = header.cell(column);
-        match *copies.entry(name).and_modify(|count| *count += 1).or_insert(0) {
-            copy if copy == 0 || name.is_empty() => name.to_owned(),
-            copy => format!("{name}.{copy}"),
-        }
+        let numbered = |copy| if copy == 0 || name.is_empty() { name.to_owned() } else { format!("{name}.{copy}") };
+        let mut unused = copies.entry(name).or_insert(0..).map(numbered);
+        unused.find(|new| new == name || !written.contains(&**new)).unwrap_or_default()
     };
     Some((0..width).map(name).collect())
 }
@@ -69,15 +67,13 @@ fn counts_columns(first: &Row, body: &[Row]) -> bool {
     counts && (numbers.len() > 16 || first.cells().any(is_known) || has_index || is_unlike_body)
 }
 
-/// Whether `first` has words where the rows below it do not.
-fn names_columns(first: &Row, body: &[Row], expected: &Names) -> bool {
+/// Whether `first` has words where the rows below it do not. `known` holds, in lower case, the names of the columns
+/// that a model was trained with, and the words that their cells held.
+fn names_columns(first: &Row, body: &[Row], known: [HashSet<String>; 2]) -> bool {
     let is_word = |cell: &str| quantity(cell).is_none() && !is_missing_number(cell);
     let cells: Vec<(usize, &str)> = first.cells().enumerate().filter(|(_, cell)| !is_missing_number(cell)).collect();
-    let count_among = |names: &HashSet<String>| {
-        cells.iter().filter(|(_, cell)| is_word(cell) && names.contains(&cell.to_lowercase())).count()
-    };
-    let named = count_among(&expected.columns);
-    let worded = count_among(&expected.words);
+    let words: Vec<String> = first.cells().filter(|cell| is_word(cell)).map(str::to_lowercase).collect();
+    let [named, worded] = known.map(|known| words.iter().filter(|&word| known.contains(word)).count());
     if named != worded {
         return named > worded;
     }
@@ -85,9 +81,7 @@ fn names_columns(first: &Row, body: &[Row], expected: &Names) -> bool {
         return false;
     }
     let recurs = |&(column, cell): &(usize, &str)| body.iter().any(|row| row.cell(column) == cell);
-    if cells.iter().any(|cell| is_among(cell.1, &LABEL_NAMES) && !recurs(cell))
-        && cells.iter().filter(|cell| is_word(cell.1)).count() > 1
-    {
+    if cells.iter().any(|cell| is_among(cell.1, &LABEL_NAMES) && !recurs(cell)) && words.len() > 1 {
         return true;
     }
     let tops_numbers = |&&(column, _): &&(usize, &str)| {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use tare_core::{Result, ensure, error};
 
 use super::cell::{is_dressed_number, number};
-use super::header::{LABEL_NAMES, WEAK_LABEL_NAMES, is_among, stem};
+use super::header::{LABEL_NAMES, WEAK_LABEL_NAMES, stem};
 use super::text::{SAMPLE, Table};
 use crate::data::formats::labels::{REGRESSION, as_label, counts_from_the_start};
 use crate::data::{listed, resize};
@@ -32,14 +32,10 @@ pub fn chosen(table: &Table, columns: &[usize], choice: &str) -> Result<usize> {
 
 /// The only one of `columns` that has one of `names`.
 fn called(table: &Table, columns: &[usize], names: &[&str]) -> Result<Option<usize>> {
-    let mut found =
-        columns.iter().filter(|&&column| table.column_name(column).is_some_and(|name| is_among(name, names)));
-    match [found.next(), found.next()] {
-        [Some(&a), Some(&b)] => {
-            Err(error!(Data, "{} or {} could be the label; {OPTION}", table.title(a), table.title(b)))
-        }
-        [only, _] => Ok(only.copied()),
-    }
+    let mut found = columns.iter().copied().filter(|&column| table.is_called(column, names));
+    let first = found.next();
+    let Some((a, b)) = first.zip(found.next()) else { return Ok(first) };
+    Err(error!(Data, "{} or {} could be the label; {OPTION}", table.title(a), table.title(b)))
 }
 
 /// The column whose name says that it is the label, with the weaker names only if `is_trusting`.
@@ -69,12 +65,8 @@ pub fn by_count(table: &Table, columns: &[usize], shape: &[usize], is_needed: bo
         return Ok(None);
     }
     let fits = count == values + 1 || is_image(count - 1);
-    ensure!(
-        fits,
-        Shape,
-        "the rows have {count} values, but the model takes {shape:?}: {values} and a label. For a table to train on, \
-         leave out --model"
-    );
+    let advice = "For a table to train on, leave out --model";
+    ensure!(fits, Shape, "the rows have {count} values, but the model takes {shape:?}: {values} and a label. {advice}");
     if let Some(end) = odd_end(table, columns) {
         return Ok(Some(end));
     }
@@ -162,9 +154,7 @@ pub fn by_contents(table: &Table, columns: &[usize], notes: &mut Vec<String>) ->
     let titles = listed(candidates.iter().map(|&column| table.title(column)), 12);
     ensure!(!candidates.is_empty(), Data, "no column looks like classes; {OPTION}, or for a quantity, {}", REGRESSION);
     let label = found.ok_or_else(|| error!(Data, "any of {titles} could be the label; {OPTION}"))?;
-    notes.push(format!(
-        "{} looks most like classes, so it is taken as the label; if it is not, {OPTION}",
-        table.title(label)
-    ));
+    let title = table.title(label);
+    notes.push(format!("{title} looks most like classes, so it is taken as the label; if it is not, {OPTION}"));
     Ok(label)
 }

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use tare_core::{Result, ensure, error};
 
 use super::cell::number;
-use super::features::{is_index, is_padding, place};
+use super::row::Row;
 use super::text::Table;
-use super::{given_label, ignored, label, labels, with_table};
+use super::{given_label, ignored, label, labels};
 use crate::data::description::{Layout, is_pictorial};
 use crate::data::formats::images::{self, decode::has_image_name, folder::entries};
-use crate::data::{Dataset, Loader, listed};
+use crate::data::formats::lower_name;
+use crate::data::{Dataset, Loader, Reader, listed};
 
 /// How many folders below the CSV file's its images are looked for.
 const DEPTH: usize = 3;
@@ -55,27 +56,20 @@ pub fn find(table: &Table, path: &Path, loader: &Loader) -> Result<Option<Listin
 }
 
 /// Reads the images that a CSV file in `folder` lists, if one does. Of several, it takes the one for training.
-pub fn open_folder(folder: &Path, loader: &Loader) -> Result<Option<Dataset>> {
-    let name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+pub fn open_folder(folder: &Path, reader: &mut Reader) -> Result<Option<Dataset>> {
     let mut files = entries(folder)?;
-    files.retain(|path| [".csv", ".tsv", ".csv.gz"].iter().any(|ending| name(path).ends_with(ending)));
-    let lists = |path: &PathBuf| with_table(path, loader, &mut Vec::new(), |table, _| find(&table, path, loader));
-    files.retain(|path| !name(path).contains("submission") && matches!(lists(path), Ok(Some(_))));
+    files.retain(|path| [".csv", ".tsv", ".csv.gz"].iter().any(|ending| lower_name(path).ends_with(ending)));
+    let lists = |path: &Path| find(&Table::open(path, &mut reader.reader()).ok()?, path, reader).ok()?;
+    files.retain(|path| !lower_name(path).contains("submission") && lists(path).is_some());
     let all = listed(files.iter().map(|path| path.display()), 8);
-    let count = files.len();
-    files.retain(|path| count == 1 || name(path).contains("train"));
-    ensure!(
-        count == 0 || files.len() == 1,
-        Data,
-        "several files list images: {all}; give one of them rather than the folder"
-    );
+    let are_several = files.len() > 1;
+    files.retain(|path| !are_several || lower_name(path).contains("train"));
+    let is_clear = !are_several || files.len() == 1;
+    ensure!(is_clear, Data, "several files list images: {all}; give one of them rather than the folder");
     let Some(file) = files.first() else { return Ok(None) };
-    let note = format!(
-        "the labels are those of {}{}",
-        file.display(),
-        if count > 1 { "; give any other as test data (--test-data)" } else { "" }
-    );
-    Ok(Some(super::open(file, loader)?.with_notes(vec![note])))
+    let advice = if are_several { "; give any other as test data (--test-data)" } else { "" };
+    reader.notes.push(format!("the labels are those of {}{advice}", file.display()));
+    super::open(file, reader).map(Some)
 }
 
 impl Listing {
@@ -110,47 +104,37 @@ impl Listing {
     fn path(&self, cell: &str, table: &Table) -> Result<PathBuf, String> {
         let mut paths = self.candidates(cell);
         let all = listed(paths.iter().map(|path| path.display()), 3);
-        let file = Path::new(&table.name).file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let file = lower_name(Path::new(&table.name));
         let role = ["train", "test", "val"].into_iter().find(|role| file.contains(role)).unwrap_or("train");
-        match paths.len() {
-            0 => return Err("names no image beside this file or in a folder there".into()),
-            1 => {}
-            _ => paths.retain(|path| {
-                path.strip_prefix(&self.folder).unwrap_or(path).to_string_lossy().to_lowercase().contains(role)
-            }),
+        if paths.is_empty() {
+            return Err("names no image beside this file or in a folder there".into());
         }
+        let below = |path: &Path| path.strip_prefix(&self.folder).unwrap_or(path).to_string_lossy().to_lowercase();
+        let is_alone = paths.len() == 1;
+        paths.retain(|path| is_alone || below(path).contains(role));
         paths.pop().filter(|_| paths.is_empty()).ok_or_else(|| format!("could be any of {all}; write the folder too"))
     }
 
-    pub fn open(self, mut table: Table, loader: &Loader, notes: &mut Vec<String>) -> Result<Dataset> {
-        let ignored = ignored(&table, loader)?;
-        let is_other = |&column: &usize| {
-            column != self.column
-                && !ignored.contains(&column)
-                && !is_index(&table, column)
-                && !is_padding(&table, column)
-        };
-        let others: Vec<usize> = (0..table.width).filter(is_other).collect();
-        let given = given_label(&table, &others, loader)?;
-        let label = match (
-            given.map_or_else(|| label::by_name(&table, &others, true), |label| Ok(Some(label)))?,
-            &others[..],
-        ) {
+    pub fn open(self, mut table: Table, reader: &mut Reader) -> Result<Dataset> {
+        let mut others = table.data_columns(&ignored(&table, reader)?);
+        others.retain(|&column| column != self.column);
+        let given = given_label(&table, &others, reader)?;
+        let named = if given.is_some() { given } else { label::by_name(&table, &others, true)? };
+        let label = match (named, &others[..]) {
             (Some(label), _) | (None, &[label]) => label,
             (None, []) => return Err(error!(Data, "it names images, but has no column of labels")),
-            (None, _) => label::by_contents(&table, &others, notes)?,
+            (None, _) => label::by_contents(&table, &others, &mut reader.notes)?,
         };
-        let labels = labels(&mut table, label, true, loader, notes)?;
-        let path = |row: &super::row::Row| {
-            self.path(row.cell(self.column), &table).map_err(|problem| table.fault(row, self.column, problem))
-        };
+        let mut labels = labels(&mut table, label, true, reader)?;
+        let column = self.column;
+        let path = |row: &Row| self.path(row.cell(column), &table).map_err(|problem| table.fault(row, column, problem));
         let paths = table.rows.iter().map(path).collect::<Result<Vec<_>>>()?;
-        notes.push(format!("{} names the images", table.title(self.column)));
+        reader.notes.push(format!("{} names the images", table.title(column)));
 
-        let (split, sound) = images::split(paths, Some(Path::new(&table.name)), loader, notes)?;
-        let targets = labels.column.subset(sound.into_iter().map(|place| place as u32).collect());
-        let mut data = Dataset::from_splits(split.with_targets(targets)?, None, labels.names)?;
-        let label = Some(place(&table, label));
+        let (split, sound) = images::split(paths, Some(Path::new(&table.name)), reader)?;
+        labels.column = labels.column.subset(sound.into());
+        let mut data = labels.dataset(split)?;
+        let label = Some(table.place(label));
         data.description.table = Some(Layout { features: Vec::new(), label, unused: Vec::new(), width: table.width });
         Ok(Dataset { split_is_default: true, ..data })
     }

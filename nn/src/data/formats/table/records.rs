@@ -6,7 +6,7 @@ use std::path::Path;
 use tare_core::{Result, ensure, error};
 
 use super::row::{Row, RowsBuilder};
-use crate::data::formats::{array::damaged, inflated, stream};
+use crate::data::formats::{damaged, inflated, stream};
 use crate::limits::{COLUMNS, ROW_BYTES, ROWS, TABLE_BYTES};
 
 /// The comma comes late, because beside another of these it is a decimal mark or part of a name.

@@ -6,9 +6,11 @@ use std::path::Path;
 use tare_core::{Error, Result, ensure, error};
 
 use super::cell::{is_gap, is_thousands, number};
-use super::header::Names;
+use super::header::{self, INDEX_NAMES, is_among};
 use super::records::{self, DELIMITERS};
 use super::row::Row;
+use crate::data::Reader;
+use crate::data::description::Place;
 
 /// The rows that the layout of a file is told from.
 pub const SAMPLE: usize = 50;
@@ -38,17 +40,16 @@ pub struct Table {
 }
 
 impl Table {
-    /// `expected` holds the names that a header is likely to have.
-    pub fn open(path: &Path, expected: &Names, notes: &mut Vec<String>) -> Result<Self> {
+    pub fn open(path: &Path, reader: &mut Reader) -> Result<Self> {
         let (delimiter, width) = dialect(path);
         let mut rows = records::read(path, delimiter, usize::MAX)?;
         let used = rows.iter().take(SAMPLE).map(Row::used).max().unwrap_or(0).min(width);
         let titles = rows.iter().take_while(|row| is_title(row, width, used)).count();
         if let Some(last) = rows.drain(..titles).next_back() {
-            notes.push(format!("the text up to line {} is taken as a title", last.line));
+            reader.notes.push(format!("the text up to line {} is taken as a title", last.line));
         }
         check_widths(&rows, width)?;
-        let header = super::header::take(&mut rows, width, expected, notes);
+        let header = header::take(&mut rows, width, reader);
         ensure!(!rows.is_empty(), Data, "there are no rows of data");
         let is_decimal = |cell: &str| cell.contains(',') && number(cell).is_some() && !is_thousands(cell, ',');
         let has_decimal_commas = rows.iter().any(|row| row.contains(',') && row.cells().any(is_decimal));
@@ -72,14 +73,38 @@ impl Table {
     /// For each column, how many of its cells pass `test`. Going row by row is many times faster than column by column.
     pub fn count<'a>(&self, rows: impl Iterator<Item = &'a Row>, test: impl Fn(&str) -> bool) -> Vec<usize> {
         let mut counts = vec![0; self.width];
-        rows.for_each(|row| {
-            counts.iter_mut().zip(row.cells()).for_each(|(count, cell)| *count += usize::from(test(cell)))
-        });
+        for row in rows {
+            counts.iter_mut().zip(row.cells()).for_each(|(count, cell)| *count += usize::from(test(cell)));
+        }
         counts
     }
 
     pub fn column_name(&self, column: usize) -> Option<&str> {
         self.header.as_ref().map(|names| &*names[column])
+    }
+
+    pub fn is_called(&self, column: usize, names: &[&str]) -> bool {
+        self.column_name(column).is_some_and(|name| is_among(name, names))
+    }
+
+    pub fn is_index(&self, column: usize) -> bool {
+        self.is_called(column, &INDEX_NAMES)
+    }
+
+    /// Whether a column has neither a name nor a value, as when every line ends in a delimiter.
+    pub fn is_padding(&self, column: usize) -> bool {
+        self.column_name(column).is_none_or(str::is_empty) && self.column(column).all(str::is_empty)
+    }
+
+    /// The columns that may hold features or labels, without those that are `ignored`.
+    pub fn data_columns(&self, ignored: &[usize]) -> Vec<usize> {
+        let is_data =
+            |&column: &usize| !ignored.contains(&column) && !self.is_index(column) && !self.is_padding(column);
+        (0..self.width).filter(is_data).collect()
+    }
+
+    pub fn place(&self, column: usize) -> Place {
+        Place { name: self.column_name(column).map(String::from), column }
     }
 
     /// What a message calls a column.
