@@ -10,8 +10,11 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
+
+from compare_zoo import hold_to
 
 HERE = Path(__file__).resolve().parent
 Row = dict[str, Any]
@@ -47,28 +50,36 @@ def main() -> None:
     parser.add_argument("--precisions", help="default: tf32,bf16,f32 on a GPU and f32 on the CPU")
     parser.add_argument("--rivals", help="default: eager,tuned,compile,jax on a GPU and eager,tuned on the CPU")
     parser.add_argument("--threads", type=int, help="CPU threads for both sides; default: each side's own")
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
+    parser.add_argument("--rounds", type=int, default=1, help="let the sides take turns, and keep each one's best")
     options = parser.parse_args()
+    hold_to(None, options.avx2)
     on_gpu = options.device == "cuda"
     precisions = options.precisions or ("tf32,bf16,f32" if on_gpu else "f32")
     rivals = (options.rivals or ("eager,tuned,compile,jax" if on_gpu else "eager,tuned")).split(",")
 
     if "compile" in rivals:
         fill_compile_cache(options.models, options.batches, precisions)
-    times = {
-        (mode, row["model"], str(row["batch"]), row["precision"]): row["step_ms"]
-        for mode in rivals
-        for row in results(peer(mode, options.device, options.models, options.batches, precisions), options.threads)
-    }
+    cases = list(itertools.product(*(each.split(",") for each in (precisions, options.models, options.batches))))
+    times: dict[tuple[str, ...], list[float]] = defaultdict(list)
+    peaks = {}
+    for _ in range(options.rounds):
+        for mode in rivals:
+            rival = peer(mode, options.device, options.models, options.batches, precisions)
+            for row in results(rival, options.threads):
+                times[mode, row["precision"], row["model"], str(row["batch"])].append(row["step_ms"])
+        for precision, model, batch in cases:
+            name = str(HERE / "odd.toml") if model == "odd" else model
+            command = [options.tare, "bench", "--json", "--device", options.device, "--model", name]
+            command += ["--batch-size", batch, "--precision", precision]
+            row = results(command + (["--threads", str(options.threads)] if options.threads else []), None)[-1]
+            times["tare", precision, model, batch].append(row["step_ms"])
+            peaks[precision, model, batch] = row["measured_peak_bytes"]
     table = [["Model", "Batch", "Precision", *rivals, "tare", "Speed-up", "tare's MiB"], ["---"] * (len(rivals) + 6)]
-    lists = (each.split(",") for each in (precisions, options.models, options.batches))
-    for precision, model, batch in itertools.product(*lists):
-        name = str(HERE / "odd.toml") if model == "odd" else model
-        command = [options.tare, "bench", "--json", "--device", options.device, "--model", name]
-        command += ["--batch-size", batch, "--precision", precision]
-        ours = results(command + (["--threads", str(options.threads)] if options.threads else []), None)[-1]
-        theirs = [times[mode, model, batch, precision] for mode in rivals]
-        milliseconds = [f"{ms:.3g}" if ms < 100 else f"{ms:.0f}" for ms in [*theirs, ours["step_ms"]]]
-        summary = [f"{min(theirs) / ours['step_ms']:.2f}", f"{ours['measured_peak_bytes'] / 2**20:.0f}"]
+    for precision, model, batch in cases:
+        *theirs, ours = (min(times[side, precision, model, batch]) for side in [*rivals, "tare"])
+        milliseconds = [f"{ms:.3g}" if ms < 100 else f"{ms:.0f}" for ms in [*theirs, ours]]
+        summary = [f"{min(theirs) / ours:.2f}", f"{peaks[precision, model, batch] / 2**20:.0f}"]
         table.append([model, batch, precision, *milliseconds, *summary])
     print("\n".join(f"| {' | '.join(row)} |" for row in table))
 

@@ -155,6 +155,81 @@ def mobilenet() -> nn.Module:
     return classifier(layers, 96)
 
 
+class Branches(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([branch(x) for branch in self], 1)
+
+
+def convmixer() -> nn.Module:
+    def activated(layer: nn.Module) -> nn.Module:
+        return Sequential(layer, nn.GELU(), nn.BatchNorm2d(128))
+
+    layers = [activated(nn.Conv2d(3, 128, 2, 2))]
+    for _ in range(4):
+        layers += [Residual(activated(nn.Conv2d(128, 128, 7, 1, 3, groups=128))), activated(nn.Conv2d(128, 128, 1))]
+    return classifier(layers, 128)
+
+
+def inception() -> nn.Module:
+    def unit(inputs: int, outputs: int, size: int) -> nn.Module:
+        return Sequential(conv(inputs, outputs, size), nn.ReLU(inplace=True))
+
+    def block(inputs: int, width: int) -> nn.Module:
+        narrowed = [Sequential(unit(inputs, width // 2, 1), unit(width // 2, width, size)) for size in (3, 5)]
+        return Branches([unit(inputs, width, 1), *narrowed, Sequential(nn.MaxPool2d(3, 1, 1), unit(inputs, width, 1))])
+
+    halve = nn.MaxPool2d(3, 2, 1)
+    return classifier([conv_relu(3, 48), block(48, 24), halve, block(96, 40), halve, block(160, 56)], 224)
+
+
+def densenet() -> nn.Module:
+    def unit(inputs: int, outputs: int, size: int) -> nn.Module:
+        layer = nn.Conv2d(inputs, outputs, size, 1, size // 2, bias=False)
+        return Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), layer)
+
+    layers: list[nn.Module] = [nn.Conv2d(3, 24, 3, 1, 1)]
+    width = 24
+    for _ in range(3):
+        for _ in range(4):
+            layers.append(Branches([nn.Identity(), Sequential(unit(width, 48, 1), unit(48, 12, 3))]))
+            width += 12
+        layers += [unit(width, width // 2, 1), nn.AvgPool2d(2)]
+        width //= 2
+    return classifier(layers, width)
+
+
+class Vit(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches, self.places = nn.Conv2d(3, 96, 4, 4), nn.Parameter(0.02 * torch.randn(64, 96))
+        self.body, self.head = Sequential(), nn.Linear(96, 10)
+        for _ in range(4):
+            self.body.append(Residual(nn.LayerNorm(96), Attention(96, 3, False)))
+            self.body.append(Residual(nn.LayerNorm(96), nn.Linear(96, 192), nn.GELU(), nn.Linear(192, 96)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.body(self.patches(x).flatten(2).transpose(1, 2) + self.places).mean(1))
+
+
+class Unrolled(nn.Module):
+    """An LSTM written from tensor operations, a position at a time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(65, 96), nn.Linear(192, 65)
+        self.input, self.hidden = nn.Linear(96, 768), nn.Linear(192, 768)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        hidden = memory = torch.zeros(len(ids), 192, device=ids.device)
+        outputs = []
+        for inputs in self.input(self.tokens(ids)).unbind(1):
+            write, keep, new, show = (inputs + self.hidden(hidden)).chunk(4, 1)
+            memory = keep.sigmoid() * memory + write.sigmoid() * new.tanh()
+            hidden = show.sigmoid() * memory.tanh()
+            outputs.append(hidden)
+        return self.head(torch.stack(outputs, 1)).flatten(0, 1)
+
+
 # The model, one sample's shape, and the usual batch size.
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int]] = {
     "dropnet": (dropnet, (1, 28, 28), 100),
@@ -166,6 +241,11 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int]] = {
     "gpt": (Gpt, (128,), 64),
     "lstm": (Lstm, (128,), 64),
     "unet": (unet, (3, 96, 96), 20),
+    "convmixer": (convmixer, CIFAR, 100),
+    "inception": (inception, CIFAR, 100),
+    "densenet": (densenet, CIFAR, 100),
+    "vit": (Vit, CIFAR, 100),
+    "unrolled": (Unrolled, (128,), 64),
 }
 
 

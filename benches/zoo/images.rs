@@ -42,15 +42,15 @@ fn grouped_conv(inputs: usize, outputs: usize, size: usize, stride: usize, group
     first(layer).push(BatchNorm::new(outputs))
 }
 
-fn conv(inputs: usize, outputs: usize, size: usize, stride: usize) -> Sequential {
+pub fn conv(inputs: usize, outputs: usize, size: usize, stride: usize) -> Sequential {
     grouped_conv(inputs, outputs, size, stride, 1)
 }
 
-fn conv_relu(inputs: usize, outputs: usize) -> Sequential {
+pub fn conv_relu(inputs: usize, outputs: usize) -> Sequential {
     conv(inputs, outputs, 3, 1).push(Relu)
 }
 
-fn classifier(layers: Sequential, width: usize) -> Model {
+pub fn classifier(layers: Sequential, width: usize) -> Model {
     Model::new(layers.push(GlobalAvgPool2d).push(Linear::new(width, 10)))
 }
 

@@ -2,6 +2,7 @@
 
 mod images;
 mod models;
+mod relatives;
 mod text;
 
 use std::error::Error;
@@ -13,7 +14,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tare::prelude::*;
 
-use models::{Entry, ZOO, parameter_count, training_step};
+use models::{Entry, RELATIVES, ZOO, parameter_count, training_step};
 
 const USAGE: &str = "usage:
     zoo time MODELS DEVICE PRECISIONS [BATCH]   print a JSON line for each model's training step
@@ -44,13 +45,14 @@ fn main() -> ExitCode {
 }
 
 fn chosen(names: &str) -> Outcome<Vec<&'static Entry>> {
-    if names == "all" {
-        return Ok(ZOO.iter().collect());
-    }
-    let known = ZOO.iter().map(|entry| entry.name).collect::<Vec<_>>().join(", ");
-    let find =
-        |name| ZOO.iter().find(|entry| entry.name == name).ok_or(format!("no model '{name}': there are {known}"));
-    Ok(names.split(',').map(find).collect::<Result<_, _>>()?)
+    let every = || ZOO.iter().chain(RELATIVES);
+    let known = every().map(|entry| entry.name).collect::<Vec<_>>().join(", ");
+    let find = |name| every().find(|entry| entry.name == name).ok_or(format!("no model '{name}': there are {known}"));
+    Ok(match names {
+        "all" => ZOO.iter().collect(),
+        "relatives" => RELATIVES.iter().collect(),
+        _ => names.split(',').map(find).collect::<Result<_, _>>()?,
+    })
 }
 
 fn precision(name: &str) -> Outcome<Precision> {

@@ -3,8 +3,8 @@
 use tare::prelude::*;
 use tare::{InputShapes, Result};
 
-use crate::images;
 use crate::text::{self, CHARACTERS, PLACES};
+use crate::{images, relatives};
 
 /// What a model is given, and what it must answer.
 #[derive(Clone, Copy)]
@@ -36,6 +36,14 @@ pub const ZOO: &[Entry] = &[
     Entry { name: "gpt", build: text::gpt, usual_batch: 64, task: Task::NextCharacter },
     Entry { name: "lstm", build: text::lstm, usual_batch: 64, task: Task::NextCharacter },
     Entry { name: "unet", build: images::unet, usual_batch: 20, task: Task::Segment([3, 96, 96]) },
+];
+
+pub const RELATIVES: &[Entry] = &[
+    Entry { name: "convmixer", build: relatives::convmixer, usual_batch: 100, task: CIFAR },
+    Entry { name: "inception", build: relatives::inception, usual_batch: 100, task: CIFAR },
+    Entry { name: "densenet", build: relatives::densenet, usual_batch: 100, task: CIFAR },
+    Entry { name: "vit", build: relatives::vit, usual_batch: 100, task: CIFAR },
+    Entry { name: "unrolled", build: relatives::unrolled, usual_batch: 64, task: Task::NextCharacter },
 ];
 
 impl Entry {

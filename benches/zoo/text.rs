@@ -12,7 +12,7 @@ const HEADS: usize = 4;
 const DEPTH: usize = 4;
 
 /// From `[N, PLACES, CHARACTERS]` to a row of logits for each place.
-struct Rows;
+pub struct Rows;
 
 impl Module for Rows {
     parts!();
