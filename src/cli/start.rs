@@ -136,6 +136,9 @@ impl Data {
         if let Some(share) = self.hold_out {
             loader = loader.hold_out(share);
         }
+        if !self.mirror.is_empty() && !self.download {
+            note("Nothing is downloaded: --mirror applies only to --download");
+        }
         let data = match (&self.data, &self.test_data) {
             (Some(train), Some(test)) => loader.open_with_test(train, test),
             (Some(path), None) => loader.open(path),

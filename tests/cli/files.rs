@@ -270,6 +270,14 @@ fn resnet18_starts_from_torchvisions_distribution() {
 }
 
 #[test]
+fn a_mirror_beside_data_is_said_to_go_unused() {
+    let desk = Desk::new();
+    std::fs::write(desk.path("a.csv"), "a,label\n1.5,x\n2.5,y\n").unwrap();
+    let (_, notes) = desk.expect(0, "plan --data a.csv --mirror http://127.0.0.1:1");
+    assert_mentions(&notes, &["--mirror applies only to --download"]);
+}
+
+#[test]
 #[cfg(all(feature = "download", target_os = "linux"))]
 fn a_download_goes_through_a_socks_proxy() {
     use std::io::{BufRead, BufReader, Read, Write};

@@ -171,7 +171,7 @@ impl Loader {
     pub fn open_with_test(&self, train: impl AsRef<Path>, test: impl AsRef<Path>) -> Result<Dataset> {
         let data = self.read(train.as_ref(), false)?;
         let tester = self.testing(&data);
-        self.finish(data.with_test(tester.read(test.as_ref(), false)?)?)
+        self.finish(data.with_test(tester.read(test.as_ref(), false)?)?.noting_twins()?)
     }
 
     /// All of MNIST, fetched into the cache folder unless it is there already, and checked against its SHA-256 sums.

@@ -18,6 +18,10 @@ mod split;
 mod standardize;
 mod summary;
 
+use std::borrow::Cow;
+
+use unicode_normalization::UnicodeNormalization;
+
 pub(crate) use batches::tensor;
 pub use batches::{Batch, Batches};
 pub use column::Column;
@@ -50,6 +54,16 @@ fn listed(items: impl IntoIterator<Item = impl std::fmt::Display>, most: usize) 
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
+}
+
+/// Text with each accent joined to its letter. macOS often writes them apart, and the two forms look the same.
+fn composed(text: &str) -> Cow<'_, str> {
+    if text.is_ascii() { text.into() } else { text.nfc().collect() }
+}
+
+/// One spelling for text in any case and either form.
+fn folded(text: &str) -> String {
+    composed(text).to_lowercase()
 }
 
 /// FNV-1a with a final mix. It is stored in caches and checkpoints, so it must never change.

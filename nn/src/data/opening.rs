@@ -6,7 +6,7 @@ use tare_core::{DType, Result, ensure};
 
 use super::column::check_shape;
 use super::description::{HoldOut, Scaling};
-use super::{Dataset, Loader, Numbers, Split, formats};
+use super::{Dataset, Loader, Numbers, Split, formats, resize};
 
 /// The share of each class that is tested on when data that needs a test split has none.
 const HELD_OUT: f64 = 0.2;
@@ -61,6 +61,11 @@ impl Loader {
         let names_columns = self.label_column.is_some() || !self.ignored_columns.is_empty();
         if names_columns && self.is_training() && data.description.table.is_none() {
             data.notes.push(format!("{path} is no table, so no column is chosen or left out"));
+        }
+        // A model that takes as many values as an image has may be meant for one.
+        let may_be_images = !data.is_table || self.must_fit && resize::as_image(data.input_shape()).is_some();
+        if self.channels_last.is_some() && !(may_be_images && data.train.numbers == Numbers::Written) {
+            data.notes.push(format!("--channels is for images in an array or a CSV file, so {path} has no use for it"));
         }
         if let Some(white) = self.pixel_max {
             ensure!(!data.is_table, Invalid, "{path} is read as a table, which has no pixels for --pixel-max");

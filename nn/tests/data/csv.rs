@@ -56,6 +56,8 @@ fn faults_are_named_with_their_line() {
         ("1,0,20\n0,0,60,70,80\n1,1,1,1,1\n", &["line 1 has 3"]),
         ("1,0,2O,30,255\n0,0,60,70,80\n", &["line 1, column 3", "2O"]),
         ("1,0,20,30,255\n0,0,,70,80\n", &["line 2, column 3", "not a number"]),
+        ("1,0,,30,255\n0,0,,70,80\n", &["line 1, column 3", "not a number"]),
+        ("label,p0,p1,p2,p3\n1,0,,30,255\n0,0,,70,80\n", &["line 2, column 3 (p1)", "not a number"]),
         ("1,0,20,30,255\n0,0,NaN,70,80\n", &["line 2, column 3", "NaN"]),
         ("1,0,20,30,256\n0,0,60,70,80\n", &["line 1, column 5", "0 to 255"]),
         ("1;0;1,234;3;2\n0;0;6;7;8\n", &["line 1, column 3", "thousands"]),
@@ -159,4 +161,10 @@ proptest! {
             prop_assert!(data.train_len() <= text.lines().count() && data.input_shape() == SHAPE);
         }
     }
+}
+
+/// Without its empty cell, the row is as long as one that has no label.
+#[test]
+fn a_gap_in_a_lone_row_does_not_make_its_label_a_pixel() {
+    refused(predicted(write(&tempdir().unwrap(), "a.csv", "1,0,,30,255\n"), &SHAPE), &["line 1, column 3"]);
 }

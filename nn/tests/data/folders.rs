@@ -44,6 +44,9 @@ fn a_csv_file_labels_the_images_beside_it() {
             assert_eq!(data.classes(), ["cat", "dog"]);
         }
     }
+    let folder = Folder::with(&["the\u{301}.png", "caf\u{e9}.png"]);
+    write(&folder.0, "labels.csv", "file,label\ncafe\u{301}.png,1\nth\u{e9}.png,0\n");
+    assert_eq!(pixels(train_split(&folder.open().unwrap())), [1, 0]);
     let folder = Folder::with(&["a.png", "b.png"]);
     write(&folder.0, "labels.csv", "file,label\na.png,1\nb.png,0\nc.png,1\n");
     refused(folder.open(), &["line 4", "c.png", "no image"]);

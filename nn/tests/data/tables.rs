@@ -173,6 +173,7 @@ fn a_rows_side_of_the_split_does_not_depend_on_its_place() {
     };
     let backwards = |row: usize| abc(39 - row).rsplit(',').collect::<Vec<_>>().join(",");
     assert_eq!(held(table("a,b,c,label", abc)), held(table("label,c,b,a", backwards)));
+    assert_eq!(held(table("a,b,c,label", abc)), held(table("A,B,C,Label", abc)));
 }
 
 #[test]
@@ -198,4 +199,47 @@ fn pixels_stay_images_where_a_table_is_allowed() {
     assert_eq!(open("answer", "30"), [36]);
     assert_eq!(open("pixel", "3"), [36]);
     assert_eq!(open("p", "-2.5"), [36]);
+}
+
+#[test]
+fn an_accent_is_the_same_whether_it_is_joined_to_its_letter_or_not() {
+    let cafe = ["caf\u{e9}", "cafe\u{301}"];
+    let row =
+        |row: usize| format!("{},{row}.5,{}", [cafe[0], cafe[1], "tea"][row % 3], [cafe[row % 2], "tea"][row / 20]);
+    let data = open(table("entr\u{e9}e,price,label", row)).unwrap();
+    assert_eq!((data.classes().len(), data.input_shape()), (2, &[2][..]));
+    assert_eq!(labels(train_split(&data)), [[0; 20], [1; 20]].concat());
+    let model = trained_on(&data);
+    for word in cafe {
+        assert_eq!(read_for(&model, &format!("price,entre\u{301}e\n7,{word}\n")).unwrap(), [0.0, 7.0]);
+        let test = open_with(format!("entr\u{e9}e,price,label\ntea,7,{word}\n"), Loader::for_model(&model).unwrap());
+        assert_eq!(labels(train_split(&test.unwrap())), [0]);
+    }
+}
+
+#[test]
+fn a_last_row_of_totals_is_no_class() {
+    let rows = |kinds: [&str; 2]| table("label,a", |row| format!("{},{row}.5", kinds[row % 2])) + "Total,800\n";
+    let data = open(rows(["x", "y"])).unwrap();
+    assert_eq!((data.train_len(), data.classes().len()), (40, 2));
+    assert!(summary(&data).contains("line 42 (Total)"));
+    assert_eq!(open(rows(["Partial", "Total"])).unwrap().train_len(), 41);
+}
+
+#[test]
+fn a_test_file_that_repeats_training_rows_is_told_of() {
+    let folder = tempdir().unwrap();
+    let train = write(&folder, "train.csv", table("a,b,c,label", abc));
+    let notes = |rows: &str| {
+        let test = write(&folder, "test.csv", format!("a,b,c,label\n1,2,3,x\n{rows}"));
+        Loader::for_table().open_with_test(&train, test).unwrap().notes().concat()
+    };
+    assert!(notes(&abc(7)).contains("1 of the 2 test samples are copies"));
+    assert!(!notes("").contains("copies"));
+}
+
+#[test]
+fn an_order_of_channels_that_has_no_effect_is_told_of() {
+    let data = open_with(table("a,b,c,label", abc), Loader::for_table().channels_last(true)).unwrap();
+    assert!(summary(&data).contains("--channels"));
 }

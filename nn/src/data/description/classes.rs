@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tare_core::{Result, ensure, error};
 
 use crate::data::dataset::MAX_CLASSES;
-use crate::data::{Column, Dataset, listed};
+use crate::data::{Column, Dataset, folded, listed};
 
 const COUNTED: &str = "the labels are numbers, and count the classes from 0";
 
@@ -26,7 +26,7 @@ fn number(name: &str) -> Option<f64> {
 
 /// One spelling for `7`, `07` and `7.0`, and for `true` and `TRUE`.
 fn plain(name: &str) -> String {
-    number(name).map_or_else(|| name.trim().to_lowercase(), |number| (number + 0.0).to_string())
+    number(name).map_or_else(|| folded(name.trim()), |number| (number + 0.0).to_string())
 }
 
 impl Classes {

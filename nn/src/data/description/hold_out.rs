@@ -116,7 +116,7 @@ impl Dataset {
         Ok(Self { train: self.train.subset(kept), test: Some(self.train.subset(held)), ..self })
     }
 
-    fn noting_twins(mut self) -> Result<Self> {
+    pub(in crate::data) fn noting_twins(mut self) -> Result<Self> {
         let Some(test) = &self.test else { return Ok(self) };
         let trained = HashSet::<u32>::from_iter(known_keys(&self.train)?);
         let twins = known_keys(test)?.iter().filter(|key| trained.contains(key)).count();

@@ -1,10 +1,11 @@
 //! How the labels in any file become classes.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
 use tare_core::{Result, ensure, error};
 
-use crate::data::{Column, Dataset, Loader, Split};
+use crate::data::{Column, Dataset, Loader, Split, composed, folded};
 
 pub const REGRESSION: &str =
     "use the library, where `Dataset::new` takes f32 targets for regression (examples/regression.rs)";
@@ -105,16 +106,20 @@ impl Labels {
         Ok(Self { column: Column::labels(labels)?, names: Some(distinct.iter().map(f64::to_string).collect()) })
     }
 
-    /// Each spelling is a class, and the classes are in sorted order.
+    /// Each spelling is a class, unless it only writes an accent in another way. The classes are in sorted order.
     pub fn of_words(words: &[&str], notes: &mut Vec<String>) -> Result<Self> {
-        let names = Vec::from_iter(BTreeSet::from_iter(words.iter().copied()));
+        let mut names = Vec::new();
+        let mut classes = HashMap::new();
         let mut spellings = HashMap::new();
-        for name in &names {
-            if let Some(other) = spellings.insert(name.to_lowercase(), name) {
+        for name in BTreeSet::from_iter(words.iter().copied()) {
+            let Entry::Vacant(class) = classes.entry(composed(name)) else { continue };
+            class.insert(names.len() as u32);
+            names.push(name.to_owned());
+            if let Some(other) = spellings.insert(folded(name), name) {
                 notes.push(format!("warning: each spelling of a label is a class, so {other:?} and {name:?} are two"));
             }
         }
-        let labels: Vec<u32> = words.iter().map(|word| names.partition_point(|name| name < word) as u32).collect();
-        Ok(Self { column: Column::labels(labels)?, names: Some(names.into_iter().map(String::from).collect()) })
+        let labels = words.iter().map(|word| classes[&composed(word)]).collect();
+        Ok(Self { column: Column::labels(labels)?, names: Some(names) })
     }
 }

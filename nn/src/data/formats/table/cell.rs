@@ -1,5 +1,7 @@
 //! What the text of one cell stands for.
 
+use crate::data::folded;
+
 /// A finite number, with a decimal point or comma.
 pub fn number(cell: &str) -> Option<f64> {
     let value = cell.parse::<f64>().ok().or_else(|| {
@@ -47,5 +49,5 @@ pub fn is_dressed_number(cell: &str) -> bool {
 
 /// One spelling for a word in any case, and for a number however it is written.
 pub fn word(cell: &str) -> String {
-    number(cell).map_or_else(|| cell.to_lowercase(), |number| number.to_string())
+    number(cell).map_or_else(|| folded(cell), |number| number.to_string())
 }

@@ -12,7 +12,7 @@ use super::row::Row;
 use super::text::Table;
 use crate::data::description::{Feature, Layout};
 use crate::data::resize::{self, as_byte};
-use crate::data::{Column, Values, crc32, listed, stable_hash};
+use crate::data::{Column, Values, crc32, folded, listed, stable_hash};
 use crate::limits;
 
 /// The rows of a table that a split was made from. They are kept so that another model's encoding can be had from them.
@@ -47,7 +47,7 @@ impl Rows {
     /// Knows each sample by its cells, whatever their order in the file and whatever fills its gaps.
     pub fn keyed(&self, column: Column, features: &[Feature], columns: &[usize]) -> Column {
         let name = |Feature { place, .. }: &Feature| {
-            place.name.as_ref().map_or(place.column as u32, |name| crc32(name.as_bytes()))
+            place.name.as_ref().map_or(place.column as u32, |name| crc32(folded(name).as_bytes()))
         };
         let names: Vec<u32> = features.iter().map(name).collect();
         let key = |&place: &u32| {

@@ -48,10 +48,14 @@ pub fn sort_numbered(table: &Table, columns: &mut [usize], notes: &mut Vec<Strin
     are_numbered
 }
 
-/// Of named columns, those that hold any number.
+/// Of named columns, those that hold any number, and those with only gaps whose names count them among the others.
 pub fn with_numbers(table: &Table, mut columns: Vec<usize>, notes: &mut Vec<String>) -> Vec<usize> {
+    let Some(header) = &table.header else { return columns };
+    let has_numbers = |&column: &usize| table.column(column).any(|cell| number(cell).is_some());
+    let kinds: HashSet<String> = columns.iter().copied().filter(has_numbers).map(|at| stem(&header[at])).collect();
     columns.retain(|&column| {
-        let is_text = table.header.is_some() && table.column(column).all(|cell| number(cell).is_none());
+        let is_gap = kinds.contains(&stem(&header[column])) && table.column(column).all(is_missing_number);
+        let is_text = !has_numbers(&column) && !is_gap;
         notes.extend(is_text.then(|| format!("{} holds no numbers and is left out", table.title(column))));
         !is_text
     });

@@ -6,8 +6,8 @@ use std::path::Path;
 use super::cell::{is_missing_number, number, quantity};
 use super::row::Row;
 use super::text::SAMPLE;
-use crate::data::Reader;
 use crate::data::formats::images::decode::has_image_name;
+use crate::data::{Reader, folded};
 
 /// Names that mark the label's column.
 pub const LABEL_NAMES: [&str; 6] = ["label", "labels", "class", "target", "digit", "class_id"];
@@ -31,7 +31,7 @@ pub fn take(rows: &mut Vec<Row>, width: usize, reader: &mut Reader) -> Option<Ve
     let body = &body[..body.len().min(SAMPLE)];
     let known = reader.loader.known.table.iter().flat_map(|layout| &layout.features);
     let names = known.clone().filter_map(|feature| feature.place.name.as_deref());
-    let names: HashSet<String> = names.map(str::to_lowercase).collect();
+    let names: HashSet<String> = names.map(folded).collect();
     // A row that counts upwards is a sample to a model whose columns have other names.
     let may_count = names.is_empty() || first.cells().any(|cell| names.contains(cell));
     if may_count && counts_columns(first, body) {
@@ -72,7 +72,7 @@ fn counts_columns(first: &Row, body: &[Row]) -> bool {
 fn names_columns(first: &Row, body: &[Row], known: [HashSet<String>; 2]) -> bool {
     let is_word = |cell: &str| quantity(cell).is_none() && !is_missing_number(cell);
     let cells: Vec<(usize, &str)> = first.cells().enumerate().filter(|(_, cell)| !is_missing_number(cell)).collect();
-    let words: Vec<String> = first.cells().filter(|cell| is_word(cell)).map(str::to_lowercase).collect();
+    let words: Vec<String> = first.cells().filter(|cell| is_word(cell)).map(folded).collect();
     let [named, worded] = known.map(|known| words.iter().filter(|&word| known.contains(word)).count());
     if named != worded {
         return named > worded;

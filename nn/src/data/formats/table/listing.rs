@@ -12,7 +12,7 @@ use super::{given_label, ignored, label, labels};
 use crate::data::description::{Layout, is_pictorial};
 use crate::data::formats::images::{self, decode::has_image_name, folder::entries};
 use crate::data::formats::lower_name;
-use crate::data::{Dataset, Loader, Reader, listed};
+use crate::data::{Dataset, Loader, Reader, composed, listed};
 
 /// How many folders below the CSV file's its images are looked for.
 const DEPTH: usize = 3;
@@ -25,7 +25,7 @@ const NAME_WORDS: [&str; 6] = ["id", "image", "img", "file", "name", "path"];
 pub struct Listing {
     folder: PathBuf,
     column: usize,
-    /// Under each file's name, with and without its ending.
+    /// Under each file's [`composed`] name, with and without its ending.
     images: HashMap<String, Vec<PathBuf>>,
 }
 
@@ -80,7 +80,7 @@ impl Listing {
             let path = folder.join(entry.file_name().unwrap_or_default());
             if has_image_name(&path) {
                 for name in [path.file_name(), path.file_stem()].into_iter().flatten() {
-                    self.images.entry(name.to_string_lossy().into()).or_default().push(path.clone());
+                    self.images.entry(composed(&name.to_string_lossy()).into()).or_default().push(path.clone());
                 }
             } else if depth > 0 && path.is_dir() {
                 self.gather(&path, depth - 1);
@@ -95,8 +95,13 @@ impl Listing {
         if has_image_name(&direct) && direct.is_file() {
             return vec![direct];
         }
+        let compose = |path: &Path| PathBuf::from(&*composed(&path.to_string_lossy()));
+        let written = compose(&written);
         let found = written.file_name().and_then(|name| self.images.get(&*name.to_string_lossy()));
-        let is_there = |path: &&PathBuf| path.ends_with(&written) || path.with_extension("").ends_with(&written);
+        let is_there = |path: &&PathBuf| {
+            let path = compose(path);
+            path.ends_with(&written) || path.with_extension("").ends_with(&written)
+        };
         found.into_iter().flatten().filter(is_there).cloned().collect()
     }
 

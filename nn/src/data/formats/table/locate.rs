@@ -7,7 +7,7 @@ use tare_core::{Result, ensure, error};
 use super::label::{self, OPTION};
 use super::text::Table;
 use crate::data::description::Layout;
-use crate::data::listed;
+use crate::data::{folded, listed};
 
 /// Where a table has each feature of a layout, and its label if it has one.
 #[derive(PartialEq)]
@@ -50,10 +50,10 @@ impl Search<'_> {
             let trained = format!("the model was trained on the columns {}", listed(wanted, 40));
             return Err(error!(Data, "{trained}, but this table has {has}; it lacks {lacks}"));
         };
-        let unused = HashSet::<String>::from_iter(layout.unused.iter().map(|name| name.to_ascii_lowercase()));
+        let unused = HashSet::<String>::from_iter(layout.unused.iter().map(|name| folded(name)));
         let used = HashSet::<&usize>::from_iter(&features);
         let mut rest: Vec<usize> = (0..table.width).filter(|column| !used.contains(column)).collect();
-        rest.retain(|&column| !table.is_index(column) && !unused.contains(&names[column].to_ascii_lowercase()));
+        rest.retain(|&column| !table.is_index(column) && !unused.contains(&folded(&names[column])));
         let as_trained = || table.find(layout.label.as_ref()?.name.as_ref()?);
         let label = label.or_else(as_trained).or_else(|| label::by_name(table, &rest, true).ok()?);
         rest.retain(|&column| Some(column) != label);

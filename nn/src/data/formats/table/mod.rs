@@ -22,6 +22,7 @@ use tare_core::{Result, ensure, error};
 
 use self::cell::{is_gap, number};
 pub use self::encode::Rows;
+use self::header::is_among;
 use self::label::OPTION;
 use self::locate::{Located, Search};
 use self::text::Table;
@@ -32,6 +33,7 @@ use crate::data::loader::Purpose;
 use crate::data::{Dataset, Loader, Reader, Split, Values, listed};
 
 const NO_VALUES: &str = "there are no values beside the label";
+const TOTALS: [&str; 6] = ["total", "totals", "grand total", "sum", "mean", "average"];
 
 /// What a table's columns are taken for.
 struct Reading {
@@ -160,6 +162,7 @@ fn decide(table: &Table, mut columns: Vec<usize>, given: Option<usize>, reader: 
 /// The classes in a column. The rows that have none leave the table.
 fn labels(table: &mut Table, column: usize, are_images: bool, reader: &mut Reader) -> Result<Labels> {
     let title = table.title(column);
+    drop_totals(table, column, reader);
     let lines: Vec<usize> = table.rows.extract_if(.., |row| is_gap(row.cell(column))).map(|row| row.line).collect();
     ensure!(!table.rows.is_empty(), Data, "no row has a label in {title}; {OPTION}");
     if !lines.is_empty() {
@@ -189,6 +192,18 @@ fn labels(table: &mut Table, column: usize, are_images: bool, reader: &mut Reade
     let is_compact = is_training && !reader.must_fit && !are_images;
     check_strays(&numbers, is_compact, reader, line)?;
     Labels::of_numbers(&numbers, is_compact)
+}
+
+/// A spreadsheet often ends with a row that sums up the others, and that says so where they have their labels.
+fn drop_totals(table: &mut Table, label: usize, reader: &mut Reader) {
+    let [others @ .., last] = &table.rows[..] else { return };
+    let word = last.cell(label);
+    let known = reader.known.classes().iter().map(String::as_str);
+    let is_class = others.iter().map(|row| row.cell(label)).chain(known).any(|class| class.eq_ignore_ascii_case(word));
+    if is_among(word, &TOTALS) && !is_class && !others.is_empty() {
+        reader.notes.push(format!("line {} ({word}) is taken to sum up the others, and is left out", last.line));
+        table.rows.pop();
+    }
 }
 
 fn samples(mut table: Table, reading: &Reading, reader: &mut Reader) -> Result<Split> {

@@ -1,6 +1,7 @@
 //! The rows and cells of delimited text, as programs and spreadsheets write it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 
 use tare_core::{Error, Result, ensure, error};
@@ -9,8 +10,8 @@ use super::cell::{is_gap, is_thousands, number};
 use super::header::{self, INDEX_NAMES, is_among};
 use super::records::{self, DELIMITERS};
 use super::row::Row;
-use crate::data::Reader;
 use crate::data::description::Place;
+use crate::data::{Reader, folded};
 
 /// The rows that the layout of a file is told from.
 pub const SAMPLE: usize = 50;
@@ -31,10 +32,12 @@ pub struct Table {
     pub name: String,
     /// No two are the same, unless they are empty.
     pub header: Option<Vec<String>>,
-    /// The columns under each name in lower case.
+    /// The columns under each name, once it is [`folded`].
     places: HashMap<String, Vec<usize>>,
     pub rows: Vec<Row>,
     pub width: usize,
+    /// From the first column that has a value in any row to the last.
+    filled: Range<usize>,
     /// Whether some number can only have a decimal comma.
     pub has_decimal_commas: bool,
 }
@@ -55,9 +58,11 @@ impl Table {
         let has_decimal_commas = rows.iter().any(|row| row.contains(',') && row.cells().any(is_decimal));
         let mut places = HashMap::<_, Vec<_>>::new();
         for (column, name) in header.iter().flatten().enumerate() {
-            places.entry(name.to_lowercase()).or_default().push(column);
+            places.entry(folded(name)).or_default().push(column);
         }
-        Ok(Self { name: path.display().to_string(), header, places, rows, width, has_decimal_commas })
+        let first = rows.iter().filter_map(|row| row.cells().position(|cell| !cell.is_empty())).min();
+        let filled = first.unwrap_or(0)..rows.iter().map(Row::used).max().unwrap_or(0);
+        Ok(Self { name: path.display().to_string(), header, places, rows, width, filled, has_decimal_commas })
     }
 
     /// One cell of each row.
@@ -91,9 +96,13 @@ impl Table {
         self.is_called(column, &INDEX_NAMES)
     }
 
-    /// Whether a column has neither a name nor a value, as when every line ends in a delimiter.
+    /// Whether a column has neither a name nor a value, as when every line ends in a delimiter. With no header it must
+    /// lie at an edge: passing over a gap in the middle would move the values after it to other inputs.
     pub fn is_padding(&self, column: usize) -> bool {
-        self.column_name(column).is_none_or(str::is_empty) && self.column(column).all(str::is_empty)
+        match self.column_name(column) {
+            Some(name) => name.is_empty() && self.column(column).all(str::is_empty),
+            None => !self.filled.contains(&column),
+        }
     }
 
     /// The columns that may hold features or labels, without those that are `ignored`.
@@ -116,7 +125,7 @@ impl Table {
     /// The column of this name, in whatever case unless that leaves a choice.
     pub fn find(&self, name: &str) -> Option<usize> {
         let names = self.header.as_ref()?;
-        let alike = self.places.get(&name.to_lowercase())?;
+        let alike = self.places.get(&folded(name))?;
         alike.iter().copied().find(|&column| alike.len() == 1 || names[column] == name)
     }
 
