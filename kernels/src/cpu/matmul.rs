@@ -12,7 +12,7 @@ use super::expression::transfer::{self, View};
 use super::multiply::{BAND, Product, Results, Walk};
 use super::simd::{LINE, Variant, each_line, padded, with_simd};
 use super::source::{Epilogue, Mask, Source};
-use super::team::{Limits, Shared, Team, block, part, unravel};
+use super::team::{Limits, Shared, Team, part, unravel};
 use crate::Matmul;
 use crate::geometry::product;
 
@@ -81,12 +81,16 @@ pub(super) fn run(
             _ => break,
         }
     }
-    let width = padded(n.div_ceil(strips));
-    let grid = [batch, parts, bands, n.div_ceil(width)];
+    // The tasks are few and long, so the threads must get equal numbers of them, and equal shares of the columns.
+    let lines = n.div_ceil(LINE);
+    let is_even = |strips: &usize| (batch * parts * bands * strips).is_multiple_of(team.awake.threads);
+    let strips = (strips..=lines.min(strips + strips / 2)).find(is_even).unwrap_or(strips);
+    let edge = |strip: usize| n.min(strip * lines / strips * LINE);
+    let grid = [batch, parts, bands, strips];
     let task = |task| {
         let [index, piece, band, strip] = unravel(task, grid);
         let [terms, rows] = [part(piece, parts, k), part(band, bands, m)];
-        (piece, Block { index, rows, columns: block(strip, width, n), terms })
+        (piece, Block { index, rows, columns: edge(strip)..edge(strip + 1), terms })
     };
     let factors = Factors { simd: team.simd, shape, a, mask, b, feed, depth };
     let outputs = [Shared::new(c), Shared::new(partial)];
