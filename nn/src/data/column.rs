@@ -96,11 +96,24 @@ impl Column {
 
     /// These samples, each passed through `f` as it is read.
     pub(super) fn map(&self, shape: &[usize], f: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static) -> Self {
+        self.try_map(shape, move |sample, out| {
+            f(sample, out);
+            Ok(())
+        })
+    }
+
+    /// [`map`](Self::map), where `f` may refuse a sample.
+    pub(super) fn try_map(
+        &self,
+        shape: &[usize],
+        f: impl Fn(&[u8], &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
         let source = self.read.clone();
         let size = self.sample_bytes();
         let read = Arc::new(move |index, out: &mut [u8]| {
             let mut sample = vec![0; size];
-            source(index, &mut sample).map(|()| f(&sample, out))
+            source(index, &mut sample)?;
+            f(&sample, out).map_err(|error| error.context(format!("sample {index}")))
         });
         let origin = if self.may_vary() { Origin::User } else { Origin::Computed };
         Self { shape: shape.to_vec(), origin, read, ..self.clone() }

@@ -56,6 +56,11 @@ fn listed(items: impl IntoIterator<Item = impl std::fmt::Display>, most: usize) 
     }
 }
 
+/// The start of some text from a file, in quotes. A precision in a format does not shorten what `{:?}` writes.
+fn quoted(text: &str) -> String {
+    format!("{:?}", format!("{text:.40}"))
+}
+
 /// Text with each accent joined to its letter. macOS often writes them apart, and the two forms look the same.
 fn composed(text: &str) -> Cow<'_, str> {
     if text.is_ascii() { text.into() } else { text.nfc().collect() }

@@ -2,10 +2,13 @@
 
 use std::borrow::Cow;
 
-use tare_core::{DType, Result, ensure};
+use tare_core::{DType, Result, ensure, error};
 
 use super::column::{Column, check_shape, transpose};
 use crate::limits::{IMAGE_SIDE, IMAGE_VALUES};
+
+/// Noise and resampling carry the shades of an image a little past 0 and 1.
+pub(super) const SHADES: std::ops::RangeInclusive<f32> = -0.25..=1.5;
 
 /// One channel of one pixel.
 pub(super) trait Level: Copy + Into<f32> {
@@ -113,16 +116,22 @@ impl Resize {
     }
 
     /// Gives `len` levels. An 8-bit image that is stored as floats comes out as it would from any other file.
-    fn floats(&self, image: &[f32], len: usize) -> Vec<f32> {
+    fn floats(&self, image: &[f32], len: usize) -> Result<Vec<f32>> {
         let bytes: Option<Vec<u8>> = image.iter().map(|&level| as_byte(level)).collect();
         if let Some(bytes) = bytes.filter(|bytes| bytes.iter().any(|&level| level > 1)) {
             let mut levels = vec![0; len];
             self.apply(&bytes, &mut levels);
-            return levels.into_iter().map(f32::from).collect();
+            return Ok(levels.into_iter().map(f32::from).collect());
+        }
+        let mut opacities = image.chunks_exact(self.from[0]).flat_map(|pixel| &pixel[self.colours..]);
+        if let Some(stray) = opacities.find(|opacity| !SHADES.contains(opacity)) {
+            let had = self.from[0];
+            let problem = format!("the last of {had} channels holds {stray}, which is no opacity from 0 to 1");
+            return Err(error!(Data, "{problem}; drop that channel, or give the model {had} channels"));
         }
         let mut levels = vec![0.0; len];
         self.apply(image, &mut levels);
-        levels
+        Ok(levels)
     }
 
     /// Comes before any mixing of pixels, which would bring out the colours that hide under transparent ones.
@@ -131,7 +140,7 @@ impl Resize {
             return image.into();
         }
         let blended = image.chunks_exact(self.from[0]).flat_map(|pixel| {
-            let opacity = pixel[self.colours].into() / T::WHITE;
+            let opacity = (pixel[self.colours].into() / T::WHITE).clamp(0.0, 1.0);
             pixel[..self.colours].iter().map(move |&level| T::nearest(T::WHITE + (level.into() - T::WHITE) * opacity))
         });
         blended.collect::<Vec<T>>().into()
@@ -152,10 +161,17 @@ pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
         }
         (Some((from, shape)), DType::F32) => {
             let resize = Resize::new(from, shape)?;
-            inputs.map(to, move |image, out| {
-                let levels = resize.floats(&bytemuck::pod_collect_to_vec(image), out.len() / size);
+            let has_opacity = resize.colours != from[0];
+            let column = inputs.try_map(to, move |image, out| {
+                let levels = resize.floats(&bytemuck::pod_collect_to_vec(image), out.len() / size)?;
                 out.copy_from_slice(bytemuck::cast_slice(&levels));
-            })
+                Ok(())
+            });
+            // A fault in what is at hand is told now, and not in the middle of an epoch.
+            if has_opacity && !inputs.may_vary() {
+                (0..column.len).try_for_each(|sample| column.numbers(sample).map(drop))?;
+            }
+            column
         }
         _ => {
             let regroups = images.is_none() && from.iter().product::<usize>() == to.iter().product::<usize>();

@@ -17,7 +17,7 @@ impl Dataset {
         let data = self.clone().continuing(model.description())?;
         let mut lines = Vec::new();
         if let Some(place) = data.description.table.as_ref().and_then(|layout| layout.label.as_ref()) {
-            let name = place.name.as_ref().map(|name| format!(", '{name}'")).unwrap_or_default();
+            let name = place.name.as_ref().map(|name| format!(", '{name:.200}'")).unwrap_or_default();
             lines.push(format!("Label:   column {}{name}", place.column + 1));
         }
         let then = if model.description().statistics().is_some() { "; then standardised" } else { "" };
@@ -25,8 +25,8 @@ impl Dataset {
         if let Some(train) = data.class_sizes(&data.train)? {
             let test = data.test.as_ref().map(|test| data.class_sizes(test)).transpose()?.flatten();
             let classes = data.classes().iter().enumerate().map(|(class, name)| match &test {
-                Some(test) => format!("{name} ({} + {})", train[class], test[class]),
-                None => format!("{name} ({})", train[class]),
+                Some(test) => format!("{name:.200} ({} + {})", train[class], test[class]),
+                None => format!("{name:.200} ({})", train[class]),
             });
             lines.push(format!("Classes: {}", listed(classes, SHOWN).replace('\n', " ")));
         }
@@ -70,7 +70,7 @@ impl Dataset {
         if (share >= DOMINANT_SHARE || most >= DOMINANT_RATIO * least) && self.train_len() >= 10 {
             let other = if least < most { format!(" and '{rarest}' has {least}") } else { String::new() };
             self.notes.push(format!(
-                "warning: the classes are unbalanced: '{commonest}' has {most} training samples{other}. Always answering \
+                "warning: the classes are unbalanced: '{commonest:.200}' has {most} training samples{other}. Always answering \
                  '{commonest}' scores {:.0}%, so judge by the accuracy of each class",
                 100.0 * share
             ));

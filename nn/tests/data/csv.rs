@@ -168,3 +168,12 @@ proptest! {
 fn a_gap_in_a_lone_row_does_not_make_its_label_a_pixel() {
     refused(predicted(write(&tempdir().unwrap(), "a.csv", "1,0,,30,255\n"), &SHAPE), &["line 1, column 3"]);
 }
+
+#[test]
+fn a_message_quotes_only_the_start_of_a_cell() {
+    let long = "x".repeat(5000);
+    for text in [format!("{PLAIN}1,0,{long},3,4\n"), format!("{PLAIN}{long},0,2,3,4\n")] {
+        let message = open(text).map(drop).unwrap_err().to_string();
+        assert!(message.contains("line 3") && message.contains(&long[..40]) && !message.contains(&long[..41]));
+    }
+}

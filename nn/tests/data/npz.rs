@@ -92,6 +92,17 @@ fn what_is_not_a_list_of_images_is_not_enlarged_into_one() {
 }
 
 #[test]
+fn a_fourth_channel_of_floats_is_blended_away_only_if_it_is_an_opacity() {
+    let open = |pixel: [f32; 4]| {
+        let image = npy("<f4", &[1, 4, 1, 1], false, pixel.map(f32::to_le_bytes).as_flattened());
+        open(image, one_label(), Loader::new([3, 1, 1]).channels_last(false))
+    };
+    assert_eq!(floats(train_split(&open([0.0, 0.5, 1.0, 0.5]).unwrap())), [0.5, 0.75, 1.0]);
+    assert_eq!(floats(train_split(&open([0.0, 7.0, 200.0, 255.0]).unwrap())), [0.0, 7.0, 200.0]);
+    refused(open([10.5, 20.5, 30.5, 900.5]), &["x_train", "sample 0", "900.5", "give the model 4 channels"]);
+}
+
+#[test]
 fn pixels_that_seem_scaled_already_are_pointed_out() {
     let data = open(npy("|u1", &[1, 1, 2], false, &[0, 1]), one_label(), Loader::new([1, 1, 2])).unwrap();
     assert!(data.notes()[0].contains("divided by 255"));

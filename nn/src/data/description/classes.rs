@@ -157,7 +157,7 @@ impl Dataset {
                 place.map(|place| place as u32).ok_or_else(|| {
                     let class = old.names.get(label as usize).map_or("?", |name| name);
                     let known = format!("{} known classes: {}", classes.names.len(), listed(&classes.names, 12));
-                    error!(Data, "{}: label '{class}' is not among the {known}", split.name(sample))
+                    error!(Data, "{}: label '{class:.200}' is not among the {known}", split.name(sample))
                 })
             };
             let labels = targets.ids()?.into_iter().enumerate().map(relabel).collect::<Result<Vec<_>>>()?;

@@ -3,12 +3,10 @@
 use serde::{Deserialize, Serialize};
 use tare_core::{DType, Result, ensure, error};
 
-use crate::data::resize::{as_byte, as_image};
+use crate::data::resize::{SHADES, as_byte, as_image};
 use crate::data::{Numbers, Split};
 
 const OPTION: &str = "say what stands for white (--pixel-max 1, 255 or 65535)";
-/// Noise and resampling carry the shades of an image a little past 0 and 1.
-const SHADES: std::ops::RangeInclusive<f32> = -0.25..=1.5;
 
 /// What the training samples were. A sample that comes later is brought to the same scale by this and by its own
 /// numbers, never by those of the samples around it.

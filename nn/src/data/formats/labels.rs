@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use tare_core::{Result, ensure, error};
 
-use crate::data::{Column, Dataset, Loader, Split, composed, folded};
+use crate::data::{Column, Dataset, Loader, Split, composed, folded, quoted};
 
 pub const REGRESSION: &str =
     "use the library, where `Dataset::new` takes f32 targets for regression (examples/regression.rs)";
@@ -116,7 +116,8 @@ impl Labels {
             class.insert(names.len() as u32);
             names.push(name.to_owned());
             if let Some(other) = spellings.insert(folded(name), name) {
-                notes.push(format!("warning: each spelling of a label is a class, so {other:?} and {name:?} are two"));
+                let [other, name] = [other, name].map(quoted);
+                notes.push(format!("warning: each spelling of a label is a class, so {other} and {name} are two"));
             }
         }
         let labels = words.iter().map(|word| classes[&composed(word)]).collect();

@@ -11,7 +11,7 @@ use tare_core::{Error, Result, ensure, error};
 
 use super::array::{self, Array, Element, Header};
 use super::{PICKLE, SPREADSHEET, damaged, stream};
-use crate::data::{Dataset, Reader, listed};
+use crate::data::{Dataset, Reader, listed, quoted};
 
 pub const NPY: &[u8] = b"\x93NUMPY";
 
@@ -48,7 +48,13 @@ fn read_header(reader: &mut dyn Read) -> Result<Header> {
         ("S", Ok(len)) => (Element::Text, len),
         ("U", Ok(len)) => (Element::WideText, len.saturating_mul(4)),
         ("O", _) => return Err(error!(Data, "it holds pickled objects; {advice}")),
-        _ => return Err(error!(Data, "the type {descr:.40?} is not a plain number; save integers, floats or words")),
+        _ => {
+            return Err(error!(
+                Data,
+                "the type {} is not a plain number; save integers, floats or words",
+                quoted(descr)
+            ));
+        }
     };
     let sizes = field("'shape':(", &[')']).ok_or_else(unreadable)?.split_terminator(',');
     let shape =

@@ -12,7 +12,7 @@ use super::row::Row;
 use super::text::Table;
 use crate::data::description::{Feature, Layout};
 use crate::data::resize::{self, as_byte};
-use crate::data::{Column, Values, crc32, folded, listed, stable_hash};
+use crate::data::{Column, Values, crc32, folded, listed, quoted, stable_hash};
 use crate::limits;
 
 /// The rows of a table that a split was made from. They are kept so that another model's encoding can be had from them.
@@ -161,7 +161,7 @@ impl Rows {
             } else if !feature.words.is_empty() {
                 let cells = self.iter().map(|row| row.cell(column));
                 let unknown: Vec<&str> = cells.filter(|cell| !feature.words.contains(&word(cell))).collect();
-                let examples = listed(BTreeSet::from_iter(&unknown).iter().map(|cell| format!("{cell:.40?}")), 5);
+                let examples = listed(BTreeSet::from_iter(&unknown).iter().map(|cell| quoted(cell)), 5);
                 let count = unknown.len();
                 let fate = "are gaps or unknown words, and count as none of its words";
                 notes.extend((count > 0).then(|| format!("{count} cells of {title} {fate}: {examples}")));

@@ -30,7 +30,7 @@ use super::arrange::{MIN_SIDE, arrange};
 use super::labels::{Labels, check_not_regression, check_strays};
 use crate::data::description::Layout;
 use crate::data::loader::Purpose;
-use crate::data::{Dataset, Loader, Reader, Split, Values, listed};
+use crate::data::{Dataset, Loader, Reader, Split, Values, listed, quoted};
 
 const NO_VALUES: &str = "there are no values beside the label";
 const TOTALS: [&str; 6] = ["total", "totals", "grand total", "sum", "mean", "average"];
@@ -178,7 +178,7 @@ fn labels(table: &mut Table, column: usize, are_images: bool, reader: &mut Reade
         // A class such as 5+ recurs, and a slip of the hand does not.
         let slip = cells.iter().position(|cell| number(cell).is_none() && counts[cell] == 1);
         if let Some(at) = slip.filter(|_| is_training && 2 * numbers.len() >= cells.len()) {
-            return Err(error!(Data, "{}: label {:.40?} is not a number, as most others are", line(at), cells[at]));
+            return Err(error!(Data, "{}: label {} is not a number, as most others are", line(at), quoted(cells[at])));
         }
         let names_rows = is_training && cells.len() > 10 && 10 * counts.len() > 9 * cells.len();
         let problem = "has a different word in nearly every row, so it holds no classes";

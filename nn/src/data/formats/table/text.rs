@@ -11,7 +11,7 @@ use super::header::{self, INDEX_NAMES, is_among};
 use super::records::{self, DELIMITERS};
 use super::row::Row;
 use crate::data::description::Place;
-use crate::data::{Reader, folded};
+use crate::data::{Reader, folded, quoted};
 
 /// The rows that the layout of a file is told from.
 pub const SAMPLE: usize = 50;
@@ -132,7 +132,7 @@ impl Table {
     /// An error about one cell.
     pub fn fault(&self, row: &Row, column: usize, problem: impl std::fmt::Display) -> Error {
         let name = self.column_name(column).map(|name| format!(" ({name:.200})")).unwrap_or_default();
-        error!(Data, "line {}, column {}{name}: {:.40?} {problem}", row.line, column + 1, row.cell(column))
+        error!(Data, "line {}, column {}{name}: {} {problem}", row.line, column + 1, quoted(row.cell(column)))
     }
 
     /// The memory that it holds.
