@@ -6,25 +6,15 @@ PyTorch's eager and tuned modes on the CPU. Each raw result goes to standard err
 """
 import argparse
 import itertools
-import json
 import os
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-from compare_zoo import hold_to
+from compare_zoo import hold_to, results
 
 HERE = Path(__file__).resolve().parent
-Row = dict[str, Any]
-
-
-def results(command: list[str], threads: int | None) -> list[Row]:
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
-    print(output, end="", file=sys.stderr, flush=True)
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 
 def peer(mode: str, device: str, models: str, batches: str, precisions: str) -> list[str]:
@@ -60,19 +50,21 @@ def main() -> None:
 
     if "compile" in rivals:
         fill_compile_cache(options.models, options.batches, precisions)
+    if options.threads:
+        os.environ["OMP_NUM_THREADS"] = str(options.threads)
     cases = list(itertools.product(*(each.split(",") for each in (precisions, options.models, options.batches))))
     times: dict[tuple[str, ...], list[float]] = defaultdict(list)
     peaks = {}
     for _ in range(options.rounds):
         for mode in rivals:
             rival = peer(mode, options.device, options.models, options.batches, precisions)
-            for row in results(rival, options.threads):
+            for row in results(rival):
                 times[mode, row["precision"], row["model"], str(row["batch"])].append(row["step_ms"])
         for precision, model, batch in cases:
             name = str(HERE / "odd.toml") if model == "odd" else model
             command = [options.tare, "bench", "--json", "--device", options.device, "--model", name]
             command += ["--batch-size", batch, "--precision", precision]
-            row = results(command + (["--threads", str(options.threads)] if options.threads else []), None)[-1]
+            row = results(command + (["--threads", str(options.threads)] if options.threads else []))[-1]
             times["tare", precision, model, batch].append(row["step_ms"])
             peaks[precision, model, batch] = row["measured_peak_bytes"]
     table = [["Model", "Batch", "Precision", *rivals, "tare", "Speed-up", "tare's MiB"], ["---"] * (len(rivals) + 6)]

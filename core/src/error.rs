@@ -78,7 +78,7 @@ impl Display for Error {
 /// The message alone, because this is what a `main` that returns an error prints.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
+        Display::fmt(self, f)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The end of a layer, such as a norm with fixed statistics, a shortcut and an activation, as the CPU applies it in
-//! registers: while that layer stores its results, or while the next one copies them in. It rounds as the expression that it stands for does.
+//! registers: while that layer stores its results, or while the next one copies them in. It rounds as the
+//! expression that it stands for does.
 
 use crate::geometry::product;
 use crate::stages::Stages;

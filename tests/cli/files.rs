@@ -272,7 +272,7 @@ fn resnet18_starts_from_torchvisions_distribution() {
 #[test]
 fn a_mirror_beside_data_is_said_to_go_unused() {
     let desk = Desk::new();
-    std::fs::write(desk.path("a.csv"), "a,label\n1.5,x\n2.5,y\n").unwrap();
+    desk.write("a.csv", "a,label\n1.5,x\n2.5,y\n");
     let (_, notes) = desk.expect(0, "plan --data a.csv --mirror http://127.0.0.1:1");
     assert_mentions(&notes, &["--mirror applies only to --download"]);
 }

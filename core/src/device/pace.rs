@@ -1,7 +1,7 @@
 //! How many of its threads a short program on the CPU wakes.
 //!
 //! Moving a small layer's data between cores can cost more than they save, by an amount that differs from machine to
-//! machine and changes as others use it. So a program tries fewer threads now and then. Its tasks are those of the
+//! machine and changes as others use it. So a program tries fewer threads now and then. Its sums are cut as for the
 //! plan's thread count whoever runs them, and so results do not change.
 
 use std::time::Duration;

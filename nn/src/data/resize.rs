@@ -35,6 +35,12 @@ pub(super) fn as_byte(value: f32) -> Option<u8> {
     (f32::from(value as u8) == value).then_some(value as u8)
 }
 
+/// The levels of an 8-bit image that is stored as floats, if `image` is one.
+fn as_8_bit(image: &[f32]) -> Option<Vec<u8>> {
+    let bytes: Option<Vec<u8>> = image.iter().map(|&level| as_byte(level)).collect();
+    bytes.filter(|bytes| bytes.iter().any(|&level| level > 1))
+}
+
 /// For each output row or column, the first input that it draws on and the weights from there on.
 type Taps = Vec<(usize, Vec<f32>)>;
 
@@ -115,20 +121,24 @@ impl Resize {
         }
     }
 
+    /// Refuses an image of floats whose last channel would be blended away, though it is no opacity.
+    fn check_opacity(&self, image: &[f32]) -> Result<()> {
+        let had = self.from[0];
+        let mut opacities = image.chunks_exact(had).flat_map(|pixel| &pixel[self.colours..]);
+        let stray = opacities.find(|opacity| !SHADES.contains(opacity));
+        let Some(stray) = stray.filter(|_| as_8_bit(image).is_none()) else { return Ok(()) };
+        let problem = format!("the last of {had} channels holds {stray}, which is no opacity from 0 to 1");
+        Err(error!(Data, "{problem}; drop that channel, or give the model {had} channels"))
+    }
+
     /// Gives `len` levels. An 8-bit image that is stored as floats comes out as it would from any other file.
     fn floats(&self, image: &[f32], len: usize) -> Result<Vec<f32>> {
-        let bytes: Option<Vec<u8>> = image.iter().map(|&level| as_byte(level)).collect();
-        if let Some(bytes) = bytes.filter(|bytes| bytes.iter().any(|&level| level > 1)) {
+        if let Some(bytes) = as_8_bit(image) {
             let mut levels = vec![0; len];
             self.apply(&bytes, &mut levels);
             return Ok(levels.into_iter().map(f32::from).collect());
         }
-        let mut opacities = image.chunks_exact(self.from[0]).flat_map(|pixel| &pixel[self.colours..]);
-        if let Some(stray) = opacities.find(|opacity| !SHADES.contains(opacity)) {
-            let had = self.from[0];
-            let problem = format!("the last of {had} channels holds {stray}, which is no opacity from 0 to 1");
-            return Err(error!(Data, "{problem}; drop that channel, or give the model {had} channels"));
-        }
+        self.check_opacity(image)?;
         let mut levels = vec![0.0; len];
         self.apply(image, &mut levels);
         Ok(levels)
@@ -161,17 +171,18 @@ pub(super) fn column(inputs: &Column, to: &[usize]) -> Result<Column> {
         }
         (Some((from, shape)), DType::F32) => {
             let resize = Resize::new(from, shape)?;
-            let has_opacity = resize.colours != from[0];
-            let column = inputs.try_map(to, move |image, out| {
+            // A fault in what is at hand is told now, and not in the middle of an epoch.
+            if resize.colours != from[0] && !inputs.may_vary() {
+                for index in 0..inputs.len {
+                    let image = inputs.numbers(index)?;
+                    resize.check_opacity(&image).map_err(|error| error.context(format!("sample {index}")))?;
+                }
+            }
+            inputs.try_map(to, move |image, out| {
                 let levels = resize.floats(&bytemuck::pod_collect_to_vec(image), out.len() / size)?;
                 out.copy_from_slice(bytemuck::cast_slice(&levels));
                 Ok(())
-            });
-            // A fault in what is at hand is told now, and not in the middle of an epoch.
-            if has_opacity && !inputs.may_vary() {
-                (0..column.len).try_for_each(|sample| column.numbers(sample).map(drop))?;
-            }
-            column
+            })
         }
         _ => {
             let regroups = images.is_none() && from.iter().product::<usize>() == to.iter().product::<usize>();

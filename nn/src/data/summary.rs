@@ -70,8 +70,8 @@ impl Dataset {
         if (share >= DOMINANT_SHARE || most >= DOMINANT_RATIO * least) && self.train_len() >= 10 {
             let other = if least < most { format!(" and '{rarest}' has {least}") } else { String::new() };
             self.notes.push(format!(
-                "warning: the classes are unbalanced: '{commonest:.200}' has {most} training samples{other}. Always answering \
-                 '{commonest}' scores {:.0}%, so judge by the accuracy of each class",
+                "warning: the classes are unbalanced: '{commonest:.200}' has {most} training samples{other}. \
+                 Always answering '{commonest}' scores {:.0}%, so judge by the accuracy of each class",
                 100.0 * share
             ));
         }

@@ -37,7 +37,7 @@ pub struct Table {
     pub rows: Vec<Row>,
     pub width: usize,
     /// From the first column that has a value in any row to the last.
-    filled: Range<usize>,
+    occupied: Range<usize>,
     /// Whether some number can only have a decimal comma.
     pub has_decimal_commas: bool,
 }
@@ -61,8 +61,8 @@ impl Table {
             places.entry(folded(name)).or_default().push(column);
         }
         let first = rows.iter().filter_map(|row| row.cells().position(|cell| !cell.is_empty())).min();
-        let filled = first.unwrap_or(0)..rows.iter().map(Row::used).max().unwrap_or(0);
-        Ok(Self { name: path.display().to_string(), header, places, rows, width, filled, has_decimal_commas })
+        let occupied = first.unwrap_or(0)..rows.iter().map(Row::used).max().unwrap_or(0);
+        Ok(Self { name: path.display().to_string(), header, places, rows, width, occupied, has_decimal_commas })
     }
 
     /// One cell of each row.
@@ -101,7 +101,7 @@ impl Table {
     pub fn is_padding(&self, column: usize) -> bool {
         match self.column_name(column) {
             Some(name) => name.is_empty() && self.column(column).all(str::is_empty),
-            None => !self.filled.contains(&column),
+            None => !self.occupied.contains(&column),
         }
     }
 
