@@ -68,10 +68,10 @@ impl Dataset {
         let Some(((&most, commonest), (&least, rarest))) = used().max().zip(used().min()) else { return Ok(()) };
         let share = most as f64 / self.train_len() as f64;
         if (share >= DOMINANT_SHARE || most >= DOMINANT_RATIO * least) && self.train_len() >= 10 {
-            let other = if least < most { format!(" and '{rarest}' has {least}") } else { String::new() };
+            let other = if least < most { format!(" and '{rarest:.200}' has {least}") } else { String::new() };
             self.notes.push(format!(
                 "warning: the classes are unbalanced: '{commonest:.200}' has {most} training samples{other}. \
-                 Always answering '{commonest}' scores {:.0}%, so judge by the accuracy of each class",
+                 Always answering '{commonest:.200}' scores {:.0}%, so judge by the accuracy of each class",
                 100.0 * share
             ));
         }

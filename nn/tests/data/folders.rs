@@ -66,6 +66,25 @@ fn numbered_folders_match_numbered_labels_by_name() {
     assert_eq!(names, ["2", "10", "11"]);
 }
 
+#[test]
+fn a_class_is_the_same_with_its_accent_joined_or_apart() {
+    let (joined, apart) = ("th\u{e9}", "the\u{301}");
+    for (one, other) in [(joined, apart), (apart, joined)] {
+        let folder = Folder::with(&["train/a/x.png", &format!("train/{one}/x.png"), &format!("val/{other}/x.png")]);
+        let data = folder.open().unwrap();
+        assert_eq!(labels(test_split(&data).unwrap()), [1]);
+        assert_eq!(labels(train_split(&data.with_classes([other, "a"]).unwrap())), [1, 0]);
+
+        // With a capital beside it, ignoring the case would not find it.
+        let folder = Folder::with(&["1/TH\u{c9}/x.png", &format!("1/{one}/x.png"), &format!("2/{other}/x.png")]);
+        let data = folder.loader().open_with_test(folder.0.path().join("1"), folder.0.path().join("2")).unwrap();
+        assert_eq!(labels(test_split(&data).unwrap()), [1]);
+    }
+    let folder = Folder::with(&["a", apart, joined].map(|class| format!("{class}/x.png")));
+    let data = folder.open().unwrap();
+    assert_eq!((data.classes().len(), labels(train_split(&data))), (2, vec![0, 1, 1]));
+}
+
 fn trained_on(data: &Dataset) -> Model {
     let text = "input = [1, 1, 1]\nlayers = [{ type = 'flatten' }, { type = 'linear', out_features = 2 }]";
     let model = text.parse::<Architecture>().unwrap().build().unwrap();
@@ -106,4 +125,8 @@ fn a_sample_that_was_trained_on_is_never_tested_on_unannounced() {
 fn one_class_that_outweighs_the_others_is_pointed_out() {
     let folder = Folder::with(&Vec::from_iter((0..50).map(|n| format!("{}/{n}.png", if n < 47 { "a" } else { "b" }))));
     assert!(folder.open().unwrap().notes().concat().contains("Always answering 'a' scores 93%"));
+    let names = ["a", "b"].map(|letter| letter.repeat(250));
+    let folder = Folder::with(&Vec::from_iter((0..50).map(|n| format!("{}/{n}.png", names[n / 47]))));
+    let notes = folder.open().unwrap().notes().concat();
+    assert!(notes.contains("unbalanced") && !names.iter().any(|name| notes.contains(name)), "{notes}");
 }

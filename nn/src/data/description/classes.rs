@@ -1,12 +1,13 @@
 //! Class names, and how the labels of other data find their places among them.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use tare_core::{Result, ensure, error};
 
 use crate::data::dataset::MAX_CLASSES;
-use crate::data::{Column, Dataset, folded, listed};
+use crate::data::{Column, Dataset, composed, folded, listed};
 
 const COUNTED: &str = "the labels are numbers, and count the classes from 0";
 
@@ -27,6 +28,17 @@ fn number(name: &str) -> Option<f64> {
 /// One spelling for `7`, `07` and `7.0`, and for `true` and `TRUE`.
 fn plain(name: &str) -> String {
     number(name).map_or_else(|| folded(name.trim()), |number| (number + 0.0).to_string())
+}
+
+/// Finds the place of a name in any of `lists`: as it is spelled, or else with its accents in the other form.
+fn finder<'a>(lists: &[&'a [String]]) -> impl Fn(&str) -> Option<usize> + use<'a> {
+    let names = || lists.iter().flat_map(|names| names.iter().enumerate());
+    let spelled = names().map(|(place, name)| (Cow::from(name), place));
+    let mut places = HashMap::new();
+    for (name, place) in spelled.chain(names().map(|(place, name)| (composed(name), place))) {
+        places.entry(name).or_insert(place);
+    }
+    move |name| places.get(name).or_else(|| places.get(&*composed(name))).copied()
 }
 
 impl Classes {
@@ -89,17 +101,16 @@ impl Classes {
 
     /// The place of each of `others` among these. With `are_bare`, they are numbers that no one has named.
     fn places(&self, others: &Self, are_bare: bool) -> Vec<Option<usize>> {
-        let spellings = if are_bare { [&self.labels, &self.names] } else { [&self.names, &self.labels] };
-        let mut exact = HashMap::new();
+        let spellings = if are_bare { [&*self.labels, &self.names] } else { [&*self.names, &self.labels] };
+        let exact = finder(&spellings);
         let mut loose = HashMap::new();
         for (place, name) in spellings.into_iter().flat_map(|names| names.iter().enumerate()) {
-            exact.entry(name).or_insert(place);
             // A loose spelling that two classes share tells nothing.
             loose.entry(plain(name)).or_insert(Some(place)).take_if(|other| *other != place);
         }
         let are_places = self.are_places();
         let place = |(class, name): (usize, &String)| {
-            let by_name = exact.get(name).copied().or_else(|| *loose.get(&plain(name))?);
+            let by_name = exact(name).or_else(|| *loose.get(&plain(name))?);
             by_name.or_else(|| match are_places {
                 true => others.label(class).parse().ok().filter(|&place: &usize| place < MAX_CLASSES as usize),
                 false => {
@@ -128,9 +139,8 @@ impl Dataset {
         let own = &self.description.classes;
         ensure!(!own.names.is_empty(), Invalid, "the targets are not class labels, so there are no classes to name");
         let names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
-        let numbers: HashMap<&String, usize> = names.iter().zip(0..).collect();
-        ensure!(numbers.len() == names.len(), Invalid, "two classes have the same name");
-        let places: Vec<_> = own.names.iter().map(|name| numbers.get(name).copied()).collect();
+        ensure!(HashSet::<&String>::from_iter(&names).len() == names.len(), Invalid, "two classes have the same name");
+        let places: Vec<_> = own.names.iter().map(String::as_str).map(finder(&[&names])).collect();
         if self.numbered {
             let places: Vec<_> = (0..places.len()).map(|class| (class < names.len()).then_some(class)).collect();
             self.relabel(&places, Classes::default().renamed(names)?)?;

@@ -141,7 +141,7 @@ fn open_folder(path: &Path, reader: &mut Reader, alone: bool) -> Result<Dataset>
 /// The only folder in `folder`, if that holds data rather than the images of one class.
 fn wrapped(folder: &Path, loader: &Loader) -> Result<Option<PathBuf>> {
     let [inner] = &folder::subfolders(folder)?[..] else { return Ok(None) };
-    let is_class = loader.known.classes().contains(&folder::name(inner));
+    let is_class = folder::is_known_class(inner, loader);
     let real = |path: &Path| path.canonicalize().ok();
     let leads_back = real(inner).zip(real(folder)).is_none_or(|(inner, folder)| folder.starts_with(inner));
     let contents = folder::entries(inner)?;

@@ -1,12 +1,13 @@
 //! Image folders: a subfolder for each class, perhaps under `train` and `val`.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use tare_core::{Error, Result, ensure, error};
 
 use super::decode;
-use crate::data::{Column, Dataset, Loader, Reader, listed};
+use crate::data::{Column, Dataset, Loader, Reader, composed, listed};
 
 const TRAIN_WORDS: [&str; 2] = ["train", "training"];
 /// In order of preference.
@@ -34,6 +35,12 @@ pub fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
 pub fn name(path: &Path) -> String {
     let chunks = path.file_name().unwrap_or_default().as_encoded_bytes().utf8_chunks();
     chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+}
+
+pub fn is_known_class(folder: &Path, loader: &Loader) -> bool {
+    let name = name(folder);
+    let name = composed(&name);
+    loader.known.classes().iter().any(|class| composed(class) == name)
 }
 
 /// The images found so far, and what was passed over.
@@ -140,7 +147,7 @@ impl Layout {
         let exact = find(&TRAIN_WORDS, is_called).into_iter().filter(|path| only_splits || has_folders(path));
         // `seg_train` is a split only beside its like: `train station` is a class next to `airport`.
         let loose = find(&TRAIN_WORDS, mentions).into_iter().filter(|path| !tests.is_empty() && has_folders(path));
-        let Some(train) = exact.chain(loose).find(|path| !loader.known.classes().contains(&name(path))) else {
+        let Some(train) = exact.chain(loose).find(|path| !is_known_class(path, loader)) else {
             return Ok(Self { root: root.into(), splits: vec![root.into()], unused: Vec::new() });
         };
         let test =
@@ -165,14 +172,22 @@ impl Layout {
         let layout = "an image folder has a subfolder for each class, or a CSV file of the images' names and labels";
         let others = "for a table or an .npz, give the file itself";
         ensure!(!classes.is_empty(), Data, "{place}: no IDX files, and no images in subfolders; {layout}; {others}");
-        ensure!(classes.len() > 1 || !alone, Data, "{place}: the only class is '{}'; {layout}", classes[0].0);
-        let mut labels: Vec<u32> = (0..).zip(&classes).flat_map(|(label, (_, count))| vec![label; *count]).collect();
+        let mut names = Vec::new();
+        let mut known = HashMap::new();
+        let mut labels = Vec::new();
+        for (name, count) in &classes {
+            let label = known.entry(composed(name)).or_insert_with(|| {
+                names.push(name.clone());
+                names.len() as u32 - 1
+            });
+            labels.extend(vec![*label; *count]);
+        }
+        ensure!(names.len() > 1 || !alone, Data, "{place}: the only class is '{}'; {layout}", names[0]);
         let train_files = labels.len();
-        let names: Vec<String> = classes.into_iter().map(|(name, _)| name).collect();
         if let Some(test) = splits.get(1) {
             for (name, count) in walk.classes(test)? {
                 let unknown = || error!(Data, "{}: the class '{name}' has no images in {place}", test.display());
-                labels.extend(vec![names.iter().position(|known| *known == name).ok_or_else(unknown)? as u32; count]);
+                labels.extend(vec![*known.get(&*composed(&name)).ok_or_else(unknown)?; count]);
             }
         }
 
