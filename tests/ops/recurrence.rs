@@ -60,7 +60,7 @@ fn check_shapes(device: Device, shapes: &[[usize; 3]]) {
 
 /// On capability 9.0 these take clusters of several sizes.
 fn narrow_layers(device: Device) {
-    check_shapes(device, &[[1, 1, 1], [3, 40, 21], [27, 5, 83], [9, 3, 150], [17, 6, 256]]);
+    check_shapes(device, &[[1, 1, 1], [3, 40, 21], [27, 5, 83], [9, 3, 150], [17, 6, 256], [11, 7, 32], [5, 4, 33]]);
 }
 
 /// Each takes another tile on a GPU.

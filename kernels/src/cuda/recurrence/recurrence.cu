@@ -144,9 +144,10 @@ INLINE void open_mail() {
     meet_cluster();
 }
 
-// Copies 16 bytes to where `to` is in a block of the cluster.
-INLINE void post(Index turn, int block, const void* to, const void* from) {
+// Copies 16 bytes to where `to` is in a block of the cluster. PTX leaves `st.async` undefined in a cluster of one.
+INLINE void post(Index turn, int block, void* to, const void* from) {
     const Words words = *(const Words*)from;
+    if (BLOCKS == 1) return void(*(Words*)to = words);
     asm volatile("{ .reg .u32 to, barrier;"
                  "mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
                  "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
@@ -156,6 +157,7 @@ INLINE void post(Index turn, int block, const void* to, const void* from) {
 
 // Waits for all that is posted to this block for a turn.
 INLINE void receive(Index turn) {
+    if (BLOCKS == 1) return __syncthreads();
     constexpr int BYTES = BLOCKS * ROWS * UNITS * (SCATTERS ? sizeof(float) : sizeof(Element));
     const u32 barrier = shared_address(&shared().arrived[turn & 1]);
     if (threadIdx.x == 0) asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "n"(BYTES));
@@ -177,7 +179,7 @@ INLINE const Part* product(const Arguments& a, Index turn, Weights& weights) {
         __syncwarp();
         UNROLLED(half, 2) {
             const int row = 4 * half + lane() / 8, column = lane() % 8 * 4;
-            const float* to = &shared().scattered[turn & 1][own_block()][row][column];
+            float* to = &shared().scattered[turn & 1][own_block()][row][column];
             post(turn, warp(), to, &shared().parts[warp()][row][column]);
         }
     }
@@ -202,7 +204,7 @@ INLINE void send(const Arguments& a, Index turn, const Item& item) {
     __syncwarp();
     UNROLLED(n, (PIECES * BLOCKS + 31) / 32) {
         const int column = lane() % PIECES * V, block = (32 * n + lane()) / PIECES;
-        const Element* to = mailed(a, turn, warp(), own_block() * UNITS + column);
+        Element* to = mailed(a, turn, warp(), own_block() * UNITS + column);
         if (block < BLOCKS) post(turn, block, to, &shared().outputs[warp()][column]);
     }
 #else
