@@ -19,6 +19,7 @@ mod standardize;
 mod summary;
 
 use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
 
 use unicode_normalization::UnicodeNormalization;
 
@@ -69,6 +70,23 @@ fn composed(text: &str) -> Cow<'_, str> {
 /// One spelling for text in any case and either form.
 fn folded(text: &str) -> String {
     composed(text).to_lowercase()
+}
+
+/// The names in their order, without those that only write an earlier one's accents in another way.
+fn distinct_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let mut seen = HashSet::new();
+    names.into_iter().filter(|name| seen.insert(composed(name))).map(String::from).collect()
+}
+
+/// Finds the place of a name in any of `lists`: as it is spelled, or else with its accents in the other form.
+fn finder<'a>(lists: &[&'a [String]]) -> impl Fn(&str) -> Option<usize> + use<'a> {
+    let names = || lists.iter().flat_map(|names| names.iter().enumerate());
+    let spelled = names().map(|(place, name)| (Cow::from(name), place));
+    let mut places = HashMap::new();
+    for (name, place) in spelled.chain(names().map(|(place, name)| (composed(name), place))) {
+        places.entry(name).or_insert(place);
+    }
+    move |name| places.get(name).or_else(|| places.get(&*composed(name))).copied()
 }
 
 /// FNV-1a with a final mix. It is stored in caches and checkpoints, so it must never change.

@@ -1,13 +1,12 @@
 //! Class names, and how the labels of other data find their places among them.
 
-use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use tare_core::{Result, ensure, error};
 
 use crate::data::dataset::MAX_CLASSES;
-use crate::data::{Column, Dataset, composed, folded, listed};
+use crate::data::{Column, Dataset, finder, folded, listed};
 
 const COUNTED: &str = "the labels are numbers, and count the classes from 0";
 
@@ -30,15 +29,9 @@ fn plain(name: &str) -> String {
     number(name).map_or_else(|| folded(name.trim()), |number| (number + 0.0).to_string())
 }
 
-/// Finds the place of a name in any of `lists`: as it is spelled, or else with its accents in the other form.
-fn finder<'a>(lists: &[&'a [String]]) -> impl Fn(&str) -> Option<usize> + use<'a> {
-    let names = || lists.iter().flat_map(|names| names.iter().enumerate());
-    let spelled = names().map(|(place, name)| (Cow::from(name), place));
-    let mut places = HashMap::new();
-    for (name, place) in spelled.chain(names().map(|(place, name)| (composed(name), place))) {
-        places.entry(name).or_insert(place);
-    }
-    move |name| places.get(name).or_else(|| places.get(&*composed(name))).copied()
+fn check_distinct(names: &[String]) -> Result<()> {
+    ensure!(HashSet::<&String>::from_iter(names).len() == names.len(), Invalid, "two classes have the same name");
+    Ok(())
 }
 
 impl Classes {
@@ -79,7 +72,7 @@ impl Classes {
 
     /// Gives `names` to classes that are numbers, from the lowest up. Classes that count from 0 may get more.
     pub fn renamed(&self, names: Vec<String>) -> Result<Self> {
-        ensure!(HashSet::<&String>::from_iter(&names).len() == names.len(), Invalid, "two classes have the same name");
+        check_distinct(&names)?;
         if names == self.names {
             return Ok(self.clone());
         }
@@ -139,7 +132,7 @@ impl Dataset {
         let own = &self.description.classes;
         ensure!(!own.names.is_empty(), Invalid, "the targets are not class labels, so there are no classes to name");
         let names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
-        ensure!(HashSet::<&String>::from_iter(&names).len() == names.len(), Invalid, "two classes have the same name");
+        check_distinct(&names)?;
         let places: Vec<_> = own.names.iter().map(String::as_str).map(finder(&[&names])).collect();
         if self.numbered {
             let places: Vec<_> = (0..places.len()).map(|class| (class < names.len()).then_some(class)).collect();

@@ -1,11 +1,10 @@
 //! How the labels in any file become classes.
 
-use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
 use tare_core::{Result, ensure, error};
 
-use crate::data::{Column, Dataset, Loader, Split, composed, folded, quoted};
+use crate::data::{Column, Dataset, Loader, Split, distinct_names, finder, folded, quoted};
 
 pub const REGRESSION: &str =
     "use the library, where `Dataset::new` takes f32 targets for regression (examples/regression.rs)";
@@ -108,19 +107,16 @@ impl Labels {
 
     /// Each spelling is a class, unless it only writes an accent in another way. The classes are in sorted order.
     pub fn of_words(words: &[&str], notes: &mut Vec<String>) -> Result<Self> {
-        let mut names = Vec::new();
-        let mut classes = HashMap::new();
+        let names = distinct_names(BTreeSet::from_iter(words.iter().copied()));
         let mut spellings = HashMap::new();
-        for name in BTreeSet::from_iter(words.iter().copied()) {
-            let Entry::Vacant(class) = classes.entry(composed(name)) else { continue };
-            class.insert(names.len() as u32);
-            names.push(name.to_owned());
+        for name in names.iter().map(String::as_str) {
             if let Some(other) = spellings.insert(folded(name), name) {
                 let [other, name] = [other, name].map(quoted);
                 notes.push(format!("warning: each spelling of a label is a class, so {other} and {name} are two"));
             }
         }
-        let labels = words.iter().map(|word| classes[&composed(word)]).collect();
+        let labels = words.iter().copied().map(finder(&[&names]));
+        let labels = labels.map(|label| label.expect("each word has a class") as u32).collect();
         Ok(Self { column: Column::labels(labels)?, names: Some(names) })
     }
 }

@@ -1,13 +1,12 @@
 //! Image folders: a subfolder for each class, perhaps under `train` and `val`.
 
-use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use tare_core::{Error, Result, ensure, error};
 
 use super::decode;
-use crate::data::{Column, Dataset, Loader, Reader, composed, listed};
+use crate::data::{Column, Dataset, Loader, Reader, composed, distinct_names, finder, listed};
 
 const TRAIN_WORDS: [&str; 2] = ["train", "training"];
 /// In order of preference.
@@ -168,28 +167,23 @@ impl Layout {
         let train = &splits[0];
         let place = train.display();
         let mut walk = Walk { images: Vec::new(), passed_over: self.unused };
-        let classes = walk.classes(train)?;
+        let mut classes = walk.classes(train)?;
         let layout = "an image folder has a subfolder for each class, or a CSV file of the images' names and labels";
         let others = "for a table or an .npz, give the file itself";
         ensure!(!classes.is_empty(), Data, "{place}: no IDX files, and no images in subfolders; {layout}; {others}");
-        let mut names = Vec::new();
-        let mut known = HashMap::new();
-        let mut labels = Vec::new();
-        for (name, count) in &classes {
-            let label = known.entry(composed(name)).or_insert_with(|| {
-                names.push(name.clone());
-                names.len() as u32 - 1
-            });
-            labels.extend(vec![*label; *count]);
-        }
+        let names = distinct_names(classes.iter().map(|(name, _)| name.as_str()));
         ensure!(names.len() > 1 || !alone, Data, "{place}: the only class is '{}'; {layout}", names[0]);
-        let train_files = labels.len();
+        let train_files = walk.images.len();
         if let Some(test) = splits.get(1) {
-            for (name, count) in walk.classes(test)? {
-                let unknown = || error!(Data, "{}: the class '{name}' has no images in {place}", test.display());
-                labels.extend(vec![*known.get(&*composed(&name)).ok_or_else(unknown)?; count]);
-            }
+            classes.extend(walk.classes(test)?);
         }
+        let mut labels = Vec::new();
+        let label_of = finder(&[&names]);
+        for (name, count) in classes {
+            let unknown = || error!(Data, "{}: the class '{name}' has no images in {place}", splits[1].display());
+            labels.extend(vec![label_of(&name).ok_or_else(unknown)? as u32; count]);
+        }
+        drop(label_of);
 
         reader.notes.extend(walk.note());
         // Splits under unknown names, or a second copy of the data, would otherwise pass for classes without a word.
