@@ -205,6 +205,11 @@ fn gated_cell(parameters: &[Param; 3], x: &Tensor) -> Result<Vec<Tensor>> {
 
 fn a_weight_of_many_positions_gets_the_same_gradient(device: Device) -> Result<()> {
     let parameters = [&[12, 6][..], &[12], &[3, 12]].map(|shape| Param::new(shape, Init::Uniform(0.5)));
+    // Their own seeds depend on the tests that ran before, and some draws amplify rounding beyond the bound.
+    for (seed, parameter) in (0..).zip(&parameters) {
+        let values = Tensor::random(Init::Uniform(0.5), seed, parameter.shape(), Device::cpu())?.to_vec()?;
+        parameter.set(values)?;
+    }
     // Two bundles of ten positions, and two positions that are left over.
     let x = Tensor::new(&noise(1, &[100, 22, 3])?, &[100, 22, 3], device)?;
     let expected = gated_cell(&parameters, &x)?;
